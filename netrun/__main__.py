@@ -1,0 +1,3 @@
+from netrun.cli import main
+
+main()

@@ -1,0 +1,122 @@
+"""How a tuned implementation of an op is registered, and what it is given to make its launches with."""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from netrun.backends.cpu.machine import LINE
+from netrun.backends.cpu.pool import Launch, address
+from netrun.backends.cpu.simd import Output
+from netrun.backends.reference import Arrays
+from netrun.plan.graph import Node, Op, Order, Shape, Value
+from netrun.plan.layout import channels_last, plain
+
+Launches = Iterable[Launch]
+Table = NDArray[np.int64]
+Lowering = TypeVar("Lowering", bound=Callable[..., Launches])
+
+TASK_FLOATS = 8192  # the least that a memory-bound task should handle: a microsecond or two
+
+
+def ceil_div(x: int, y: int) -> int:
+    return -(-x // y)
+
+
+def round_up(x: int, unit: int) -> int:
+    return ceil_div(x, unit) * unit
+
+
+@functools.lru_cache(maxsize=512)
+def grid(sizes: Shape, steps: Shape) -> Table:
+    """The offset of every point of a grid, in C order."""
+    table = np.zeros(1, np.int64)
+    for size, step in zip(sizes, steps, strict=True):
+        table = np.add.outer(table, np.arange(size) * step).ravel()
+    return table
+
+
+class Binder:
+    """Gives addresses to the node being lowered, and measures the working memory that the nodes ask for."""
+
+    node: Node
+
+    def __init__(self, arrays: Arrays, threads: int, workspace: int) -> None:
+        self.arrays, self.threads = arrays, threads
+        self.kept: list[NDArray[Any]] = []
+        self.workspace_size = self.scratch_size = 0
+        self._workspace = workspace
+
+    def start(self, node: Node) -> None:
+        self.node, self._used = node, 0
+
+    def at(self, value: Value | None) -> int:
+        return address(self.arrays[value]) if value else 0
+
+    @property
+    def inputs(self) -> list[int]:
+        return [self.at(value) for value in self.node.inputs]
+
+    @property
+    def output(self) -> Output:
+        epilogue = self.node.epilogue
+        return Output(self.at(self.node.output), self.at(epilogue.addend), int(epilogue.relu), self.at(epilogue.gate))
+
+    def keep(self, table: NDArray[Any]) -> int:
+        """The address of a constant array, which then lives as long as the launches."""
+        self.kept.append(table)
+        return address(table)
+
+    def temporary(self, floats: int) -> int:
+        """Memory that this node's launches share, and the next node's overwrite."""
+        start = self._workspace + self._used
+        self._used += round_up(floats, LINE)
+        self.workspace_size = max(self.workspace_size, self._used)
+        return start
+
+    def need_scratch(self, floats: int) -> None:
+        """Ask for this much memory of its own for each running task."""
+        self.scratch_size = max(self.scratch_size, round_up(floats, LINE))
+
+    def share(self, units: int, floats_each: int) -> tuple[int, int]:
+        """Split memory-bound work evenly: (units per task, tasks)."""
+        tasks = max(1, min(units, units * floats_each // TASK_FLOATS, 8 * self.threads))
+        each = ceil_div(units, tasks)
+        return each, ceil_div(units, each)
+
+
+def all_channels_last(node: Node) -> list[Order | None]:
+    return [value and channels_last(value.shape) for value in (*node.inputs, *node.outputs)]
+
+
+def all_plain(node: Node) -> list[Order | None]:
+    return [value and plain(value.shape) for value in (*node.inputs, *node.outputs)]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    lower: Callable[[Any, Binder], Launches]
+    applies: Callable[[Any], bool]
+    orders: Callable[[Any], Sequence[Order | None]]
+    epilogue: bool
+
+
+TUNED: dict[type[Op], Tuned] = {}
+
+
+def tuned(
+    *kinds: type[Op],
+    applies: Callable[[Any], bool] = lambda node: True,
+    orders: Callable[[Any], Sequence[Order | None]] = all_channels_last,
+    epilogue: bool = True,
+) -> Callable[[Lowering], Lowering]:
+    """Register `lower(op, binder)` for the nodes of these kinds that it `applies` to."""
+
+    def register(lower: Lowering) -> Lowering:
+        TUNED.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue)))
+        return lower
+
+    return register

@@ -1,0 +1,259 @@
+"""Per-channel statistics and scaling: BatchNorm, Scale and the gradients of biases.
+
+Data is rows x channels. A sum over rows is made in parts, one per task, which a second launch adds up in order.
+"""
+
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, all_plain, ceil_div, tuned
+from netrun.backends.cpu.compiler import Kernel, inline, unpack
+from netrun.backends.cpu.gemm import launch_total
+from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, Vector, finish, get, load, put, splat, sqrt, store
+from netrun.plan import ops
+from netrun.plan.graph import Epilogue, Node, Value
+
+FEWEST_ROWS, MOST_ROWS = 32, 2048  # in a part: enough to outweigh adding it up, few enough to keep rounding low
+HELD_ROWS = 4  # rows summed in registers before the part in memory is updated
+
+
+def _has_channels(node: Node) -> bool:
+    return len(node.inputs[0].shape) >= 2
+
+
+def _matrix(value: Value) -> tuple[int, int]:
+    return value.size // value.shape[1], value.shape[1]
+
+
+class _Sums(NamedTuple):
+    dy: int
+    x: int
+    mean: int
+    sums: int
+    products: int
+    rows: int
+    channels: int
+    each: int
+
+
+def _launch_sums(binder: Binder, rows: int, channels: int, dy: int, x: int, mean: int) -> tuple[Launch, _Sums]:
+    each = min(max(binder.share(rows, channels)[0], FEWEST_ROWS), MOST_ROWS)
+    parts = ceil_div(rows, each)
+    sums = _Sums(
+        dy, x, mean, binder.temporary(parts * channels), binder.temporary(parts * channels), rows, channels, each
+    )
+    return Launch(_sums, sums, parts), sums
+
+
+@Kernel
+def _sums(arguments: int, task: int, _: int) -> None:
+    """Parts of the sums of dy and of dy * (x - mean). Without dy, both factors are x less the part's first row."""
+    p = unpack(_Sums, arguments)
+    start, stop = task * p.each, min((task + 1) * p.each, p.rows)
+    centre = p.mean if p.dy else p.x + start * p.channels
+    for first in range(start, stop, HELD_ROWS):
+        for c in range(0, p.channels, LANES):
+            count, part = p.channels - c, task * p.channels + c
+            total, products, mean = splat(0), splat(0), load(centre + c, count) if centre else splat(0)
+            for row in range(first, min(first + HELD_ROWS, stop)):
+                at = row * p.channels + c
+                x = load(p.x + at, count) - mean if p.x else mean
+                dy = load(p.dy + at, count) if p.dy else x
+                total += dy
+                products += dy * x
+            if first > start:
+                total += load(p.sums + part, count)
+                products += load(p.products + part, count)
+            store(p.sums + part, total, count)
+            store(p.products + part, products, count)
+
+
+class _Combine(NamedTuple):
+    sums: _Sums
+    parts: int
+    variance: int
+    eps: float
+    first: int
+    second: int
+
+
+@inline
+def _inverse_deviation(variance: int, eps: float, c: int, count: int) -> Vector:
+    return 1 / sqrt(load(variance + c, count) + eps) if variance else splat(1)
+
+
+@tuned(ops.Moments, applies=_has_channels, epilogue=False)
+def moments(op: ops.Moments, binder: Binder) -> Launches:
+    launch, sums = _launch_sums(binder, *_matrix(binder.node.inputs[0]), 0, binder.inputs[0], 0)
+    mean, variance = map(binder.at, binder.node.outputs)
+    yield launch
+    yield Launch(_combine_moments, _Combine(sums, launch.tasks, 0, 0, mean, variance), 1)
+
+
+@Kernel
+def _combine_moments(arguments: int, _: int, __: int) -> None:
+    p = unpack(_Combine, arguments)
+    s = p.sums
+    for c in range(0, s.channels, LANES):
+        count, origin = s.channels - c, load(s.x + c, s.channels - c)
+        mean, squares = splat(0), splat(0)
+        for part in range(p.parts):  # Chan's update of a mean and a sum of squared deviations
+            before, rows = part * s.each, min(s.each, s.rows - part * s.each)
+            total = load(s.sums + part * s.channels + c, count)
+            step = load(s.x + before * s.channels + c, count) - origin + total * (1 / rows) - mean
+            mean += step * (rows / (before + rows))
+            squares += load(s.products + part * s.channels + c, count) - total * total * (1 / rows)
+            squares += step * step * (before * rows / (before + rows))
+        store(p.first + c, origin + mean, count)
+        store(p.second + c, squares / s.rows, count)
+
+
+def _sums_apply(node: Node) -> bool:
+    """An epilogue needs the sum of dy to be the only output."""
+    return _has_channels(node) and (len(node.outputs) == 1 or node.epilogue == Epilogue())
+
+
+@tuned(ops.ChannelSums, applies=_sums_apply)
+def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
+    node, (dy, x, mean, variance) = binder.node, binder.inputs
+    if len(node.outputs) == 1 or not node.outputs[1]:
+        yield from _column_sums(binder, *_matrix(node.inputs[0]))
+        return
+    launch, sums = _launch_sums(binder, *_matrix(node.inputs[0]), dy, x, mean)
+    total, weighted = map(binder.at, node.outputs)
+    yield launch
+    yield Launch(_combine_sums, _Combine(sums, launch.tasks, variance, op.eps, total, weighted), 1)
+
+
+@tuned(ops.ProductSum, applies=lambda node: node.op.sizes[2] == 1 and not node.inputs[1], orders=all_plain)
+def product_sum(op: ops.ProductSum, binder: Binder) -> Launches:
+    return _column_sums(binder, *op.sizes[:2])
+
+
+def _column_sums(binder: Binder, rows: int, channels: int) -> Launches:
+    launch, sums = _launch_sums(binder, rows, channels, binder.inputs[0], 0, 0)
+    return launch, launch_total(binder, sums.sums, launch.tasks, channels, binder.output)
+
+
+@Kernel
+def _combine_sums(arguments: int, _: int, __: int) -> None:
+    p = unpack(_Combine, arguments)
+    s = p.sums
+    for c in range(0, s.channels, LANES):
+        count, total, products = s.channels - c, splat(0), splat(0)
+        for part in range(p.parts):
+            total += load(s.sums + part * s.channels + c, count)
+            products += load(s.products + part * s.channels + c, count)
+        store(p.first + c, total, count)
+        store(p.second + c, products * _inverse_deviation(p.variance, p.eps, c, count), count)
+
+
+class _Affine(NamedTuple):
+    """y = (x - mean) * slope + shift, plus dy * gain for a gradient. The three coefficients are worked out first."""
+
+    dy: int
+    x: int
+    mean: int
+    variance: int
+    scale: int
+    bias: int  # for a gradient, the sum of dy
+    weighted: int
+    eps: float
+    coefficients: int
+    y: Output
+    rows: int
+    channels: int
+    each: int
+
+
+@tuned(ops.ChannelAffine, ops.ChannelAffineGradient, applies=_has_channels)
+def channel_affine(op: ops.ChannelAffine | ops.ChannelAffineGradient, binder: Binder) -> Launches:
+    rows, channels = _matrix(binder.node.output)
+    each, tasks = binder.share(rows, channels)
+    dy, x, mean, variance, scale, bias, weighted = (
+        [0, *binder.inputs, 0] if isinstance(op, ops.ChannelAffine) else binder.inputs
+    )
+    coefficients = binder.temporary(4 * channels)
+    affine = _Affine(
+        dy, x, mean, variance, scale, bias, weighted, op.eps, coefficients, binder.output, rows, channels, each
+    )
+    return Launch(_coefficients, affine, 1), Launch(_affine, affine, tasks)
+
+
+@Kernel
+def _coefficients(arguments: int, _: int, __: int) -> None:
+    p = unpack(_Affine, arguments)
+    for c in range(0, p.channels, LANES):
+        count = p.channels - c
+        inverse = _inverse_deviation(p.variance, p.eps, c, count)
+        gain = inverse * load(p.scale + c, count) if p.scale else inverse
+        slope, shift = gain, load(p.bias + c, count) if p.bias else splat(0)
+        if p.dy:
+            slope, shift = gain * inverse * load(p.weighted + c, count) / -p.rows, gain * shift / -p.rows
+        store(p.coefficients + c, load(p.mean + c, count) if p.mean else splat(0), count)
+        store(p.coefficients + p.channels + c, slope, count)
+        store(p.coefficients + 2 * p.channels + c, shift, count)
+        store(p.coefficients + 3 * p.channels + c, gain, count)
+
+
+@Kernel
+def _affine(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Affine, arguments)
+    mean, slope = p.coefficients, p.coefficients + p.channels
+    shift, gain = slope + p.channels, slope + 2 * p.channels
+    for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
+        for c in range(0, p.channels, LANES):
+            at, count = row * p.channels + c, p.channels - c
+            y = (load(p.x + at, count) - load(mean + c, count)) * load(slope + c, count) + load(shift + c, count)
+            if p.dy:
+                y += load(p.dy + at, count) * load(gain + c, count)
+            finish(p.y, at, y, count)
+
+
+class _Stored(NamedTuple):
+    means: int
+    variances: int
+    weight: int
+    mean: int
+    variance: int
+    channels: int
+    decay: float
+    correction: float
+
+
+@tuned(ops.StoredMoments, epilogue=False)
+def stored_moments(op: ops.StoredMoments, binder: Binder) -> Launches:
+    means, variances, weight, mean, variance = *binder.inputs, *map(binder.at, binder.node.outputs)
+    yield Launch(_read_stored, _Stored(means, variances, weight, mean, variance, binder.node.output.size, 0, 0), 1)
+
+
+@Kernel
+def _read_stored(arguments: int, _: int, __: int) -> None:
+    p = unpack(_Stored, arguments)
+    share = 1 / get(p.weight) if get(p.weight) else 0
+    for c in range(0, p.channels, LANES):
+        count = p.channels - c
+        store(p.mean + c, load(p.means + c, count) * share, count)
+        store(p.variance + c, load(p.variances + c, count) * share, count)
+
+
+@tuned(ops.UpdateMoments, epilogue=False)
+def update_moments(op: ops.UpdateMoments, binder: Binder) -> Launches:
+    means, variances, weight, mean, variance = binder.inputs
+    channels = binder.node.inputs[0].size
+    yield Launch(
+        _update_stored, _Stored(means, variances, weight, mean, variance, channels, op.decay, op.correction), 1
+    )
+
+
+@Kernel
+def _update_stored(arguments: int, _: int, __: int) -> None:
+    p = unpack(_Stored, arguments)
+    put(p.weight, get(p.weight) * p.decay + 1)
+    for c in range(0, p.channels, LANES):
+        count = p.channels - c
+        store(p.means + c, load(p.means + c, count) * p.decay + load(p.mean + c, count), count)
+        store(
+            p.variances + c, load(p.variances + c, count) * p.decay + load(p.variance + c, count) * p.correction, count
+        )

@@ -1,0 +1,118 @@
+"""Compiles kernels on first use, through a disk cache, and passes them their arguments.
+
+A kernel is a serial function of (address of its arguments, task number, address of this thread's scratch memory).
+Its arguments are a NamedTuple of ints, floats and such tuples, which it reads back with `unpack`.
+"""
+
+import functools
+import hashlib
+import os
+import struct
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, overload
+
+from netrun import randomness
+from netrun.backends.cpu import codegen, machine
+from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
+from netrun.log import log
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+
+
+def inline(function: Function) -> Function:
+    """Let kernels call this function."""
+    overload(function, strict=False, jit_options=_OPTIONS | {"forceinline": True})(lambda *_: function)
+    return function
+
+
+def specialized(function: Function) -> Function:
+    """Like `inline`, but compiled anew for each value of its constant arguments."""
+    options = _OPTIONS | {"forceinline": True}
+    overload(function, strict=False, prefer_literal=True, jit_options=options)(lambda *_: function)
+    return function
+
+
+class Kernel:
+    """A function of integers, compiled to the C calling convention. Each `variant` of a closure is cached apart."""
+
+    def __init__(self, function: Callable[..., None], variant: object = "") -> None:
+        function.__qualname__ = f"{function.__name__}{variant}"
+        self._function = function
+
+    @functools.cached_property
+    def compiled(self) -> Any:
+        function, folder = self._function, _cache_folder()
+        if not any(folder.glob(f"*/{Path(function.__code__.co_filename).stem}.{function.__qualname__}-*")):
+            _announce()
+        signature = types.void(*[INT] * function.__code__.co_argcount)
+        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
+        try:
+            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        finally:
+            numba.config.CACHE_DIR = previous
+
+    @property
+    def address(self) -> int:
+        return self.compiled.address
+
+
+@functools.cache
+def _announce() -> None:
+    log.info("Compiling CPU kernels; later runs will find them in %s", _cache_folder().parent)
+
+
+@functools.cache
+def _cache_folder() -> Path:
+    """Named by a hash of every kernel source, because Numba notices edits only in a function's own file."""
+    digest = hashlib.sha256(f"{machine.VECTORS} {numba.__version__}".encode())
+    for source in *sorted(Path(__file__).parent.glob("*.py")), Path(randomness.__file__):
+        digest.update(source.read_bytes())
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "netrun", digest.hexdigest()[:16])
+
+
+@functools.cache
+def _packer(kind: Any) -> struct.Struct:
+    def codes(kind: Any) -> str:
+        return {int: "q", float: "d"}.get(kind) or "".join(map(codes, kind.__annotations__.values()))
+
+    return struct.Struct(codes(kind))
+
+
+def pack(arguments: tuple[Any, ...]) -> bytes:
+    def flat(values: tuple[Any, ...]) -> Iterator[Any]:
+        for value in values:
+            yield from flat(value) if isinstance(value, tuple) else (value,)
+
+    return _packer(type(arguments)).pack(*flat(arguments))
+
+
+def _numba_type(kind: Any) -> Any:
+    if kind in (int, float):
+        return INT if kind is int else types.float64
+    return types.BaseTuple.from_types([*map(_numba_type, kind.__annotations__.values())], kind)
+
+
+@intrinsic
+def unpack(_: Any, kind: Any, address: Any) -> Any:
+    """The NamedTuple of this class that `pack` made, from an address that counts its 8-byte fields."""
+    result = _numba_type(kind.instance_class)
+
+    def generate(context: Any, builder: Builder, signature: Any, registers: Any) -> Register:
+        return builder.load(codegen.pointer(builder, registers[1], context.get_value_type(result), 8))
+
+    return result(kind, INT), generate
+
+
+@primitive(types.void, INT, AS_GIVEN)
+def invoke(builder: Builder, address: Register, arguments: list[Register]) -> None:
+    """Call a compiled Kernel. Unlike an inline function, it is not compiled again for each caller."""
+    kind = ir.FunctionType(ir.VoidType(), [I64] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)

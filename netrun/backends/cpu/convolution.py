@@ -1,0 +1,151 @@
+"""Two-dimensional convolution and its gradients: chooses a method by shape, and holds the direct ones."""
+
+import math
+from typing import NamedTuple
+
+from netrun.backends.cpu import stencil, winograd
+from netrun.backends.cpu.binding import Binder, Launches, Table, all_channels_last, ceil_div, grid, tuned
+from netrun.backends.cpu.compiler import Kernel, unpack
+from netrun.backends.cpu.gemm import Product, launch_product, launch_total
+from netrun.backends.cpu.geometry import Geometry
+from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, entry, load, splat, store
+from netrun.plan import ops
+from netrun.plan.graph import Node, Order
+
+FILTER_ORDER = (2, 3, 1, 0)  # rows, columns, inputs, outputs: the matrix that the windows are multiplied by
+COLUMN_FLOATS = 1 << 20  # how much of an input gradient's per-tap products to hold at once, if an image is less
+
+
+def _planar(node: Node) -> bool:
+    return len(node.op.windows.kernel) == 2
+
+
+def _orders(node: Node) -> list[Order | None]:
+    orders = all_channels_last(node)
+    orders[-1 if isinstance(node.op, ops.ConvolutionWeightGradient) else 1] = FILTER_ORDER
+    return orders
+
+
+@tuned(ops.Convolution, applies=_planar, orders=_orders)
+def forward(op: ops.Convolution, binder: Binder) -> Launches:
+    g = Geometry.of(op, binder.node.inputs[0], binder.node.output)
+    (x, weights, bias), y = binder.inputs, binder.output
+    if g.depthwise:
+        yield stencil.launch_stencil(
+            binder, stencil.FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias
+        )
+    elif tile := winograd.best_tile(g):
+        yield from winograd.forward(binder, g, tile, x, weights, bias, y)
+    else:
+        padding, x, pixels, taps = _windows(binder, g, x)
+        yield from padding
+        y_rows = grid((len(pixels),), (g.outputs,))
+        groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
+        product = Product(x, pixels, taps, weights, g.outputs, 1, g.group_outputs, y, y_rows, bias, *groups)
+        yield from launch_product(binder, product)
+
+
+@tuned(ops.ConvolutionWeightGradient, applies=_planar, orders=_orders)
+def weight_gradient(op: ops.ConvolutionWeightGradient, binder: Binder) -> Launches:
+    g = Geometry.of(op, *binder.node.inputs)
+    (x, dy), dw = binder.inputs, binder.output
+    if tile := winograd.best_tile(g):
+        yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
+        return
+    padding, x, pixels, taps = _windows(binder, g, x)
+    yield from padding
+    if g.depthwise:
+        each, tasks = binder.share(len(pixels), g.inputs * len(taps))
+        parts = binder.temporary(tasks * len(taps) * g.inputs)
+        tables = binder.keep(pixels), len(pixels), binder.keep(taps), len(taps)
+        yield Launch(_depthwise_weight_gradient, _Depthwise(x, dy, parts, g.inputs, *tables, each), tasks)
+        yield launch_total(binder, parts, tasks, len(taps) * g.inputs, dw)
+    else:
+        dw_rows = grid((len(taps),), (g.outputs,))
+        groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
+        yield from launch_product(
+            binder, Product(x, taps, pixels, dy, g.outputs, 1, g.group_outputs, dw, dw_rows, 0, *groups)
+        )
+
+
+@tuned(ops.ConvolutionInputGradient, applies=_planar, orders=_orders)
+def input_gradient(op: ops.ConvolutionInputGradient, binder: Binder) -> Launches:
+    g = Geometry.of(op, binder.node.output, binder.node.inputs[0])
+    (dy, weights), dx, w = binder.inputs, binder.output, g.windows
+    if g.depthwise:
+        yield stencil.launch_stencil(
+            binder, stencil.FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights
+        )
+    elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
+        yield from _tap_products(binder, g, g.images, dy, weights, dx)
+    elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed())):
+        yield from winograd.input_gradient(binder, g, tile, dy, weights, dx)
+    else:
+        # Multiply first, then add up where the windows overlap: no product is spent on padding or on a stride's gaps.
+        pixels = math.prod(w.outputs)
+        batch = ceil_div(g.images, ceil_div(g.images, max(1, COLUMN_FLOATS // (pixels * w.taps * g.inputs))))
+        products = binder.temporary(batch * pixels * w.taps * g.inputs)
+        for first in range(0, g.images, batch):
+            images, part = min(batch, g.images - first), dx.moved(first * math.prod(w.inputs) * g.inputs)
+            yield from _tap_products(binder, g, images, dy + first * pixels * g.outputs, weights, Output(products))
+            yield stencil.launch_stencil(
+                binder, stencil.SUM, w, images, g.inputs, products, part, backward=True, per_tap=True
+            )
+
+
+def _tap_products(binder: Binder, g: Geometry, images: int, dy: int, weights: int, y: Output) -> Launches:
+    """y[pixel, tap, input] = the sum over outputs of dy[pixel, output] * weights[tap, input, output]"""
+    pixels, taps = images * math.prod(g.windows.outputs), g.windows.taps
+    rows, depth = grid((pixels,), (g.outputs,)), grid((g.group_outputs,), (1,))
+    y_rows = grid((pixels,), (taps * g.inputs,))
+    if g.groups == 1:
+        yield from launch_product(binder, Product(dy, rows, depth, weights, 1, g.outputs, taps * g.inputs, y, y_rows))
+        return
+    groups = g.groups, g.group_outputs, g.group_outputs, g.group_inputs
+    for tap in range(taps):
+        matrix, part = weights + tap * g.group_inputs * g.outputs, y.moved(tap * g.inputs)
+        product = Product(dy, rows, depth, matrix, 1, g.outputs, g.group_inputs, part, y_rows, 0, *groups)
+        yield from launch_product(binder, product, may_split=False)
+
+
+def _windows(binder: Binder, g: Geometry, x: int) -> tuple[list[Launch], int, Table, Table]:
+    """The launches that pad x if it needs that, its address then, each window's offset, and those within a window."""
+    w, padding = g.windows, []
+    height, width = w.padded
+    if w.padded != w.inputs:
+        source, x = x, binder.temporary(g.images * height * width * g.inputs)
+        margins = ops.Windows(w.inputs, w.padded, (1, 1), (1, 1), w.pad, (1, 1))
+        padding.append(stencil.launch_stencil(binder, stencil.SUM, margins, g.images, g.inputs, source, Output(x)))
+    row = width * g.inputs
+    pixels = grid((g.images, *w.outputs), (height * row, w.stride[0] * row, w.stride[1] * g.inputs))
+    taps = grid((*w.kernel, g.group_inputs), (w.dilation[0] * row, w.dilation[1] * g.inputs, 1))
+    return padding, x, pixels, taps
+
+
+class _Depthwise(NamedTuple):
+    x: int
+    dy: int
+    parts: int
+    channels: int
+    pixel_table: int
+    pixels: int
+    tap_table: int
+    taps: int
+    each: int
+
+
+@Kernel
+def _depthwise_weight_gradient(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Depthwise, arguments)
+    start, stop, stretch = task * p.each, min((task + 1) * p.each, p.pixels), 16
+    for first in range(start, stop, stretch):
+        for c in range(0, p.channels, LANES):
+            count = p.channels - c
+            for tap in range(p.taps):
+                x, part = p.x + entry(p.tap_table + tap) + c, p.parts + (task * p.taps + tap) * p.channels + c
+                total = splat(0)
+                for pixel in range(first, min(first + stretch, stop)):
+                    total += load(x + entry(p.pixel_table + pixel), count) * load(p.dy + pixel * p.channels + c, count)
+                store(part, total if first == start else total + load(part, count), count)

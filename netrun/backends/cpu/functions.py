@@ -1,0 +1,46 @@
+"""Elementary functions of vectors, good to a few units in the last place."""
+
+import math
+
+from netrun.backends.cpu.compiler import inline
+from netrun.backends.cpu.simd import Vector, from_bits, splat, to_bits, where
+
+LN2 = math.log(2)
+LN2_HEAD = 0.693359375  # few enough bits that its product with an exponent is exact
+ROUNDER = 1.5 * 2**23  # adding this leaves a float's nearest integer in the low bits
+ROOT_HALF_BITS = 0x3F3504F3
+
+
+@inline
+def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+    """(s, f) such that exp(x) = s * (1 + f), for x up to 88. s is a power of two, or zero once exp(x) is denormal."""
+    x = where(x < -88, splat(-88), where(x > 88, splat(88), x))
+    rounded = x * (1 / LN2) + ROUNDER
+    n = rounded - ROUNDER
+    t = x - n * LN2_HEAD - n * (LN2 - LN2_HEAD)
+    series = t + t * t * (1 / 2 + t * (1 / 6 + t * (1 / 24 + t * (1 / 120 + t * (1 / 720 + t * (1 / 5040))))))
+    return from_bits((to_bits(rounded) + 127) << 23), series
+
+
+@inline
+def exp(x: Vector) -> Vector:
+    scale, series = _split_exp(x)
+    return scale * (series + 1)
+
+
+@inline
+def tanh(x: Vector) -> Vector:
+    scale, series = _split_exp(where(x > 20, splat(20), x) * 2)
+    less_one = scale * series + (scale - 1)
+    return less_one / (less_one + 2)
+
+
+@inline
+def log(x: Vector) -> Vector:
+    """For positive x."""
+    exponent = (to_bits(x) - ROOT_HALF_BITS) & 0xFF800000
+    mantissa = from_bits(to_bits(x) - exponent)
+    n = from_bits(((exponent + (128 << 23)) >> 23) | 0x4B000000) - (2**23 + 128)
+    s = (mantissa - 1) / (mantissa + 1)
+    q = s * s
+    return n * LN2 + s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))

@@ -1,0 +1,200 @@
+"""Blocks a product for the caches and splits it among threads. The right operand is packed a panel at a time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, Table, all_plain, ceil_div, grid, round_up, tuned
+from netrun.backends.cpu.compiler import Kernel, inline, invoke, unpack
+from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT
+from netrun.backends.cpu.microkernel import multiply
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, finish, load, splat, store, transpose_block
+from netrun.plan import ops
+
+# A task's blocks of the three operands together stay in the second-level cache.
+DEPTH_BLOCK, ROW_BLOCK, COLUMN_BLOCK = 256, 288, 256
+TASK_WORK = 500_000  # the fewest multiplications worth a task
+SPLIT_DEPTH = 1024  # the least depth that pays for summing a partial result
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each group g: y[g * y_group + y_rows[i] + j] = bias[g * columns + j] + the sum over d of
+
+    a[g * a_group + a_rows[i] + a_depth[d]] * b[g * b_group + d * b_depth + j * b_column].
+
+    One of b_depth and b_column is 1.
+    """
+
+    a: int
+    a_rows: Table
+    a_depth: Table
+    b: int
+    b_depth: int
+    b_column: int
+    columns: int
+    y: Output
+    y_rows: Table
+    bias: int = 0
+    groups: int = 1
+    a_group: int = 0
+    b_group: int = 0
+    y_group: int = 0
+
+
+class _Blocks(NamedTuple):
+    multiply: int
+    a: int
+    a_rows: int
+    a_depth: int
+    a_group: int
+    b: int
+    b_depth: int
+    b_column: int
+    b_group: int
+    bias: int
+    y: Output
+    y_rows: int
+    y_group: int
+    y_split: int
+    rows: int
+    depth: int
+    columns: int
+    groups: int
+    row_block: int
+    depth_block: int
+    column_block: int
+    split_depth: int
+    ahead_depth: int
+    ahead_step: int
+
+
+def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launches:
+    """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
+    rows, depth = len(p.a_rows), len(p.a_depth)
+    row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
+    depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, DEPTH_BLOCK)), LINE)
+    splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
+    y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
+    if p.b_column == 1:
+        ahead_depth, ahead_step = grid((depth_block,), (p.b_depth,)), LINE
+    else:
+        ahead_depth, ahead_step = grid((LINE, depth_block // LINE), (p.b_column, LINE)), LINE * p.b_column
+    binder.need_scratch(depth_block * PANEL)
+    blocks = _Blocks(
+        multiply.address,
+        *(p.a, binder.keep(p.a_rows), binder.keep(p.a_depth), p.a_group),
+        *(p.b, p.b_depth, p.b_column, p.b_group, p.bias),
+        *(y, binder.keep(p.y_rows), p.y_group, size),
+        *(rows, depth, p.columns, p.groups),
+        *(row_block, depth_block, column_block, split_depth),
+        *(binder.keep(ahead_depth), ahead_step),
+    )
+    yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
+    if splits > 1:
+        yield launch_total(binder, y.address, splits, size, p.y)
+
+
+def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_split: bool) -> tuple[int, int, int]:
+    """The rows, columns and depth of one task."""
+    row_units, panels = ceil_div(rows, ROW_UNIT), ceil_div(columns, PANEL)
+    row_blocks, column_blocks, splits = ceil_div(rows, ROW_BLOCK), ceil_div(columns, COLUMN_BLOCK), 1
+    wanted = min(4 * threads, ceil_div(groups * rows * depth * round_up(columns, LANES), TASK_WORK))
+
+    def lacking() -> int:
+        return ceil_div(wanted, groups * row_blocks * column_blocks * splits)
+
+    if threads > 1:
+        splits = max(1, min(lacking(), depth // SPLIT_DEPTH)) if may_split else 1
+        column_blocks = min(panels, column_blocks * lacking())
+        row_blocks = min(row_units, row_blocks * lacking())
+    return (
+        ceil_div(row_units, row_blocks) * ROW_UNIT,
+        ceil_div(panels, column_blocks) * PANEL,
+        ceil_div(depth, splits),
+    )
+
+
+@inline
+def pack_panel(source: int, depth_step: int, column_step: int, depth: int, columns: int, panel: int) -> None:
+    width = -(-columns // LANES) * LANES
+    if column_step == 1:
+        for d in range(depth):
+            for j in range(0, columns, LANES):
+                store(panel + d * width + j, load(source + d * depth_step + j, columns - j), LANES)
+    else:
+        for j in range(0, columns, LANES):
+            for d in range(0, depth, LANES):
+                at = source + j * column_step + d
+                transpose_block(at, column_step, columns - j, depth - d, panel + d * width + j, width)
+
+
+@inline
+def shifted(operand: int, distance: int) -> int:
+    """An optional operand's address, moved if it is there."""
+    return operand + distance if operand else 0
+
+
+@Kernel
+def _product(arguments: int, task: int, panel: int) -> None:
+    p = unpack(_Blocks, arguments)
+    task, column_block = divmod(task, -(-p.columns // p.column_block))
+    task, row_block = divmod(task, -(-p.rows // p.row_block))
+    split, group = divmod(task, p.groups)
+    row, left, top = row_block * p.row_block, column_block * p.column_block, split * p.split_depth
+    rows = min(p.row_block, p.rows - row)
+    right, bottom = min(left + p.column_block, p.columns), min(top + p.split_depth, p.depth)
+    a, b = p.a + group * p.a_group, p.b + group * p.b_group
+    for d in range(top, bottom, p.depth_block):
+        depth = min(p.depth_block, bottom - d)
+        for j in range(left, right, PANEL):
+            columns = min(PANEL, right - j)
+            pack_panel(b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_column, depth, columns, panel)
+            if j + PANEL < right:
+                ahead = b + d * p.b_depth + (j + PANEL) * p.b_column
+            else:
+                ahead = b + (d + depth) * p.b_depth + left * p.b_column if d + depth < bottom else 0
+            at = split * p.y_split + group * p.y_group + j
+            y, last = p.y.address + at, d + depth == bottom
+            bias = shifted(p.bias, group * p.columns + j) if d == 0 else 0
+            addend = shifted(p.y.addend, at) if d == top else y
+            relu, gate = p.y.relu if last else 0, shifted(p.y.gate, at) if last else 0
+            left_operand = (a, p.a_rows + row, rows, p.a_depth + d, depth)
+            result = (p.y_rows + row, y, addend, relu, gate)
+            invoke(p.multiply, (*left_operand, panel, columns, bias, *result, ahead, p.ahead_depth, p.ahead_step))
+
+
+class _Parts(NamedTuple):
+    parts: int
+    count: int
+    size: int
+    y: Output
+    each: int
+
+
+def launch_total(binder: Binder, parts: int, count: int, size: int, y: Output) -> Launch:
+    """y = the sum of `count` arrays of `size` floats that follow one another."""
+    each, tasks = binder.share(ceil_div(size, LINE), LINE * count)
+    return Launch(_total, _Parts(parts, count, size, y, each * LINE), tasks)
+
+
+@Kernel
+def _total(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Parts, arguments)
+    for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
+        total = splat(0)
+        for part in range(p.count):
+            total += load(p.parts + part * p.size + i, p.size - i)
+        finish(p.y, i, total, p.size - i)
+
+
+@tuned(ops.MatrixProduct, orders=all_plain)
+def matrix_product(op: ops.MatrixProduct, binder: Binder) -> Launches:
+    a, b, bias = binder.inputs
+    row_step, depth_step = (1, op.rows) if op.transposed_a else (op.depth, 1)
+    b_depth, b_column = (1, op.depth) if op.transposed_b else (op.columns, 1)
+    a_rows, a_depth = grid((op.rows,), (row_step,)), grid((op.depth,), (depth_step,))
+    y_rows = grid((op.rows,), (op.columns,))
+    return launch_product(
+        binder, Product(a, a_rows, a_depth, b, b_depth, b_column, op.columns, binder.output, y_rows, bias)
+    )

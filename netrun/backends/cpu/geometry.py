@@ -1,0 +1,39 @@
+"""The sizes of a two-dimensional convolution."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from netrun.plan.graph import Value
+from netrun.plan.ops import Windows
+
+
+@dataclass(frozen=True)
+class Geometry:
+    windows: Windows
+    images: int
+    inputs: int  # channels
+    outputs: int
+    groups: int
+
+    @classmethod
+    def of(cls, op: Any, x: Value, y: Value) -> Self:
+        return cls(op.windows, x.shape[0], x.shape[1], y.shape[1], op.groups)
+
+    @property
+    def group_inputs(self) -> int:
+        return self.inputs // self.groups
+
+    @property
+    def group_outputs(self) -> int:
+        return self.outputs // self.groups
+
+    @property
+    def depthwise(self) -> bool:
+        return self.inputs == self.outputs == self.groups > 1
+
+    def transposed(self) -> Self:
+        """With a stride of 1: the convolution that, with flipped weights, gives this one's input gradient."""
+        w = self.windows
+        pad = tuple((k - 1) * gap - pad for k, gap, pad in zip(w.kernel, w.dilation, w.pad, strict=True))
+        windows = replace(w, inputs=w.outputs, outputs=w.inputs, pad=pad)
+        return replace(self, windows=windows, inputs=self.outputs, outputs=self.inputs)

@@ -1,0 +1,37 @@
+"""What the kernels need to know of the processor."""
+
+import math
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+from llvmlite import binding
+
+from netrun.errors import require
+
+X86 = platform.machine().lower() in ("x86_64", "amd64")
+LINE = 16  # floats in a cache line
+
+# Floats in a vector register, and the microkernel's rows for tiles that are 1, 2... vectors wide.
+# A tile's sums, one row of its right operand and one value of its left must fit in the registers.
+_TILES = {"avx512": (16, (12, 12, 8, 6)), "avx2": (8, (12, 6)), "neon": (4, (12, 12, 8, 6))}
+
+_native = "neon" if not X86 else "avx512" if binding.get_host_cpu_features().get("avx512f") else "avx2"
+VECTORS = os.environ.get("NETRUN_VECTORS", _native)  # any choice runs anywhere: LLVM splits or joins the vectors
+require(VECTORS in _TILES, f"NETRUN_VECTORS is {VECTORS!r}; it can be {', '.join(_TILES)}")
+LANES, TILE_ROWS = _TILES[VECTORS]
+PANEL = LANES * len(TILE_ROWS)  # columns in the widest tile
+ROW_UNIT = math.lcm(*TILE_ROWS)  # a number of rows that every tile divides
+FREE_MASKS = VECTORS == "avx512"  # whether loading or storing part of a vector costs no more than all of it
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, or its container's CPU quota if that is less."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
+        with suppress(OSError, ValueError):  # no such cgroup version, or a quota of "max"
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
+            if quota > 0:
+                cores = min(cores, math.ceil(quota / period))
+    return cores

@@ -1,0 +1,124 @@
+"""The register-tiled product that every convolution and matrix product comes down to.
+
+Its left operand is gathered: element (i, d) lies at `a + a_rows[i] + a_depth[d]`. With the right two tables that
+is a matrix, its transpose, or the windows of an image, and nothing is copied.
+"""
+
+from numba import types
+from numba.core import cgutils
+
+from netrun.backends.cpu import codegen as c
+from netrun.backends.cpu.codegen import AS_GIVEN, I64, Builder, Register, primitive
+from netrun.backends.cpu.compiler import Kernel
+from netrun.backends.cpu.machine import LANES, LINE, TILE_ROWS
+
+
+@Kernel
+def multiply(
+    a: int,
+    a_rows: int,
+    rows: int,
+    a_depth: int,
+    depth: int,
+    b: int,
+    columns: int,
+    bias: int,
+    y_rows: int,
+    y: int,
+    addend: int,
+    relu: int,
+    gate: int,
+    ahead: int,
+    ahead_depth: int,
+    ahead_step: int,
+) -> None:
+    """y = a @ b + bias, through the epilogue, for at most PANEL columns. Row i of y starts at `y + y_rows[i]`.
+
+    b is packed: its rows follow one another, each as long as `columns` rounded up to whole vectors.
+    Meanwhile the lines at `ahead + t * ahead_step + ahead_depth[d]` are fetched, for as many t as a row of b has lines.
+    """
+    _tiles(
+        (a, a_rows, rows, a_depth, depth),
+        (b, columns, bias),
+        (y_rows, y, addend, relu, gate),
+        (ahead, ahead_depth, ahead_step),
+    )
+
+
+@primitive(types.void, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
+def _tiles(builder: Builder, left: Register, right: Register, result: Register, upcoming: Register) -> None:
+    rows, columns = left[2], right[1]
+    width = builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES))
+    for vectors, height in enumerate(TILE_ROWS, 1):
+        with (
+            builder.if_then(builder.icmp_signed("==", width, I64(vectors))),
+            cgutils.for_range_slice(builder, I64(0), rows, I64(height)) as (first, tile),
+        ):
+            _tile(builder, height, vectors, first, tile, left, right, result, upcoming)
+
+
+def _tile(
+    builder: Builder,
+    height: int,
+    vectors: int,
+    first: Register,
+    tile: Register,
+    left: Register,
+    right: Register,
+    result: Register,
+    upcoming: Register,
+) -> None:
+    a, a_rows, rows, a_depth, depth = left
+    b, columns, bias = right
+    y_rows, *output = result
+    ahead, ahead_depth, ahead_step = upcoming
+
+    # Past the last row, a tile repeats that row, and stores the same result twice.
+    last = builder.sub(rows, I64(1))
+    numbers = [c.call(builder, "llvm.smin.i64", I64, builder.add(first, I64(i)), last) for i in range(height)]
+    sources = [c.pointer(builder, builder.add(a, c.entry(builder, builder.add(a_rows, i)))) for i in numbers]
+    counts = [None] * (vectors - 1) + [builder.sub(columns, I64((vectors - 1) * LANES))]
+
+    def places() -> list[Register]:
+        return [c.entry(builder, builder.add(y_rows, i)) for i in numbers]
+
+    for operand in output[0], output[1], output[3]:
+        with builder.if_then(c.is_set(builder, operand)):
+            for place in places():
+                for line in range(0, vectors * LANES, LINE):
+                    c.prefetch(builder, c.offset(builder, builder.add(operand, place), line))
+
+    sums = [[cgutils.alloca_once_value(builder, c.ZEROS) for _ in range(vectors)] for _ in range(height)]
+    with builder.if_then(c.is_set(builder, bias)):
+        for j, count in enumerate(counts):
+            start = c.load(builder, c.offset(builder, bias, j * LANES), count)
+            for row in sums:
+                builder.store(start, row[j])
+
+    def accumulate(fetching: bool) -> None:
+        with cgutils.for_range(builder, depth) as loop:
+            d = loop.index
+            if fetching:
+                line = c.entry(builder, builder.add(ahead_depth, d))
+                c.prefetch(builder, builder.add(c.offset(builder, ahead, tile, ahead_step), line))
+            b_row = c.offset(builder, b, d, vectors * LANES)
+            factors = [c.load(builder, c.offset(builder, b_row, j * LANES)) for j in range(vectors)]
+            along = c.entry(builder, builder.add(a_depth, d))
+            for source, row in zip(sources, sums, strict=True):
+                x = c.broadcast(builder, builder.load(builder.gep(source, [along])))
+                for factor, total in zip(factors, row, strict=True):
+                    builder.store(c.fma(builder, x, factor, builder.load(total)), total)
+
+    early = builder.icmp_signed("<", tile, I64(-(-vectors * LANES // LINE)))
+    with builder.if_else(builder.and_(early, c.is_set(builder, ahead))) as (fetching, plain):
+        with fetching:
+            accumulate(fetching=True)
+        with plain:
+            accumulate(fetching=False)
+
+    finished = [
+        (c.offset(builder, place, j * LANES), builder.load(row[j]), counts[j])
+        for place, row in zip(places(), sums, strict=True)
+        for j in range(vectors)
+    ]
+    c.store_finished(builder, output, finished)

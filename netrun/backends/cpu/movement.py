@@ -1,0 +1,118 @@
+"""Copies, slices, concatenation and changes of storage order."""
+
+import math
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, all_channels_last, all_plain, ceil_div, tuned
+from netrun.backends.cpu.compiler import Kernel, unpack
+from netrun.backends.cpu.machine import LANES, LINE
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, finish, load, transpose_block
+from netrun.plan import ops
+from netrun.plan.graph import REAL, Node, Order, Shape
+from netrun.plan.layout import channels_last, plain
+
+STRETCH = 4096  # the most floats of a row that go to one task undivided
+
+
+class _Rows(NamedTuple):
+    x: int
+    x_step: int
+    y: Output
+    y_step: int
+    length: int
+    pieces: int
+    each: int
+
+
+def _copy_rows(binder: Binder, x: int, x_step: int, y: Output, y_step: int, rows: int, length: int) -> Launch:
+    pieces = rows * ceil_div(length, STRETCH)
+    each, tasks = binder.share(pieces, min(length, STRETCH))
+    return Launch(_rows, _Rows(x, x_step, y, y_step, length, pieces, each), tasks)
+
+
+@Kernel
+def _rows(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Rows, arguments)
+    for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
+        row, part = divmod(piece, -(-p.length // STRETCH))
+        for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
+            finish(p.y, row * p.y_step + i, load(p.x + row * p.x_step + i, p.length - i), p.length - i)
+
+
+def _around(shape: Shape, axis: int) -> tuple[int, int]:
+    """The sizes of what comes before and after an axis in channels-last storage."""
+    order = channels_last(shape)
+    at = order.index(axis)
+    return math.prod(shape[i] for i in order[:at]), math.prod(shape[i] for i in order[at + 1 :])
+
+
+@tuned(ops.Concat)
+def concat(op: ops.Concat, binder: Binder) -> Launches:
+    shape, start = binder.node.output.shape, 0
+    rows, inner = _around(shape, op.axis)
+    for part in binder.node.inputs:
+        length = part.shape[op.axis] * inner
+        yield _copy_rows(
+            binder, binder.at(part), length, binder.output.moved(start), shape[op.axis] * inner, rows, length
+        )
+        start += length
+
+
+@tuned(ops.Slice)
+def slice_(op: ops.Slice, binder: Binder) -> Launches:
+    shape = binder.node.inputs[0].shape
+    rows, inner = _around(shape, op.axis)
+    x, length = binder.inputs[0] + op.start * inner, (op.stop - op.start) * inner
+    yield _copy_rows(binder, x, shape[op.axis] * inner, binder.output, length, rows, length)
+
+
+def _copy_orders(node: Node) -> list[Order | None]:
+    return all_channels_last(node) if node.inputs[0].shape == node.output.shape else all_plain(node)
+
+
+@tuned(ops.Copy, ops.StopGradient, orders=_copy_orders)
+def copy(op: ops.Copy, binder: Binder) -> Launches:
+    yield _copy_rows(binder, binder.inputs[0], 0, binder.output, 0, 1, binder.node.output.size)
+
+
+class _Matrices(NamedTuple):
+    x: int
+    y: int
+    rows: int
+    columns: int
+    by_rows: int  # which side a block spans LINE of
+    blocks: int
+    each: int
+
+
+def _swaps_channels(node: Node) -> bool:
+    shape = node.output.shape
+    return node.output.dtype == REAL and {node.op.source, node.op.target} == {plain(shape), channels_last(shape)}
+
+
+@tuned(ops.Reorder, applies=_swaps_channels, orders=lambda node: [node.op.source, node.op.target], epilogue=False)
+def reorder(op: ops.Reorder, binder: Binder) -> Launches:
+    shape = binder.node.output.shape
+    channels, pixels = shape[1], math.prod(shape[2:])
+    rows, columns = (channels, pixels) if op.source == plain(shape) else (pixels, channels)
+    blocks = shape[0] * ceil_div(pixels, LINE)
+    each, tasks = binder.share(blocks, LINE * channels)
+    yield Launch(
+        _transpose,
+        _Matrices(binder.inputs[0], binder.output.address, rows, columns, rows == pixels, blocks, each),
+        tasks,
+    )
+
+
+@Kernel
+def _transpose(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Matrices, arguments)
+    for block in range(task * p.each, min((task + 1) * p.each, p.blocks)):
+        matrix, part = divmod(block, -(-(p.rows if p.by_rows else p.columns) // LINE))
+        x, y, first = p.x + matrix * p.rows * p.columns, p.y + matrix * p.rows * p.columns, part * LINE
+        top, bottom = (first, min(first + LINE, p.rows)) if p.by_rows else (0, p.rows)
+        left, right = (0, p.columns) if p.by_rows else (first, min(first + LINE, p.columns))
+        for i in range(top, bottom, LANES):
+            for j in range(left, right, LANES):
+                transpose_block(x + i * p.columns + j, p.columns, bottom - i, right - j, y + j * p.rows + i, p.rows)

@@ -1,0 +1,336 @@
+"""Convolution by Winograd's method, in all three passes.
+
+An image is cut into tiles of m x m outputs. A task transforms a block of tiles into one matrix per point ("plane"),
+multiplies the planes, and transforms the result back, while all of that is in its caches.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, grid, round_up
+from netrun.backends.cpu.compiler import Kernel, inline, invoke, specialized, unpack
+from netrun.backends.cpu.gemm import launch_total, shifted
+from netrun.backends.cpu.geometry import Geometry
+from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT, TILE_ROWS
+from netrun.backends.cpu.microkernel import multiply
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, entry, transpose_block
+from netrun.backends.cpu.transforms import DATA, FILTER, RESULT, contract, expand
+
+TILES = {3: (2, 4, 5, 6), 5: (2, 4)}  # the choices of m, by kernel size
+
+# The cost model's prices per vector of a plane, in vector multiplications.
+TILE_COST, FILTER_COST = 12, 40
+
+CACHE_FLOATS = 160_000  # what a task's planes may take, to stay in the second-level cache
+FEWEST_TILES, MOST_TILES = 48, 96  # per block: enough to pay for streaming the filters past them
+GRADIENT_TILES, GRADIENT_CHANNELS = 128, 256  # a weight gradient's block
+
+
+def best_tile(g: Geometry) -> int:
+    """The cheapest m, or 0 if the direct method is cheaper or the only one that applies."""
+    w = g.windows
+    if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.depthwise:
+        return 0
+    r, input_vectors, output_vectors = w.kernel[0], ceil_div(g.group_inputs, LANES), ceil_div(g.group_outputs, LANES)
+    matrix = g.group_inputs * output_vectors
+
+    def cost(m: int) -> float:
+        if not m:
+            return round_up(g.images * math.prod(w.outputs), TILE_ROWS[-1]) * w.taps * matrix
+        tiles = round_up(_tile_count(g, m), TILE_ROWS[-1])
+        per_plane = tiles * (matrix + TILE_COST * (input_vectors + output_vectors)) + FILTER_COST * matrix
+        return (m + r - 1) ** 2 * per_plane
+
+    return min((0, *TILES.get(r, ())), key=cost)
+
+
+def _tile_count(g: Geometry, m: int) -> int:
+    return g.images * math.prod(ceil_div(side, m) for side in g.windows.outputs)
+
+
+class _Image(NamedTuple):
+    """A batch of channels-last images, and how the tiles lie on it."""
+
+    address: int
+    height: int
+    width: int
+    channels: int
+    pad_top: int
+    pad_left: int
+    tiles_down: int
+    tiles_across: int
+
+
+def _images(g: Geometry, m: int, x: int, y: int) -> tuple[_Image, _Image]:
+    w = g.windows
+    down, across = (ceil_div(side, m) for side in w.outputs)
+    return (
+        _Image(x, w.inputs[0], w.inputs[1], g.inputs, w.pad[0], w.pad[1], down, across),
+        _Image(y, w.outputs[0], w.outputs[1], g.outputs, 0, 0, down, across),
+    )
+
+
+def _plane(floats: int) -> int:
+    """An odd number of cache lines, which spreads the planes over the cache's sets."""
+    return (ceil_div(floats, LINE) | 1) * LINE
+
+
+@inline
+def _locate(image: _Image, m: int, tile: int) -> tuple[int, int, int]:
+    """The offset, row and column of a tile's first pixel."""
+    rest, across = divmod(tile, image.tiles_across)
+    number, down = divmod(rest, image.tiles_down)
+    top, left = down * m - image.pad_top, across * m - image.pad_left
+    return ((number * image.height + top) * image.width + left) * image.channels, top, left
+
+
+@inline
+def _in_panels(row: int, rows: int, column: int, columns: int) -> int:
+    """Where a vector lies in a matrix that is packed for the microkernel."""
+    left = column // PANEL * PANEL
+    return left * rows + row * min(PANEL, -(-(columns - left) // LANES) * LANES) + column - left
+
+
+@specialized
+def _expand_tiles(
+    which: int, m: int, r: int, image: _Image, block: tuple[int, int, int, int], planes: int, plane: int, step: int
+) -> None:
+    """Transform a block (first tile, tiles, first channel, channels), into rows `step` apart or else into panels."""
+    first, tiles, channel, channels = block
+    for t in range(tiles):
+        at, top, left = _locate(image, m, first + t)
+        inside = (-top, image.height - top, -left, image.width - left)
+        for c in range(0, channels, LANES):
+            source = (image.address + at + channel + c, image.width * image.channels, image.channels)
+            target = planes + (t * step + c if step else _in_panels(t, tiles, c, channels))
+            expand(which, m, r, source, inside, channels - c, target, plane)
+
+
+class _Filters(NamedTuple):
+    weights: int
+    flipped: int  # whether to make those of the input gradient, with inputs and outputs exchanged
+    stored_inputs: int
+    stored_outputs: int
+    inputs: int
+    outputs: int
+    planes: int
+    plane: int
+
+
+class _Forward(NamedTuple):
+    multiply: int
+    x: _Image
+    y: _Image
+    output: Output
+    bias: int
+    filters: int
+    filter_plane: int
+    inputs: int
+    outputs: int
+    tiles: int
+    tile_block: int
+    output_block: int
+    x_plane: int
+    x_step: int
+    x_rows: int
+    y_plane: int
+    y_step: int
+    y_rows: int
+    counting: int
+    lines: int
+
+
+def forward(
+    binder: Binder, g: Geometry, m: int, x: int, weights: int, bias: int, y: Output, flipped: bool = False
+) -> Launches:
+    r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
+    planes, filter_plane = (m + r - 1) ** 2, _plane(inputs * round_up(outputs, LANES))
+    filters = binder.temporary(g.groups * planes * filter_plane)
+    stored = (outputs, g.inputs) if flipped else (inputs, g.outputs)
+    arguments = _Filters(weights, flipped, *stored, inputs, outputs, filters, filter_plane)
+    yield Launch(_filter_kernel(m, r), arguments, g.groups * ceil_div(outputs, PANEL) * ceil_div(inputs, LINE))
+
+    x_step = _plane(inputs) if inputs >= 8 * LINE else round_up(inputs, LANES)
+    fitting = CACHE_FLOATS // (planes * (inputs + outputs))
+    small_filters = planes * filter_plane <= CACHE_FLOATS
+    most = min(MOST_TILES, max(fitting, ROW_UNIT)) if small_filters else MOST_TILES
+    blocks, output_blocks = ceil_div(tiles, most), 1
+    if (g.groups * blocks) % binder.threads and blocks < 4 * binder.threads:
+        blocks = max(blocks, min(round_up(blocks, binder.threads), tiles // FEWEST_TILES))
+        output_blocks = binder.threads // math.gcd(g.groups * blocks, binder.threads)
+    tile_block = round_up(ceil_div(tiles, blocks), TILE_ROWS[-1] if outputs % PANEL == 0 else 4)
+    output_block = round_up(ceil_div(outputs, output_blocks), PANEL)
+    y_step = min(output_block, round_up(outputs, LANES))
+    y_step = _plane(y_step) if y_step >= 8 * LINE else y_step
+    x_plane, y_plane = _plane(tile_block * x_step), _plane(tile_block * y_step)
+    binder.need_scratch(planes * (x_plane + y_plane))
+    convolution = _Forward(
+        *(multiply.address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
+        *(inputs, outputs, tiles, tile_block, output_block),
+        *(x_plane, x_step, binder.keep(grid((tile_block,), (x_step,)))),
+        *(y_plane, y_step, binder.keep(grid((tile_block,), (y_step,)))),
+        *(binder.keep(grid((inputs,), (1,))), binder.keep(grid((inputs,), (LINE,)))),
+    )
+    tasks = g.groups * ceil_div(tiles, tile_block) * ceil_div(outputs, output_block)
+    yield Launch(_forward_kernel(m, r), convolution, tasks)
+
+
+def input_gradient(binder: Binder, g: Geometry, m: int, dy: int, weights: int, dx: Output) -> Launches:
+    binder.need_scratch(g.windows.taps * LINE * PANEL)
+    return forward(binder, g.transposed(), m, dy, weights, 0, dx, flipped=True)
+
+
+@functools.cache
+def _filter_kernel(m: int, r: int) -> Kernel:
+    def filters(arguments: int, task: int, scratch: int) -> None:
+        p = unpack(_Filters, arguments)
+        task, row_block = divmod(task, -(-p.inputs // LINE))
+        group, panel = divmod(task, -(-p.outputs // PANEL))
+        top, left = row_block * LINE, panel * PANEL
+        rows, columns = min(LINE, p.inputs - top), min(PANEL, p.outputs - left)
+        step, tap = p.stored_outputs, p.stored_inputs * p.stored_outputs
+        source = p.weights + top * step + group * p.outputs + left
+        if p.flipped:
+            for t in range(r * r):
+                stored = p.weights + (r * r - 1 - t) * tap + left * step + group * p.inputs + top
+                for j in range(0, columns, LANES):
+                    for i in range(0, rows, LANES):
+                        target = scratch + (t * LINE + i) * PANEL + j
+                        transpose_block(stored + j * step + i, step, columns - j, rows - i, target, PANEL)
+            source, step, tap = scratch, PANEL, LINE * PANEL
+        planes = p.planes + group * (m + r - 1) ** 2 * p.plane
+        for i in range(rows):
+            for j in range(0, columns, LANES):
+                target = planes + _in_panels(top + i, p.inputs, left + j, p.outputs)
+                expand(FILTER, m, r, (source + i * step + j, r * tap, tap), (0, r, 0, r), columns - j, target, p.plane)
+
+    return Kernel(filters, f"{m}_{r}")
+
+
+@functools.cache
+def _forward_kernel(m: int, r: int) -> Kernel:
+    planes = (m + r - 1) ** 2
+
+    def convolve(arguments: int, task: int, x_planes: int) -> None:
+        p = unpack(_Forward, arguments)
+        task, output_block = divmod(task, -(-p.outputs // p.output_block))
+        group, tile_block = divmod(task, -(-p.tiles // p.tile_block))
+        first, left = tile_block * p.tile_block, output_block * p.output_block
+        tiles, outputs = min(p.tile_block, p.tiles - first), min(p.output_block, p.outputs - left)
+        y_planes = x_planes + planes * p.x_plane
+        _expand_tiles(DATA, m, r, p.x, (first, tiles, group * p.inputs, p.inputs), x_planes, p.x_plane, p.x_step)
+        for e in range(planes):
+            x = (x_planes + e * p.x_plane, p.x_rows, tiles, p.counting, p.inputs)
+            filters = p.filters + (group * planes + e) * p.filter_plane + left * p.inputs
+            for j in range(0, outputs, PANEL):
+                panel, y = filters + j * p.inputs, (p.y_rows, y_planes + e * p.y_plane + j, 0, 0, 0)
+                ahead = panel + PANEL * p.inputs if j + PANEL < outputs else filters + p.filter_plane
+                invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *y, ahead, p.lines, p.inputs * LINE))
+        for t in range(tiles):
+            at, row, column = _locate(p.y, m, first + t)
+            rows, columns = min(m, p.y.height - row), min(m, p.y.width - column)
+            for j in range(0, outputs, LANES):
+                channel = group * p.outputs + left + j
+                square = (at + channel, p.y.width * p.y.channels, p.y.channels, rows, columns)
+                source = y_planes + t * p.y_step + j
+                contract(RESULT, m, r, source, p.y_plane, shifted(p.bias, channel), p.output, square, outputs - j)
+
+    return Kernel(convolve, f"{m}_{r}")
+
+
+class _Gradient(NamedTuple):
+    multiply: int
+    x: _Image
+    dy: _Image
+    dw: Output
+    dw_split: int
+    groups: int
+    inputs: int
+    outputs: int
+    tiles: int
+    split_tiles: int
+    tile_block: int
+    input_block: int
+    output_block: int
+    x_plane: int
+    x_step: int
+    x_depth: int
+    dy_plane: int
+    dw_plane: int
+    dw_rows: int
+    counting: int
+    lines: int
+
+
+def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Output) -> Launches:
+    r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
+    planes, size = (m + r - 1) ** 2, r * r * inputs * g.outputs
+    input_block = round_up(ceil_div(inputs, ceil_div(inputs, GRADIENT_CHANNELS)), LANES)
+    output_block = round_up(ceil_div(outputs, ceil_div(outputs, GRADIENT_CHANNELS)), PANEL)
+
+    def blocks() -> int:
+        return g.groups * ceil_div(inputs, input_block) * ceil_div(outputs, output_block)
+
+    splits = max(1, min(binder.threads // math.gcd(blocks(), binder.threads), tiles // GRADIENT_TILES))
+    while (splits * blocks()) % binder.threads and splits * blocks() < 4 * binder.threads and output_block > PANEL:
+        output_block = round_up(output_block // 2, PANEL)
+    split_tiles = ceil_div(tiles, splits)
+    splits = ceil_div(tiles, split_tiles)
+    tile_block = ceil_div(split_tiles, ceil_div(split_tiles, GRADIENT_TILES))
+    x_step, width = _plane(input_block), min(output_block, round_up(outputs, LANES))
+    x_plane, dy_plane, dw_plane = (
+        _plane(tile_block * x_step),
+        _plane(tile_block * width),
+        _plane(input_block * output_block),
+    )
+    binder.need_scratch(planes * (x_plane + dy_plane + dw_plane))
+    parts = Output(binder.temporary(splits * size)) if splits > 1 else dw
+    gradient = _Gradient(
+        *(multiply.address, *_images(g, m, x, dy), parts, size, g.groups, inputs, outputs),
+        *(tiles, split_tiles, tile_block, input_block, output_block),
+        *(x_plane, x_step, binder.keep(grid((tile_block,), (x_step,))), dy_plane),
+        *(dw_plane, binder.keep(grid((input_block,), (min(PANEL, width),)))),
+        *(binder.keep(grid((input_block,), (1,))), binder.keep(grid((tile_block,), (LINE,)))),
+    )
+    yield Launch(_gradient_kernel(m, r), gradient, splits * blocks())
+    if splits > 1:
+        yield launch_total(binder, parts.address, splits, size, dw)
+
+
+@functools.cache
+def _gradient_kernel(m: int, r: int) -> Kernel:
+    planes = (m + r - 1) ** 2
+
+    def correlate(arguments: int, task: int, x_planes: int) -> None:
+        p = unpack(_Gradient, arguments)
+        task, output_block = divmod(task, -(-p.outputs // p.output_block))
+        task, input_block = divmod(task, -(-p.inputs // p.input_block))
+        split, group = divmod(task, p.groups)
+        top, left = input_block * p.input_block, output_block * p.output_block
+        inputs, outputs = min(p.input_block, p.inputs - top), min(p.output_block, p.outputs - left)
+        start, stop = split * p.split_tiles, min((split + 1) * p.split_tiles, p.tiles)
+        dy_planes = x_planes + planes * p.x_plane
+        dw_planes, channel = dy_planes + planes * p.dy_plane, group * p.outputs + left
+        for first in range(start, stop, p.tile_block):
+            tiles = min(p.tile_block, stop - first)
+            _expand_tiles(
+                DATA, m, r, p.x, (first, tiles, group * p.inputs + top, inputs), x_planes, p.x_plane, p.x_step
+            )
+            _expand_tiles(RESULT, m, r, p.dy, (first, tiles, channel, outputs), dy_planes, p.dy_plane, 0)
+            for e in range(planes):
+                x, dy = (x_planes + e * p.x_plane, p.counting, inputs, p.x_depth, tiles), dy_planes + e * p.dy_plane
+                for j in range(0, outputs, PANEL):
+                    panel, dw = dy + j * tiles, dw_planes + e * p.dw_plane + j * inputs
+                    result = (p.dw_rows, dw, 0 if first == start else dw, 0, 0)
+                    ahead = panel + PANEL * tiles if j + PANEL < outputs else dy + p.dy_plane
+                    invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *result, ahead, p.lines, tiles * LINE))
+        tap = p.inputs * p.dy.channels
+        for i in range(inputs):
+            for j in range(0, outputs, LANES):
+                source = dw_planes + j // PANEL * PANEL * inputs + entry(p.dw_rows + i) + j % PANEL
+                square = (split * p.dw_split + (top + i) * p.dy.channels + channel + j, r * tap, tap, r, r)
+                contract(FILTER, m, r, source, p.dw_plane, 0, p.dw, square, outputs - j)
+
+    return Kernel(correlate, f"{m}_{r}")

@@ -1,0 +1,98 @@
+"""The reference backend, which runs each op's own definition. The others derive from it and override what is slow."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from netrun.errors import NetrunError
+from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
+from netrun.plan.layout import plain
+from netrun.plan.memory import ALIGNMENT
+
+Call = Callable[[], None]
+Arrays = Mapping[Value, Array]
+
+
+class Backend:
+    xp: Any = np
+
+    def __init__(self, real: DTypeLike = np.float32) -> None:
+        self.real = np.dtype(real)
+
+    def __str__(self) -> str:
+        return f"the reference backend in {self.real}"
+
+    def absorbs(self, node: Node) -> bool:
+        return False
+
+    def demands(self, node: Node) -> Sequence[Order | None]:
+        return [None] * (len(node.inputs) + len(node.outputs))
+
+    def parameter_order(self, shape: Shape) -> Order:
+        return plain(shape)
+
+    def dtype(self, value: Value) -> np.dtype[Any]:
+        return self.real if value.dtype == REAL else np.dtype(value.dtype)
+
+    def size_of(self, value: Value) -> int:
+        return value.size * self.dtype(value).itemsize
+
+    def allocate(self, size: int) -> Array:
+        """Aligned, zeroed bytes."""
+        try:
+            memory = np.zeros(size + ALIGNMENT, np.uint8)
+        except MemoryError:
+            raise NetrunError(
+                f"out of memory: the net needs another {size / 2**30:.1f} GiB; lower batch_size, and raise iter_size"
+            ) from None
+        return memory[-memory.ctypes.data % ALIGNMENT :][:size]
+
+    def view(self, memory: Array, offset: int, value: Value, order: Order) -> Array:
+        """The value's array, in `memory` from the byte `offset` on."""
+        stored = memory[offset : offset + self.size_of(value)].view(self.dtype(value))
+        return stored.reshape([value.shape[axis] for axis in order]).transpose([*map(order.index, range(len(order)))])
+
+    def read(self, array: Array) -> NDArray[Any]:
+        """The array's values on the host; the array itself if it is there already."""
+        return array
+
+    def write(self, array: Array, values: Any) -> None:
+        array[...] = values
+
+    def bind(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
+        """One call that runs the nodes in order."""
+        return in_turn([self.bind_definition(node, arrays) for node in nodes])
+
+    def bind_definition(self, node: Node, arrays: Arrays) -> Call:
+        inputs, outputs, (addend, gate) = (
+            [value and arrays[value] for value in values]
+            for values in (node.inputs, node.outputs, (node.epilogue.addend, node.epilogue.gate))
+        )
+        xp = self.xp
+
+        def call() -> None:
+            if not any(output is not None and output.size for output in outputs or inputs):
+                return
+            with np.errstate(all="ignore"):
+                results = node.op.compute(xp, *inputs)
+                for output, result in zip(outputs, results if isinstance(results, tuple) else (results,), strict=False):
+                    if output is None:
+                        continue
+                    result = result.reshape(output.shape)
+                    if output is outputs[0]:
+                        result = result if addend is None else result + addend
+                        result = xp.maximum(result, 0) if node.epilogue.relu else result
+                        result = result if gate is None else xp.where(gate > 0, result, 0)
+                    output[...] = result
+
+        return call
+
+
+def in_turn(calls: Sequence[Call]) -> Call:
+    def call() -> None:
+        for each in calls:
+            each()
+
+    return calls[0] if len(calls) == 1 else call

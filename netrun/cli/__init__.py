@@ -1,0 +1,15 @@
+"""The `netrun` command: parses flags, calls the library, prints."""
+
+import sys
+
+from netrun.cli.commands import netrun
+from netrun.errors import NetrunError
+
+
+def main() -> None:
+    try:
+        netrun(prog_name="netrun")
+    except NetrunError as error:
+        sys.exit(f"netrun: error: {error}")
+    except MemoryError:
+        sys.exit("netrun: error: out of memory")

@@ -1,0 +1,1 @@
+"""Record sources, cropping and prefetching."""

@@ -1,0 +1,51 @@
+"""The exceptions that netrun raises, and the helpers that word them."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class NetrunError(Exception):
+    """The base class: something is wrong with the input, and the message says what and where."""
+
+
+class FileError(NetrunError):
+    """A file cannot be read or written, or does not hold what it should."""
+
+
+class DefinitionError(NetrunError):
+    """A net or solver asks for something impossible."""
+
+
+class DataError(NetrunError):
+    """A record or label is unusable."""
+
+
+class DivergenceError(NetrunError):
+    """The loss or the weights are no longer finite."""
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise DefinitionError(message)
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Put `place` in front of the message of any netrun error raised inside."""
+    try:
+        yield
+    except NetrunError as error:
+        raise type(error)(f"{place}: {error}") from None
+
+
+def suggestion(name: str, known: Iterable[str], *, listing: bool = False) -> str:
+    """The end of a message about an unknown name: the nearest known one or, with `listing`, else all of them."""
+    folded = {candidate.lower(): candidate for candidate in known}
+    for nearest in difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.7):
+        return f"; did you mean {folded[nearest]!r}?"
+    return f"; known: {', '.join(sorted(folded.values()))}" if listing else ""
+
+
+def shape_text(shape: Iterable[int]) -> str:
+    return " x ".join(map(str, shape)) or "scalar"

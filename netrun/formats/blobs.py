@@ -1,0 +1,55 @@
+"""Arrays to stored blobs and back; mean files."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from netrun.errors import FileError, located, shape_text
+from netrun.formats import schema
+from netrun.formats.files import PathLike, read_binary
+from netrun.formats.schema import Message
+
+Floats = NDArray[np.floating]
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    values: Floats
+    four_axes: bool  # the old form, whose shape is padded with ones on the left
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return self.values.shape == ((1,) * (4 - len(shape)) + shape if self.four_axes else shape)
+
+
+def to_array(blob: Message) -> StoredArray:
+    """Takes a StoredBlob or a BlobProto."""
+    if not isinstance(blob, schema.StoredBlob):
+        blob = schema.StoredBlob.FromString(blob.SerializeToString())
+    four_axes = any(map(blob.HasField, ("num", "channels", "height", "width")))
+    shape = (blob.num, blob.channels, blob.height, blob.width) if four_axes else tuple(blob.shape.dim)
+    dtype, chunks = (np.dtype("<f8"), blob.double_data) if blob.double_data else (np.dtype("<f4"), blob.data)
+    content = b"".join(chunks)
+    if min(shape, default=0) < 0 or len(content) != math.prod(shape) * dtype.itemsize:
+        raise FileError(f"a blob of shape {shape_text(shape)} holds {len(content) // dtype.itemsize} values")
+    return StoredArray(np.frombuffer(content, dtype).reshape(shape), four_axes)
+
+
+def store(blob: Message, data: Floats, diff: Floats | None = None) -> None:
+    """Fill an empty StoredBlob."""
+    blob.shape.SetInParent()
+    blob.shape.dim.extend(data.shape)
+    blob.data.append(data.astype("<f4", copy=False).tobytes())
+    if diff is not None:
+        blob.diff.append(diff.astype("<f4", copy=False).tobytes())
+
+
+def read_mean(path: PathLike) -> Floats:
+    """A mean image, as channels x height x width."""
+    blob = read_binary(path, schema.StoredBlob, "mean file (.binaryproto)")
+    with located(f"{path} is not a mean file"):
+        mean = to_array(blob).values
+        if mean.ndim < 3 or mean.size != math.prod(mean.shape[-3:]):
+            raise FileError(f"its shape is {shape_text(mean.shape)}, not that of one image")
+    return mean.reshape(mean.shape[-3:])

@@ -1,0 +1,69 @@
+"""Finding, reading and writing files, with errors that name them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from netrun.errors import FileError
+from netrun.formats.schema import Message
+
+PathLike = str | os.PathLike[str]
+
+
+@contextmanager
+def accessing(path: PathLike, verb: str = "read") -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"cannot {verb} {path}: {error.strerror or error}") from None
+
+
+def resolve(name: str, named_in: Path) -> Path:
+    """Find a file from the working directory, as Caffe does, or else from beside the file that names it."""
+    for candidate in Path(name), named_in.parent / name:
+        with accessing(candidate):
+            if name and candidate.exists():
+                return candidate
+    folders = dict.fromkeys(str(folder.resolve()) for folder in (Path(), named_in.parent))
+    raise FileError(f"{name!r} does not exist" + ("" if Path(name).is_absolute() else f" in {' or '.join(folders)}"))
+
+
+def read_bytes(path: PathLike) -> bytes:
+    with accessing(path):
+        content = Path(path).read_bytes()
+    if not content:
+        raise FileError(f"{path} is empty")
+    if content.startswith(b"version https://git-lfs"):
+        raise FileError(f"{path} is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
+    if content[:200].lstrip().lower().startswith((b"<!doctype", b"<html")):
+        raise FileError(f"{path} is a web page; download the raw file")
+    return content
+
+
+def read_binary(path: PathLike, kind: Any, description: str) -> Message:
+    content = read_bytes(path)
+    if content.startswith(b"\x89HDF"):
+        raise FileError(f"{path} is an HDF5 file, which netrun cannot read yet")
+    try:
+        return kind.FromString(content)
+    except DecodeError:
+        raise FileError(f"{path} is not a {description}, or is cut short") from None
+
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """Write aside and rename, so that the file appears whole or not at all."""
+    target = Path(path).resolve()
+    aside = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    with accessing(path, "write"):
+        try:
+            with aside.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            aside.replace(target)
+        finally:
+            aside.unlink(missing_ok=True)

@@ -1,0 +1,55 @@
+"""A solver's saved state."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from netrun.errors import FileError, located
+from netrun.formats import blobs, schema
+from netrun.formats.blobs import StoredArray
+from netrun.formats.files import PathLike, read_binary, write_whole
+
+RUN_VERSION = 1  # of the field that netrun adds; see proto/netrun.proto
+
+
+@dataclass(frozen=True)
+class SolverState:
+    iteration: int
+    weights: Path
+    history: list[StoredArray]
+    schedule_steps: int
+    # Caffe's own files lack the rest.
+    solver_type: str | None
+    seed: int | None
+    places: dict[tuple[int, str], tuple[int, bytes]]  # (position, key) by (net, layer)
+
+
+def read_state(path: PathLike) -> SolverState:
+    stored = read_binary(path, schema.StoredState, "solverstate")
+    if not stored.HasField("iter") or not isinstance(stored.learned_net, str) or not stored.learned_net:
+        raise FileError(f"{path} is not a solverstate; a caffemodel is given as weights, not as a snapshot")
+    run = stored.run
+    if run.version > RUN_VERSION:
+        raise FileError(f"{path} was written by a newer netrun")
+    with located(str(path)):
+        history = [blobs.to_array(blob) for blob in stored.history]
+    # The pair of files may have been moved, and another run's weights may now have the recorded name.
+    beside = Path(path).with_name(Path(stored.learned_net).name)
+    return SolverState(
+        stored.iter,
+        beside if beside.exists() else Path(stored.learned_net),
+        history,
+        stored.current_step,
+        schema.optional(run, "solver_type"),
+        schema.optional(run, "seed"),
+        {(source.net, source.layer): (source.position, source.key) for source in run.source},
+    )
+
+
+def write_state(path: PathLike, state: SolverState) -> None:
+    stored = schema.StoredState(iter=state.iteration, learned_net=str(state.weights), current_step=state.schedule_steps)
+    for array in state.history:
+        blobs.store(stored.history.add(), array.values)
+    stored.run.version, stored.run.solver_type, stored.run.seed = RUN_VERSION, state.solver_type, state.seed
+    for (net, layer), (position, key) in state.places.items():
+        stored.run.source.add(net=net, layer=layer, position=position, key=key)
+    write_whole(path, stored.SerializeToString())

@@ -1,0 +1,66 @@
+"""Rewrites Caffe's older net syntaxes as today's, so that nothing above this module meets them."""
+
+from itertools import zip_longest
+
+from netrun.errors import require
+from netrun.formats import schema
+from netrun.formats.schema import Message
+
+# V1 type names that do not follow from their enum's name.
+_V1_TYPES = {
+    "ABSVAL": "AbsVal",
+    "ARGMAX": "ArgMax",
+    "BNLL": "BNLL",
+    "HDF5_DATA": "HDF5Data",
+    "HDF5_OUTPUT": "HDF5Output",
+    "IM2COL": "Im2col",
+    "LRN": "LRN",
+    "MVN": "MVN",
+    "RELU": "ReLU",
+    "SOFTMAX_LOSS": "SoftmaxWithLoss",
+    "TANH": "TanH",
+}
+TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+
+
+def upgrade_net(old: Message) -> tuple[Message, list[int | None]]:
+    """The net in today's syntax and, for each of its layers, the index of the written layer that it came from."""
+    require(not (old.layer and old.layers), "the net mixes `layer` with the old `layers`; use only one of them")
+    net = schema.NetParameter()
+    net.CopyFrom(old)
+    for name in "layer", "layers", "input", "input_dim", "input_shape":
+        net.ClearField(name)
+    origins: list[int | None] = []
+    if old.input:
+        net.layer.append(_input_layer(old))
+        origins.append(None)
+    net.layer.extend([*old.layer, *map(_from_v1, old.layers)])
+    origins += range(len(old.layer) + len(old.layers))
+    return net, origins
+
+
+def _input_layer(net: Message) -> Message:
+    layer = schema.LayerParameter(name="input", type="Input", top=net.input)
+    require(not (net.input_dim and net.input_shape), "give either input_dim or input_shape, not both")
+    if net.input_dim:
+        wanted = 4 * len(net.input)
+        require(len(net.input_dim) == wanted, f"expected {wanted} input_dim, 4 per input, but got {len(net.input_dim)}")
+        for start in range(0, wanted, 4):
+            layer.input_param.shape.add(dim=net.input_dim[start : start + 4])
+    layer.input_param.shape.extend(net.input_shape)
+    return layer
+
+
+def _from_v1(old: Message) -> Message:
+    require(not old.HasField("layer"), "the net is in Caffe's first (V0) syntax, which netrun cannot read yet")
+    kind = schema.enum_name(old, "type")
+    special = {"type", "param", "blob_share_mode", "blobs_lr", "weight_decay"}
+    same = {field.name: value for field, value in old.ListFields() if field.name not in special}
+    layer = schema.LayerParameter(type=_V1_TYPES.get(kind, kind.title().replace("_", "")), **same)
+    for name, mode, rate, decay in zip_longest(old.param, old.blob_share_mode, old.blobs_lr, old.weight_decay):
+        layer.param.add(name=name, share_mode=mode, lr_mult=rate, decay_mult=decay)
+    for source in layer.data_param, layer.image_data_param, layer.window_data_param:
+        for name in filter(source.HasField, TRANSFORM_FIELDS):
+            setattr(layer.transform_param, name, getattr(source, name))
+            source.ClearField(name)
+    return layer

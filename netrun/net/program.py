@@ -1,0 +1,141 @@
+"""A plan in memory, and the passes that can be run over it."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from netrun.backends import Backend
+from netrun.errors import DataError
+from netrun.net.blob import Blob
+from netrun.net.tensor import Tensor
+from netrun.net.trace import Trace
+from netrun.plan import ops
+from netrun.plan.gradients import accumulating
+from netrun.plan.graph import Array, Node, Value, read_by, written_by
+from netrun.plan.planner import Plan
+
+
+@dataclass(frozen=True)
+class Pass:
+    nodes: list[Node]
+    call: Callable[[], None]
+    entries: list[tuple[Tensor, Array]]  # the blobs that it reads, and where from
+    exits: list[tuple[Tensor, Array]]  # those that it writes
+    saved: Sequence[tuple[Tensor, Array]] = ()  # the forward results that a backward pass reads
+
+    def run(self) -> None:
+        for tensor, array in self.entries:
+            tensor.enter(array)
+        for tensor, array in self.saved:
+            if tensor.mirror is not None and tensor.array is array:
+                tensor.enter(array)
+        self.call()
+        for tensor, array in self.exits:
+            tensor.leave(array)
+
+
+class Program:
+    """Layers are given as ranges of their indices. A pass is bound to its calls when it is first run."""
+
+    def __init__(self, trace: Trace, plan: Plan, backend: Backend, memory: Array, blobs: Mapping[str, Blob]) -> None:
+        self.trace, self.plan, self.backend = trace, plan, backend
+        self.arrays = trace.parameters.arrays()
+        for value, offset in plan.offsets.items():
+            self.arrays[value] = backend.view(memory, offset, value, plan.orders[value])
+        self._blobs = {name: blob for name, blob in blobs.items() if blob.kept}
+        self._checked = [node for node in trace.nodes if isinstance(node.op, ops.Labelled)]
+        self._forward: dict[range, Pass] = {}
+        self._backward: dict[tuple[range, bool], Pass] = {}
+
+    def load_constants(self) -> None:
+        for value, values in self.trace.constants.items():
+            if value in self.arrays:
+                self.backend.write(self.arrays[value], values)
+
+    def feed(self, layers: range, moment: tuple[int, ...]) -> None:
+        for index, values in self.trace.feeds.items():
+            if index in layers:
+                arrays = self.trace.wiring.layers[index].layer.feed(values, moment)
+                for value, array in zip(values, arrays, strict=True):
+                    self.backend.write(self.arrays[value], array)
+
+    def forward(self, layers: range) -> Pass:
+        if layers not in self._forward:
+            nodes = [node for node in self.plan.forward if node.layer in layers]
+            read, entries, exits = read_by(nodes), [], []
+            for name, blob in self._blobs.items():
+                before, after = self.trace.held(name, layers.start), self.trace.held(name, layers.stop)
+                if name in self.trace.inputs and self.trace.inputs[name].layer in layers:
+                    before = self.trace.inputs[name].value
+                if before in read:
+                    entries.append((blob.values, self.arrays[before]))
+                if after and after is not before:
+                    exits.append((blob.values, self.arrays[after]))
+            self._forward[layers] = Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits)
+        return self._forward[layers]
+
+    def backward(self, layers: range, accumulate: bool) -> Pass:
+        """Unless `accumulate`, the gradients of the parameters that the solver updates are overwritten."""
+        if (layers, accumulate) not in self._backward:
+            self._backward[layers, accumulate] = self._bind_backward(layers, accumulate)
+        return self._backward[layers, accumulate]
+
+    def _bind_backward(self, layers: range, accumulate: bool) -> Pass:
+        nodes = [node for node in self.plan.backward if node.layer in layers]
+        read, written, parameters = read_by(nodes), written_by(nodes), self.trace.parameters.owned
+        if accumulate:
+            nodes = accumulating(nodes, {p.gradient_value for p in parameters})
+        else:
+            idle = (p.gradient_value for p in parameters if p.lr_mult and p.gradient_value not in written)
+            nodes += (Node(ops.Fill(0.0, total.shape), (), (total,)) for total in idle)
+        entries, exits, saved = [], [], []
+        for name, blob in self._blobs.items():
+            last = self.trace.held(name, layers.stop)
+            if last is None:
+                continue
+            if last in read:
+                saved.append((blob.values, self.arrays[last]))
+            seed = self.plan.gradients.get(last)
+            if seed in self.arrays and seed not in written and (self.plan.cuts or last in self.plan.seeded):
+                entries.append((blob.gradient, self.arrays[seed]))
+            # As in Caffe, an in-place chain's diff ends as the gradient of the earliest value reached.
+            gradients = (self.plan.gradients.get(value) for _, value in self.trace.versions[name])
+            results = [g for g in gradients if g in self.plan.lasting and (g in written or not self.plan.cuts)]
+            if results and (results[0] in written or results[0] is not seed or last not in self.plan.seeded):
+                exits.append((blob.gradient, self.arrays[results[0]]))
+        return Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits, saved)
+
+    def loss(self, layers: range) -> float:
+        losses = (loss for loss in self.trace.losses if loss.layer in layers)
+        return sum(loss.weight * float(self.backend.read(self.arrays[loss.value]).sum()) for loss in losses)
+
+    def check_labels(self, layers: range) -> None:
+        for node in self._checked:
+            place, label = self.backend.read(self.arrays[node.outputs[1]]).tolist()
+            if place and node.layer in layers:
+                raise DataError(self._bad_label(node, int(place) - 1, label))
+
+    def _bad_label(self, node: Node, index: int, label: float) -> str:
+        assert isinstance(node.op, ops.Labelled)
+        layers, labels, classes = self.trace.wiring.layers, node.inputs[-1], node.inputs[0].shape[node.op.axis]
+        sources = [layers[layer].layer for layer, values in self.trace.feeds.items() if labels in values]
+        origin = sources[0].origin(index) if sources else f"item {index} of {layers[node.layer].bottoms[1]!r}"
+        hint = "; labels count from 0" if label == classes else ""
+        return f"{layers[node.layer].place}: {origin} has the label {label:g}, but the classes are 0 to {classes - 1}{hint}"
+
+    def recompute(self, known: Mapping[Value, Array]) -> Iterator[Node]:
+        """Redo the last forward pass node by node, without its side effects, copying what is `known`."""
+        for value in known.keys() & self.arrays.keys():
+            self.arrays[value][...] = known[value]
+        for node in self.plan.forward:
+            if not all(value in known for value in node.writes()):
+                self.backend.bind([node], self.arrays)()
+                yield node
+
+    def first_not_finite(self) -> str | None:
+        """The place of the first layer whose output has a NaN or an infinity."""
+        for node in self.recompute({}):
+            if not np.isfinite(self.backend.read(self.arrays[node.output])).all():
+                return self.trace.wiring.layers[node.layer].place
+        return None

@@ -1,0 +1,137 @@
+"""Has the layers emit their ops for one set of shapes, and records which value each blob holds when."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from netrun.errors import located, require, shape_text
+from netrun.formats.schema import Message
+from netrun.net.parameters import Parameters
+from netrun.net.wiring import NAMELESS, Wiring
+from netrun.plan import ops
+from netrun.plan.graph import REAL, Node, Op, Shape, Value
+from netrun.plan.planner import Request
+
+MOST_VALUES, MOST_AXES = 2**31 - 1, 32  # in a blob, as in Caffe
+
+
+class Version(NamedTuple):
+    layer: int
+    value: Value
+
+
+class Loss(NamedTuple):
+    layer: int
+    blob: str
+    value: Value
+    weight: float
+
+
+class Trace:
+    """Also the layers' Builder."""
+
+    def __init__(self, wiring: Wiring, parameters: Parameters, input_shapes: Mapping[str, Shape]) -> None:
+        self.wiring, self.parameters, self._input_shapes = wiring, parameters, input_shapes
+        self.nodes: list[Node] = []
+        self.versions: dict[str, list[Version]] = defaultdict(list)  # an in-place layer adds one
+        self.inputs: dict[str, Version] = {}
+        self.feeds: dict[int, list[Value]] = defaultdict(list)  # by layer
+        self.constants: dict[Value, NDArray[Any]] = {}
+        self.losses: list[Loss] = []
+        self._wanted: set[Value] = set()
+        for self._index, self._wired in enumerate(wiring.layers):
+            with located(self._wired.place):
+                self._trace_layer()
+
+    def _trace_layer(self) -> None:
+        wired, definition, self._slots = self._wired, self._wired.layer.definition, 0
+        bottoms = [self.versions[name][-1].value for name in wired.bottoms]
+        for slot, flag in enumerate(definition.propagate_down):
+            if flag:
+                self._wanted.add(bottoms[slot])
+            elif not self.wiring.force_backward:
+                bottoms[slot] = self.apply(ops.StopGradient(), bottoms[slot])
+        emitted = wired.layer.emit(self, *bottoms)
+        count = len(definition.param)
+        require(count <= self._slots, f"it has {count} `param` entries, but only {self._slots} blobs")
+        tops = [emitted] if isinstance(emitted, Value) else emitted
+        for name, value, weight in zip(wired.tops, tops, wired.loss_weights, strict=False):
+            if name in self.inputs:
+                require(value.shape == self.inputs[name].value.shape, f"it cannot reshape the input {name!r} in place")
+            if name != NAMELESS:
+                self.versions[name].append(Version(self._index, value))
+            if weight:
+                self.losses.append(Loss(self._index, name, value, weight))
+
+    def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
+        self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))
+
+    def apply(self, op: Op, *inputs: Any, shape: Shape | None = None) -> Value:
+        output = Value(inputs[0].shape if shape is None else shape)
+        self.emit(op, inputs, output)
+        return output
+
+    def parameter(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Value:
+        value = self.parameters.declare(self._wired, self._slots, _checked(Value(shape)).shape, filler, learned).value
+        self._slots += 1
+        return value if value.shape == shape else self.apply(ops.Copy(), value, shape=shape)
+
+    def input(self, top: int, shape: Shape) -> Value:
+        name = self._wired.tops[top]
+        self.inputs[name] = Version(self._index, _checked(Value(self._input_shapes.get(name, shape))))
+        return self.inputs[name].value
+
+    def feed(self, shape: Shape, dtype: str = REAL) -> Value:
+        self.feeds[self._index].append(_checked(Value(shape, dtype)))
+        return self.feeds[self._index][-1]
+
+    def constant(self, values: NDArray[Any]) -> Value:
+        value = Value(values.shape)
+        self.constants[value] = values
+        return value
+
+    def held(self, blob: str, before: int) -> Value | None:
+        """What the blob holds just before this layer runs."""
+        return next((value for layer, value in reversed(self.versions[blob]) if layer < before), None)
+
+    def request(self, kept: Collection[str], cuts: frozenset[int], backward: bool, repeatable: bool) -> Request:
+        """What to plan, so that the `kept` blobs hold Caffe's values after every pass."""
+        visible = [value for _, value in self.inputs.values()] + [loss.value for loss in self.losses]
+        visible += (value for values in self.feeds.values() for value in values)
+        visible += (node.outputs[1] for node in self.nodes if isinstance(node.op, ops.Labelled))
+        at_cuts = [value for name in kept for cut in cuts if (value := self.held(name, cut))]
+        visible += [self.versions[name][-1].value for name in kept] + at_cuts
+        request = Request(self.nodes, self.parameters.orders(), visible, repeatable=repeatable, cuts=cuts)
+        if backward:
+            self._add_backward(request, kept, at_cuts)
+        return request
+
+    def _add_backward(self, request: Request, kept: Collection[str], at_cuts: list[Value]) -> None:
+        forced = self.wiring.force_backward
+        request.parameters = {
+            p.value: p.gradient_value for p in self.parameters.owned if p.lr_mult or (forced and p.learned)
+        }
+        request.wanted = set(self._wanted)
+        if forced:
+            sources = [(layer, value) for versions in self.versions.values() for layer, value in versions[:1]]
+            request.wanted.update(value for layer, value in sources if not self.wiring.layers[layer].bottoms)
+        # An output's gradient comes from its diff, which starts as its loss weight. But a backward pass
+        # overwrites the diff of a blob that was computed in place, so there the weight is a constant.
+        weighted = {loss.value: loss.weight for loss in self.losses}
+        request.seeds.update(weighted)
+        for name in self.wiring.outputs:
+            value, in_place = self.versions[name][-1].value, len(self.versions[name]) > 1
+            if not in_place if value in weighted else forced:
+                request.seeds[value] = value.like()
+        request.visible_gradients = [[value for _, value in self.versions[name]] for name in kept]
+        request.visible_gradients += ([value] for value in at_cuts)
+
+
+def _checked(value: Value) -> Value:
+    text = shape_text(value.shape)
+    require(min(value.shape, default=0) >= 0, f"a blob cannot have the shape {text}")
+    require(value.size <= MOST_VALUES, f"a blob of {text} is past the limit of {MOST_VALUES:,} values")
+    require(len(value.shape) <= MOST_AXES, f"a blob of {text} is past the limit of {MOST_AXES} axes")
+    return value

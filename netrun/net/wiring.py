@@ -1,0 +1,99 @@
+"""Chooses a net's layers by its state, and checks how they are connected. No shape is needed for this."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from netrun import randomness
+from netrun.errors import located, require, suggestion
+from netrun.formats.prototxt import NetDefinition
+from netrun.formats.schema import Message
+from netrun.layer_types import Context, LayerType, make_layer
+from netrun.log import log
+
+Layer = TypeVar("Layer", bound=LayerType)
+
+NAMELESS = "(automatic)"  # the top of a loss that names none
+
+
+@dataclass(frozen=True)
+class Wired:
+    layer: LayerType
+    place: str  # for messages
+    label: str  # unique in the net, and the same in every run
+    bottoms: list[str]
+    tops: list[str]
+    loss_weights: list[float]  # one for each top
+
+
+class Wiring:
+    def __init__(self, definition: NetDefinition, phase: int, level: int, stages: Sequence[str], seed: int) -> None:
+        net = definition.message
+        self.name, self.force_backward = net.name, net.force_backward
+        self.layers: list[Wired] = []
+        self.blobs: dict[str, None] = {}  # in order
+        self._unused: set[str] = set()
+        self._names: dict[str, int] = {}
+        stages = [*net.state.stage, *stages]
+        for index, spec in enumerate(net.layer):
+            with located(definition.place(index)):
+                require(not (spec.include and spec.exclude), "give either include or exclude rules, not both")
+                matched = any(_matches(rule, phase, level, stages) for rule in spec.include or spec.exclude)
+                if matched == bool(spec.include):
+                    self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
+        require(self.layers, f"{definition.path}: the net has no layers in this phase")
+        self.inputs = [top for wired in self.layers if wired.layer.type == "Input" for top in wired.tops]
+        self.outputs = sorted(self._unused)
+
+    def of_type(self, kind: type[Layer]) -> list[Layer]:
+        return [wired.layer for wired in self.layers if isinstance(wired.layer, kind)]
+
+    def reseed(self, seed: int) -> None:
+        for wired in self.layers:
+            wired.layer.reseed(randomness.derive(seed, wired.label))
+
+    def _add(self, definition: NetDefinition, index: int, phase: int, seed: int) -> None:
+        spec = definition.message.layer[index]
+        bottoms, tops = list(spec.bottom), list(spec.top)
+        for bottom in bottoms:
+            if bottom not in self.blobs:
+                later = any(bottom in other.top for other in definition.message.layer[index + 1 :])
+                hint = "; a later layer does" if later else suggestion(bottom, self.blobs)
+                require(False, f"no earlier layer in this phase makes the bottom {bottom!r}{hint}")
+        repeats = self._names[spec.name] = self._names.get(spec.name, 0) + 1
+        label = spec.name if repeats == 1 else f"{spec.name}\0{repeats}"
+        layer = make_layer(spec, Context(definition.path, phase, randomness.derive(seed, label)))
+        for stray in _stray_options(layer):
+            log.warning("%s: a %s layer ignores %s", definition.place(index), layer.type, stray)
+
+        self._unused.difference_update(bottoms)
+        self._unused.update(tops)
+        for slot, top in enumerate(tops):
+            require(top not in self.blobs or bottoms[slot : slot + 1] == [top], f"the top {top!r} is made twice")
+            self.blobs[top] = None
+        tops = tops or [NAMELESS]
+        weights = list(spec.loss_weight) or [float(layer.is_loss and not slot) for slot in range(len(tops))]
+        require(
+            len(weights) == len(tops), f"expected a loss_weight for each of {len(tops)} tops, but got {len(weights)}"
+        )
+        flags = len(spec.propagate_down)
+        require(
+            flags in (0, len(bottoms)), f"expected propagate_down for each of {len(bottoms)} bottoms, but got {flags}"
+        )
+        self.layers.append(Wired(layer, definition.place(index), label, bottoms, tops, weights))
+
+
+def _matches(rule: Message, phase: int, level: int, stages: Sequence[str]) -> bool:
+    return (
+        (not rule.HasField("phase") or rule.phase == phase)
+        and (not rule.HasField("min_level") or level >= rule.min_level)
+        and (not rule.HasField("max_level") or level <= rule.max_level)
+        and set(rule.stage) <= set(stages)
+        and set(rule.not_stage).isdisjoint(stages)
+    )
+
+
+def _stray_options(layer: LayerType) -> Iterator[str]:
+    for field, _ in layer.definition.ListFields():
+        if field.name.endswith("_param") and field.name not in layer.options:
+            yield field.name

@@ -1,0 +1,1 @@
+"""The ops, and the passes that turn a list of them into a plan for a backend."""

@@ -1,0 +1,86 @@
+"""Passes that remove nodes: those that a neighbour can do on the way, and those that nothing needs."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+
+from netrun.plan import ops
+from netrun.plan.graph import Node, Value
+
+# Given a node, yields (input, merge) pairs: merge(producer of that input) does the work of both, or is None.
+Rule = Callable[[Node], Iterator[tuple[Value, Callable[[Node], Node | None]]]]
+
+
+def prune(nodes: Sequence[Node], needed: Collection[Value]) -> list[Node]:
+    """Drop the nodes and the further outputs that nothing in `needed` depends on."""
+    live, kept = set(needed), []
+    for node in reversed(nodes):
+        if node.op.changes_inputs or not live.isdisjoint(node.writes()):
+            further = (value if value in live else None for value in node.outputs[1:])
+            kept.append(replace(node, outputs=(*node.outputs[:1], *further)))
+            live.update(node.reads())
+    return kept[::-1]
+
+
+def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Collection[int]) -> list[Node]:
+    """Merge nodes into the producers of their inputs, where the value between is theirs alone.
+
+    A value in `pinned` has readers elsewhere. No node crosses a cut, which lies just before the layer that it names.
+    """
+    readers = Counter(value for node in nodes for value in node.reads())
+    fused: list[Node] = []
+    made_at: dict[Value, int] = {}
+    for node in nodes:
+        for link, merge in rule(node):
+            at = made_at.get(link)
+            if at is None or readers[link] > 1 or link in pinned or fused[at].output is not link:
+                continue
+            first, last = sorted((fused[at].layer, node.layer))
+            ready = all(made_at.get(value, -1) < at for value in node.reads() if value is not link)
+            if ready and not any(first < cut <= last for cut in cuts) and (merged := merge(fused[at])):
+                fused[at] = replace(merged, outputs=(node.output, *merged.outputs[1:]))
+                made_at[node.output] = at
+                break
+        else:
+            made_at.update(dict.fromkeys(node.writes(), len(fused)))
+            fused.append(node)
+    return fused
+
+
+def scale_after_norm(node: Node) -> Iterator[tuple[Value, Callable[[Node], Node | None]]]:
+    """BatchNorm and Scale become one op. This runs before differentiation, so their gradients are one too."""
+
+    def merge(norm: Node) -> Node | None:
+        if isinstance(norm.op, ops.ChannelAffine) and not any(norm.inputs[3:]):
+            return replace(norm, inputs=(*norm.inputs[:3], *node.inputs[3:]))
+        return None
+
+    if isinstance(node.op, ops.ChannelAffine) and not any(node.inputs[1:3]):
+        yield node.inputs[0], merge
+
+
+def epilogues(absorbs: Callable[[Node], bool]) -> Rule:
+    """Sums, ReLUs and ReLU gradients become epilogues of the nodes that the backend says can take one."""
+
+    def rule(node: Node) -> Iterator[tuple[Value, Callable[[Node], Node | None]]]:
+        def stage(name: str, setting: Value | bool) -> Callable[[Node], Node | None]:
+            def merge(producer: Node) -> Node | None:
+                stages = list(vars(producer.epilogue))
+                taken = any(getattr(producer.epilogue, later) for later in stages[stages.index(name) :])
+                if taken or not absorbs(producer):
+                    return None
+                return replace(producer, epilogue=replace(producer.epilogue, **{name: setting}))  # type: ignore[arg-type]
+
+            return merge
+
+        if any(vars(node.epilogue).values()):
+            return
+        if node.op == ops.Sum((1.0, 1.0)):
+            yield node.inputs[1], stage("addend", node.inputs[0])
+            yield node.inputs[0], stage("addend", node.inputs[1])
+        elif node.op == ops.ReLU(0.0):
+            yield node.inputs[0], stage("relu", True)
+        elif node.op == ops.ReLUGradient(0.0):
+            yield node.inputs[0], stage("gate", node.inputs[1])
+
+    return rule

@@ -1,0 +1,93 @@
+"""Single-assignment values, the ops that compute them, and the nodes that tie the two together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+Array = Any  # a NumPy or CuPy array, indexed in Caffe's order of axes however it is stored
+Shape = tuple[int, ...]
+Order = tuple[int, ...]  # the axes of a value, from the slowest-moving in memory to the fastest
+
+REAL = "real"  # stands for the backend's floating-point type; other types have their NumPy names
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    shape: Shape
+    dtype: str = REAL
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def like(self) -> Value:
+        return Value(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Op:
+    """A kind of computation; a subclass's fields are its attributes."""
+
+    changes_inputs: ClassVar[bool] = False  # works on its inputs in place, and must run exactly once a pass
+
+    def compute(self, xp: Any, /, *inputs: Array) -> Any:
+        """The definition of the op, in code that NumPy and CuPy (`xp`) both run.
+
+        Returns the output, or a tuple of them. Results are reshaped to the outputs' shapes.
+        """
+        raise NotImplementedError
+
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        """Given the gradient of the first output, send each input its own. By default nothing flows back."""
+
+
+class Tape(Protocol):
+    """Where an op writes its backward pass. What no wanted gradient depends on is dropped."""
+
+    def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
+        """Add a node."""
+
+    def send(self, target: Value | None, op: Op, *inputs: Value | None) -> None:
+        """Add the op's result to the gradient of `target`."""
+
+    def pass_on(self, target: Value | None, gradient: Value) -> None:
+        """Add an existing value to the gradient of `target`."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """What happens to a node's first output on its way to memory, in this order."""
+
+    addend: Value | None = None  # the output itself, to accumulate
+    relu: bool = False
+    gate: Value | None = None  # the output is zero wherever this is not positive
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    op: Op
+    inputs: tuple[Any, ...]  # values; None for an optional input that is absent
+    outputs: tuple[Any, ...]  # values; after the first, None for one that nothing reads
+    layer: int = 0
+    epilogue: Epilogue = Epilogue()
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def reads(self) -> Iterator[Value]:
+        return filter(None, (*self.inputs, self.epilogue.addend, self.epilogue.gate))
+
+    def writes(self) -> Iterator[Value]:
+        return filter(None, self.outputs)
+
+
+def written_by(nodes: Iterable[Node]) -> set[Value]:
+    return {value for node in nodes for value in node.writes()}
+
+
+def read_by(nodes: Iterable[Node]) -> set[Value]:
+    return {value for node in nodes for value in node.reads()}

@@ -1,0 +1,85 @@
+"""Runs the passes: from what the layers emitted to what a backend binds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from netrun.plan import fusion, memory
+from netrun.plan.gradients import BackwardPass
+from netrun.plan.graph import Node, Order, Value, read_by, written_by
+from netrun.plan.layout import Layout, plain
+
+
+class Target(Protocol):
+    """What planning needs to know of a backend."""
+
+    def absorbs(self, node: Node) -> bool:
+        """Whether an epilogue is worth adding to this node."""
+
+    def demands(self, node: Node) -> Sequence[Order | None]:
+        """The order of axes needed for each input and then each output; None where any will do."""
+
+    def size_of(self, value: Value) -> int:
+        """In bytes."""
+
+
+@dataclass
+class Request:
+    """A forward pass, and what its user wants of it."""
+
+    nodes: list[Node]
+    external: dict[Value, Order]  # stored outside the plan: parameters and their gradients
+    visible: list[Value]  # readable after a pass
+    # For the backward pass; see BackwardPass.
+    seeds: dict[Value, Value | float] = field(default_factory=dict)
+    wanted: set[Value] = field(default_factory=set)
+    parameters: dict[Value, Value] = field(default_factory=dict)
+    visible_gradients: list[list[Value]] = field(default_factory=list)  # of the first in each list that has one
+    repeatable: bool = True  # whether backward may run again without another forward
+    cuts: frozenset[int] = frozenset()  # the layers that a pass may start at, or stop before
+
+
+@dataclass(frozen=True)
+class Plan:
+    forward: list[Node]
+    backward: list[Node]
+    gradients: Mapping[Value, Value]
+    orders: Mapping[Value, Order]
+    offsets: Mapping[Value, int]
+    lasting: frozenset[Value]  # values whose space is never reused
+    size: int
+    seeded: frozenset[Value]  # values whose gradients are given from outside
+    cuts: frozenset[int]
+
+
+def make_plan(request: Request, target: Target) -> Plan:
+    cuts, seeded = request.cuts, [*request.seeds]
+    forward = fusion.fuse(request.nodes, fusion.scale_after_norm, {*request.visible, *seeded}, cuts)
+    derived = BackwardPass(forward, request.seeds, request.wanted, request.parameters, separate=bool(cuts))
+    gradients = derived.gradients
+    choices = (*request.visible_gradients, *([parameter] for parameter in request.parameters))
+    results = [
+        found[0] for values in choices if (found := [gradients[value] for value in values if value in gradients])
+    ]
+    given_seeds = {value: seed for value, seed in request.seeds.items() if isinstance(seed, Value)}
+    backward = fusion.prune(derived.nodes, results)
+
+    rule, pinned = fusion.epilogues(target.absorbs), {*request.visible, *read_by(backward)}
+    forward = fusion.fuse(fusion.prune(forward, pinned), rule, pinned, cuts)
+    backward = fusion.fuse(backward, rule, set(results), cuts)
+
+    layout = Layout(target.demands, request.external)
+    forward, backward = layout.arrange(forward, cuts), layout.arrange(backward, cuts)
+
+    nodes = forward + backward
+    made = written_by(nodes)
+    given = [value for node in nodes for value in node.reads() if value not in made]
+    lasting = [*given, *request.visible, *results, *given_seeds.values()]
+    if cuts:
+        lasting += (value for node in nodes for value in node.writes())
+    elif request.repeatable:
+        saved = written_by(forward)
+        lasting += (value for node in backward for value in node.reads() if value in saved)
+    offsets, size = memory.place(nodes, lasting, request.external, target.size_of)
+    orders = {value: plain(value.shape) for value in lasting} | layout.orders
+    return Plan(forward, backward, gradients, orders, offsets, frozenset(lasting), size, frozenset(given_seeds), cuts)

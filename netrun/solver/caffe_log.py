@@ -1,0 +1,50 @@
+"""Reports training in the words of Caffe's log, which existing parsers look for."""
+
+import time
+from pathlib import Path
+
+from netrun.formats.schema import Message
+from netrun.log import log
+from netrun.net import Net
+from netrun.solver.events import Listener, Score, Scores
+
+
+class CaffeLog(Listener):
+    def __init__(self, param: Message, net: Net) -> None:
+        self._param, self._net = param, net
+        self._last: tuple[int, float] | None = None  # the iteration and time of the last display
+
+    def started(self, iteration: int) -> None:
+        log.info("Solving %s", self._net.name)
+        log.info("Learning Rate Policy: %s", self._param.lr_policy)
+
+    def testing(self, iteration: int, index: int) -> None:
+        log.info("Iteration %d, Testing net (#%d)", iteration, index)
+
+    def tested(self, iteration: int, index: int, scores: list[Score]) -> None:
+        if self._param.test_compute_loss:
+            log.info("Test loss: %g", sum(score.value * score.loss_weight for score in scores))
+        for number, score in enumerate(scores):
+            log.info("    Test net output #%d: %s", number, score)
+
+    def stepped(self, iteration: int, loss: float, rate: float) -> None:
+        display = self._param.display
+        if not display or iteration % display:
+            return
+        now = time.perf_counter()
+        before, then = self._last or (iteration, now)
+        self._last, speed = (iteration, now), (iteration - before) / (now - then or 1)
+        log.info("Iteration %d (%g iter/s, %gs/%d iters), loss = %g", iteration, speed, now - then, display, loss)
+        for number, score in enumerate(Scores(self._net).add().means()):
+            log.info("    Train net output #%d: %s", number, score)
+        log.info("Iteration %d, lr = %g", iteration, rate)
+
+    def saved(self, weights: Path, state: Path) -> None:
+        log.info("Snapshotting to binary proto file %s", weights)
+        log.info("Snapshotting solver state to binary proto file %s", state)
+
+    def final_loss(self, iteration: int, loss: float) -> None:
+        log.info("Iteration %d, loss = %g", iteration, loss)
+
+    def finished(self, early: bool) -> None:
+        log.info("Optimization stopped early." if early else "Optimization Done.")

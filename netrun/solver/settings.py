@@ -1,0 +1,90 @@
+"""Checks a solver's definition, and finds its nets."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from netrun.errors import DefinitionError, located, suggestion
+from netrun.formats import schema
+from netrun.formats.files import resolve
+from netrun.formats.prototxt import NetDefinition, SolverDefinition, read_net
+from netrun.formats.schema import Message
+from netrun.solver.schedule import POLICIES
+
+CAFFE_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
+_TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
+
+
+class NetChoice(NamedTuple):
+    definition: NetDefinition
+    phase: int
+    level: int
+    stages: list[str]
+
+
+def check(solver: SolverDefinition) -> None:
+    for fields, message in _faults(solver.message):
+        raise DefinitionError(f"{solver.place(*fields.split())}: {message}")
+
+
+def _faults(p: Message) -> Iterator[tuple[str, str]]:
+    """(the fields at fault, what is wrong)"""
+    if sum(map(p.HasField, _TRAIN_NETS)) != 1:
+        yield " ".join(reversed(_TRAIN_NETS)), f"give exactly one of {', '.join(_TRAIN_NETS)}"
+    if p.HasField("type") and p.HasField("solver_type"):
+        yield "solver_type", "give either type or the old solver_type, not both"
+    if p.type not in CAFFE_TYPES:
+        yield "type", f"unknown solver type {p.type!r}{suggestion(p.type, CAFFE_TYPES, listing=True)}"
+    if p.type != "SGD" or schema.enum_name(p, "solver_type") != "SGD":
+        yield "type solver_type", "netrun has only the SGD solver so far"
+    if schema.enum_name(p, "snapshot_format") == "HDF5":
+        yield "snapshot_format", "netrun cannot write HDF5 snapshots yet; remove snapshot_format"
+    if p.lr_policy not in POLICIES:
+        yield "lr_policy", f"unknown lr_policy {p.lr_policy!r}{suggestion(p.lr_policy, POLICIES, listing=True)}"
+    if p.lr_policy == "step" and p.stepsize < 1:
+        yield "stepsize lr_policy", 'lr_policy "step" needs a stepsize of at least 1'
+    if p.lr_policy == "poly" and p.max_iter < 1:
+        yield "max_iter lr_policy", 'lr_policy "poly" needs a max_iter of at least 1'
+    if p.lr_policy not in ("fixed", "poly", "sigmoid") and p.gamma < 0:
+        yield "gamma", f'lr_policy "{p.lr_policy}" needs a gamma of at least 0'
+    if p.regularization_type not in ("L1", "L2"):
+        yield "regularization_type", f"unknown regularization_type {p.regularization_type!r}; known: L1, L2"
+    for name, least in {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0}.items():
+        if getattr(p, name) < least:
+            yield name, f"{name} must be at least {least}"
+    named, tests = len(p.test_net_param) + len(p.test_net), len(p.test_iter)
+    if tests < named or (tests > named and not (p.HasField("net") or p.HasField("net_param"))):
+        yield (
+            "test_iter test_net test_net_param",
+            f"expected a test_iter for each of {named} test nets, but got {tests}",
+        )
+    if len(p.test_state) not in (0, tests):
+        yield "test_state", f"expected a test_state for each of {tests} test nets, but got {len(p.test_state)}"
+    if min(p.test_iter, default=1) < 0:
+        yield "test_iter", "test_iter cannot be negative"
+    if tests and p.test_interval < 1:
+        yield "test_interval test_iter", "test nets need a test_interval of at least 1"
+
+
+def nets(solver: SolverDefinition) -> list[NetChoice]:
+    """The training net, then the test nets."""
+    p = solver.message
+
+    def read(field: str, name: str) -> NetDefinition:
+        with located(solver.place(field)):
+            path = resolve(name, solver.path)
+        return read_net(path)
+
+    field = next(filter(p.HasField, _TRAIN_NETS))
+    train = solver.inline_net(field) if field.endswith("_param") else read(field, getattr(p, field))
+    tests = [solver.inline_net("test_net_param", index) for index in range(len(p.test_net_param))]
+    tests += [read("test_net", name) for name in p.test_net]
+    tests += [train] * (len(p.test_iter) - len(tests))
+    states = p.test_state or [schema.NetState()] * len(tests)
+    return [_choice(train, schema.TRAIN, p.train_state), *map(_choice, tests, [schema.TEST] * len(tests), states)]
+
+
+def _choice(definition: NetDefinition, phase: int, override: Message) -> NetChoice:
+    state = schema.NetState(phase=phase)
+    state.MergeFrom(definition.message.state)
+    state.MergeFrom(override)
+    return NetChoice(definition, state.phase, state.level, list(override.stage))

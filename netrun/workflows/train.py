@@ -1,0 +1,90 @@
+"""`netrun train`"""
+
+import signal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from netrun.errors import require, shape_text
+from netrun.formats import schema
+from netrun.formats.files import PathLike
+from netrun.formats.prototxt import read_solver
+from netrun.layer_types.inputs import Data
+from netrun.log import log
+from netrun.net import Net
+from netrun.solver import SGDSolver
+
+
+def prepare(
+    solver_file: PathLike,
+    snapshot: PathLike | None = None,
+    weights: Sequence[PathLike] = (),
+    level: int | None = None,
+    stages: Sequence[str] = (),
+) -> SGDSolver:
+    """A solver that is ready to `solve`: afresh, resuming from `snapshot`, or fine-tuning `weights`."""
+    require(not (snapshot and weights), "give a snapshot to resume from or weights to fine-tune, not both")
+    definition = read_solver(solver_file)
+    param = definition.message
+    if level is not None:
+        param.train_state.level = level
+    param.train_state.stage.extend(stages)
+    if snapshot or weights:
+        param.ClearField("weights")
+    solver = SGDSolver(definition, keep=())
+    if schema.enum_name(param, "solver_mode") == "GPU" and param.HasField("solver_mode"):
+        log.warning("The solver asks for a GPU, but netrun has no GPU backend yet; running on the CPU")
+    log.info("Using %s", solver.net.parameters.backend)
+    for path in weights:
+        log.info("Finetuning from %s", path)
+    solver.load_weights(*weights)
+    if snapshot:
+        log.info("Resuming from %s", snapshot)
+        solver.restore(snapshot)
+    _describe(solver.net)
+    for warning in _likely_mistakes(solver):
+        log.warning("%s", warning)
+    return solver
+
+
+@contextmanager
+def signals(solver: SGDSolver, sigint: str = "stop", sighup: str = "snapshot") -> Iterator[None]:
+    """Give signals their effects: "stop" (with a snapshot), "snapshot" or "none". A second stop does not wait."""
+
+    def handler(effect: str) -> Callable[..., None]:
+        def handle(*_: object) -> None:
+            if effect == "stop" and solver.stop_requested:
+                raise KeyboardInterrupt
+            solver.stop_requested |= effect == "stop"
+            solver.snapshot_requested |= effect == "snapshot"
+
+        return handle
+
+    effects = {signal.SIGINT: sigint, signal.SIGHUP: sighup, signal.SIGTERM: "stop"}
+    previous = {number: signal.signal(number, handler(effect)) for number, effect in effects.items()}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, old)
+
+
+def _describe(net: Net) -> None:
+    parameters = sum(parameter.value.size for parameter in net.parameters.owned)
+    sources = [top for wired in net.wiring.layers if not wired.bottoms for top in wired.tops]
+    shapes = ", ".join(f"{name} {shape_text(net.blobs[name].shape)}" for name in sources)
+    log.info(
+        "%s: %d layers, %s parameters; %s", net.name or net.path, len(net.wiring.layers), f"{parameters:,}", shapes
+    )
+
+
+def _likely_mistakes(solver: SGDSolver) -> Iterator[str]:
+    for p in solver.net.parameters.owned:
+        if p.lr_mult and len(p.value.shape) > 1 and not p.filled and p.filler.type == "constant" and not p.filler.value:
+            yield f"{p.owner.place}: its weights start as zeros, which may never learn; give it a weight_filler"
+    if not solver.net.executor.trace.losses:
+        yield f"{solver.net.path}: the training net has no loss, so it will learn nothing"
+    for index, (net, batches) in enumerate(zip(solver.test_nets, solver.param.test_iter, strict=True)):
+        for layer in net.wiring.of_type(Data):
+            covered, records = batches * layer.loader.batch_size, layer.loader.batcher.database.size
+            if covered != records:
+                yield f"Each test of net #{index} covers {covered} records (test_iter x batch_size), but there are {records}"
