@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from netrun.errors import NetrunError
+from netrun.plan import ops
 from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.memory import ALIGNMENT
@@ -71,12 +72,15 @@ class Backend:
             for values in (node.inputs, node.outputs, (node.epilogue.addend, node.epilogue.gate))
         )
         xp = self.xp
+        # A sum over an empty batch is zero. Only Concat makes something of an empty input.
+        empty = not all(value.size for value in node.reads()) and not isinstance(node.op, ops.Concat)
 
         def call() -> None:
-            if not any(output is not None and output.size for output in outputs or inputs):
-                return
             with np.errstate(all="ignore"):
-                results = node.op.compute(xp, *inputs)
+                if empty:
+                    results = tuple(xp.zeros(value.shape if value else 0) for value in node.outputs)
+                else:
+                    results = node.op.compute(xp, *inputs)
                 for output, result in zip(outputs, results if isinstance(results, tuple) else (results,), strict=False):
                     if output is None:
                         continue

@@ -25,7 +25,7 @@ class Database:
         except lmdb.Error as error:
             raise FileError(f"cannot open the LMDB {error}") from None
         # The file is mapped into memory, where reading past its end would kill the process.
-        pages = sum(statistics[kind] for kind in ("branch_pages", "leaf_pages", "overflow_pages"))  # type: ignore[literal-required]
+        pages = sum(statistics[kind] for kind in ("branch_pages", "leaf_pages", "overflow_pages"))
         if file.stat().st_size < (pages + 2) * statistics["psize"]:
             raise FileError(f"the LMDB {path} is cut short")
         self.path, self.size = path, statistics["entries"]
@@ -41,7 +41,7 @@ class Database:
                 if not cursor.set_range(key):
                     cursor.first()
                 while len(records) <= count:
-                    records += itertools.islice(cursor.iternext(), count + 1 - len(records))  # type: ignore[arg-type]
+                    records += itertools.islice(cursor.iternext(), count + 1 - len(records))
                     cursor.first()
         except lmdb.Error as error:
             raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
@@ -50,7 +50,7 @@ class Database:
     def key_at(self, position: int) -> bytes:
         with self._environment.begin() as transaction:
             keys = transaction.cursor().iternext(values=False)
-            return next(itertools.islice(keys, position % self.size, None))  # type: ignore[arg-type]
+            return next(itertools.islice(keys, position % self.size, None))
 
 
 def open_database(path: Path) -> Database:

@@ -1,5 +1,6 @@
 """Nets and solvers in protobuf's text format."""
 
+import io
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -73,7 +74,7 @@ def _net_definition(message: Message, path: Path, lines: list[int]) -> NetDefini
 
 
 def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
-    text = read_bytes(path).decode("utf-8-sig", errors="replace")
+    text = io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors="replace").read()
     if "\0" in text:
         raise FileError(f"{path} is not UTF-8 text, so it cannot be a {_KINDS[kind.__name__]} prototxt")
     try:
@@ -98,8 +99,8 @@ def _explain(complaint: str, kind: Any) -> str:
         return f"{owner} has no field {name!r}{suggestion(name, known)}"
     if unknown := re.search(r'Enum type "caffe\.([\w.]+)" has no value named (.+)\.$', complaint):
         owner, name = unknown.groups()
-        known = schema.pool.FindEnumTypeByName(f"caffe.{owner}").values_by_name
-        return f"{name} is not a value of {owner}{suggestion(name, known, listing=True)}"
+        values = schema.pool.FindEnumTypeByName(f"caffe.{owner}").values_by_name
+        return f"{name} is not a value of {owner}{suggestion(name, values, listing=True)}"
     return re.sub(r"^\d+:\d+ : ('.*': )?", "", complaint, flags=re.DOTALL).replace('"caffe.', '"')[:300]
 
 

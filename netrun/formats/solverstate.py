@@ -1,5 +1,6 @@
 """A solver's saved state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,7 +21,7 @@ class SolverState:
     # Caffe's own files lack the rest.
     solver_type: str | None
     seed: int | None
-    places: dict[tuple[int, str], tuple[int, bytes]]  # (position, key) by (net, layer)
+    places: Mapping[tuple[int, str], tuple[int, bytes]]  # (position, key) by (net, layer)
 
 
 def read_state(path: PathLike) -> SolverState:

@@ -41,7 +41,7 @@ class Scale(LayerType):
         stop = axis + len(scale.shape)
         require(
             x.shape[axis:stop] == scale.shape,
-            f"a scale of {shape_text(scale.shape)} does not match a bottom of {shape_text(x.shape)} from axis {axis} on",
+            f"a scale of {shape_text(scale.shape)} does not fit a bottom of {shape_text(x.shape)} from axis {axis} on",
         )
         bias = net.parameter(scale.shape, p.bias_filler) if p.bias_term else None
         if (axis, stop) == (1, 2):

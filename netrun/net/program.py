@@ -122,7 +122,8 @@ class Program:
         sources = [layers[layer].layer for layer, values in self.trace.feeds.items() if labels in values]
         origin = sources[0].origin(index) if sources else f"item {index} of {layers[node.layer].bottoms[1]!r}"
         hint = "; labels count from 0" if label == classes else ""
-        return f"{layers[node.layer].place}: {origin} has the label {label:g}, but the classes are 0 to {classes - 1}{hint}"
+        fault = f"{origin} has the label {label:g}, but the classes are 0 to {classes - 1}{hint}"
+        return f"{layers[node.layer].place}: {fault}"
 
     def recompute(self, known: Mapping[Value, Array]) -> Iterator[Node]:
         """Redo the last forward pass node by node, without its side effects, copying what is `known`."""

@@ -32,7 +32,7 @@ class Tensor:
     def export(self) -> NDArray[Any]:
         if self._pinned:
             return self.array.view()  # type: ignore[union-attr]
-        exported = self._export and self._export()
+        exported = self._export() if self._export else None
         if exported is None:
             self._make_mirror()
             # Views of this array keep it alive, and not just the mirror, because its base is not an array.

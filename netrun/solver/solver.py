@@ -43,7 +43,8 @@ class SGDSolver:
         self.seed = p.random_seed if p.random_seed >= 0 else randomness.new_seed()
         self.stop_requested = self.snapshot_requested = False  # for signal handlers and listeners to set
 
-        backend, nets = backend or default_backend(), []
+        backend = backend or default_backend()
+        nets: list[Net] = []
         for index, (net, phase, level, stages) in enumerate(settings.nets(definition)):
             own_keep, share = (keep, None) if not nets else (None if keep is None else (), nets[0])
             seed = randomness.derive(self.seed, index)
@@ -91,14 +92,15 @@ class SGDSolver:
         self.step(p.max_iter - self.iter)
         if (p.snapshot_after_train or self.stop_requested) and self._saved_at != self.iter:
             self.snapshot()
+        # The test comes first, as a training pass would move BatchNorm's statistics on from the snapshot's.
+        if not self.stop_requested and self._due(p.test_interval):
+            self._test()
         if not self.stop_requested and self._due(p.display):
             with self.net.synchronised():
                 self.net.executor.moment = self.iter, 0
                 self._losses.append(self._forward())
             for listener in self.listeners:
                 listener.final_loss(self.iter, sum(self._losses) / len(self._losses))
-        if not self.stop_requested and self._due(p.test_interval):
-            self._test()
         early, self.stop_requested = self.stop_requested, False
         for listener in self.listeners:
             listener.finished(early)
@@ -112,7 +114,7 @@ class SGDSolver:
         weights, path = self._files.claim(self.iter)
         self.net.save(weights, self.param.snapshot_diff)
         history = [StoredArray(backend.read(array), four_axes=False) for array in self._update.history]
-        places = {key: tuple(layer.loader.place) for key, layer in self._sources()}
+        places = {key: layer.loader.place for key, layer in self._sources()}
         write_state(path, SolverState(self.iter, weights, history, self._schedule.steps, "SGD", self.seed, places))
         self._saved_at = self.iter
         for listener in self.listeners:

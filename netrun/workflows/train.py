@@ -87,4 +87,4 @@ def _likely_mistakes(solver: SGDSolver) -> Iterator[str]:
         for layer in net.wiring.of_type(Data):
             covered, records = batches * layer.loader.batch_size, layer.loader.batcher.database.size
             if covered != records:
-                yield f"Each test of net #{index} covers {covered} records (test_iter x batch_size), but there are {records}"
+                yield f"Test net #{index} covers {covered} records (test_iter x batch_size), but has {records}"

@@ -150,7 +150,7 @@ def _combine_sums(arguments: int, _: int, __: int) -> None:
 
 
 class _Affine(NamedTuple):
-    """y = (x - mean) * slope + shift, plus dy * gain for a gradient. The three coefficients are worked out first."""
+    """y = (x - mean) * slope + shift; a gradient is (y + dy) * gain. The coefficients are worked out first."""
 
     dy: int
     x: int
@@ -190,7 +190,7 @@ def _coefficients(arguments: int, _: int, __: int) -> None:
         gain = inverse * load(p.scale + c, count) if p.scale else inverse
         slope, shift = gain, load(p.bias + c, count) if p.bias else splat(0)
         if p.dy:
-            slope, shift = gain * inverse * load(p.weighted + c, count) / -p.rows, gain * shift / -p.rows
+            slope, shift = inverse * load(p.weighted + c, count) / -p.rows, shift / -p.rows
         store(p.coefficients + c, load(p.mean + c, count) if p.mean else splat(0), count)
         store(p.coefficients + p.channels + c, slope, count)
         store(p.coefficients + 2 * p.channels + c, shift, count)
@@ -207,7 +207,7 @@ def _affine(arguments: int, task: int, _: int) -> None:
             at, count = row * p.channels + c, p.channels - c
             y = (load(p.x + at, count) - load(mean + c, count)) * load(slope + c, count) + load(shift + c, count)
             if p.dy:
-                y += load(p.dy + at, count) * load(gain + c, count)
+                y = (y + load(p.dy + at, count)) * load(gain + c, count)
             finish(p.y, at, y, count)
 
 

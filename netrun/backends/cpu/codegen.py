@@ -14,7 +14,8 @@ from numba.extending import intrinsic
 
 from netrun.backends.cpu.machine import FREE_MASKS, LANES
 
-Builder = Register = Any  # llvmlite's IRBuilder, and one of its values
+Builder = Any  # llvmlite's IRBuilder
+Register = Any  # one of its values
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS, BYTES, FLAGS = (ir.VectorType(lane, LANES) for lane in (F32, I32, I8, ir.IntType(1)))

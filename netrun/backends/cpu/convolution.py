@@ -1,7 +1,7 @@
 """Two-dimensional convolution and its gradients: chooses a method by shape, and holds the direct ones."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netrun.backends.cpu import stencil, winograd
 from netrun.backends.cpu.binding import Binder, Launches, Table, all_channels_last, ceil_div, grid, tuned
@@ -18,7 +18,7 @@ FILTER_ORDER = (2, 3, 1, 0)  # rows, columns, inputs, outputs: the matrix that t
 COLUMN_FLOATS = 1 << 20  # how much of an input gradient's per-tap products to hold at once, if an image is less
 
 
-def _planar(node: Node) -> bool:
+def _planar(node: Any) -> bool:
     return len(node.op.windows.kernel) == 2
 
 

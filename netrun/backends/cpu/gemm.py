@@ -165,8 +165,8 @@ def _product(arguments: int, task: int, panel: int) -> None:
 
 
 class _Parts(NamedTuple):
+    first: int
     parts: int
-    count: int
     size: int
     y: Output
     each: int
@@ -183,8 +183,8 @@ def _total(arguments: int, task: int, _: int) -> None:
     p = unpack(_Parts, arguments)
     for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
         total = splat(0)
-        for part in range(p.count):
-            total += load(p.parts + part * p.size + i, p.size - i)
+        for part in range(p.parts):
+            total += load(p.first + part * p.size + i, p.size - i)
         finish(p.y, i, total, p.size - i)
 
 

@@ -1,7 +1,7 @@
 """Copies, slices, concatenation and changes of storage order."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, all_channels_last, all_plain, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
@@ -86,7 +86,7 @@ class _Matrices(NamedTuple):
     each: int
 
 
-def _swaps_channels(node: Node) -> bool:
+def _swaps_channels(node: Any) -> bool:
     shape = node.output.shape
     return node.output.dtype == REAL and {node.op.source, node.op.target} == {plain(shape), channels_last(shape)}
 

@@ -27,7 +27,7 @@ _POINTS = {
 
 
 @functools.cache
-def matrix(which: int, m: int, r: int) -> NDArray[np.float64]:
+def matrix(which: int, m: int, r: int) -> NDArray[np.floating]:
     """Each has a row per point."""
     points = np.array(_POINTS[m + r - 1], float)
     others = [np.delete(points, i) for i in range(len(points))]
@@ -40,7 +40,7 @@ def matrix(which: int, m: int, r: int) -> NDArray[np.float64]:
     return np.vstack([powers, np.eye(size)[-1]])
 
 
-def _stages(full: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+def _stages(full: NDArray[np.floating]) -> list[NDArray[np.floating]]:
     """Two sparser factors: the even and odd halves of the rows for opposite points, then their sums and differences."""
     butterfly = np.eye(len(full))
     for pair in range(0, len(full) - 2, 2):
@@ -48,8 +48,8 @@ def _stages(full: NDArray[np.float64]) -> list[NDArray[np.float64]]:
     return [np.linalg.solve(butterfly, full).round(12), butterfly]
 
 
-def _apply(builder: Builder, stages: list[NDArray[np.float64]], vectors: list[Register]) -> list[Register]:
-    def combine(row: NDArray[np.float64]) -> Register:
+def _apply(builder: Builder, stages: list[NDArray[np.floating]], vectors: list[Register]) -> list[Register]:
+    def combine(row: NDArray[np.floating]) -> Register:
         total = None
         for weight, vector in sorted(zip(row, vectors, strict=True), key=lambda term: term[0] != 1):
             if not weight:
@@ -69,7 +69,7 @@ def _apply(builder: Builder, stages: list[NDArray[np.float64]], vectors: list[Re
 
 def _both_sides(
     builder: Builder,
-    stages: list[NDArray[np.float64]],
+    stages: list[NDArray[np.floating]],
     read_row: Callable[[Register], list[Register]],
     write_column: Callable[[Register, list[Register]], None],
     columns: Register,
@@ -105,6 +105,7 @@ def expand(
     stages = _stages(matrix(which, m, r))
     points, size = stages[0].shape
     start, row_step, column_step = source
+    top, bottom, left, right = inside
 
     def lanes(index: Register, low: Register, high: Register, count: Register) -> Register:
         within = builder.and_(builder.icmp_signed(">=", index, low), builder.icmp_signed("<", index, high))
@@ -112,10 +113,10 @@ def expand(
 
     def read_row(i: Register) -> list[Register]:
         slots = [cgutils.alloca_once_value(builder, c.ZEROS) for _ in range(size)]
-        with builder.if_then(c.is_set(builder, lanes(i, *inside[:2], count))):
+        with builder.if_then(c.is_set(builder, lanes(i, top, bottom, count))):
             for j, slot in enumerate(slots):
                 at = c.offset(builder, c.offset(builder, start, i, row_step), j, column_step)
-                builder.store(c.load(builder, at, lanes(I64(j), *inside[2:], count)), slot)
+                builder.store(c.load(builder, at, lanes(I64(j), left, right, count)), slot)
         return [builder.load(slot) for slot in slots]
 
     def write_column(j: Register, vectors: list[Register]) -> None:

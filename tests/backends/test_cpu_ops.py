@@ -1,0 +1,148 @@
+"""Each tuned op against the reference backend in float64, on awkward shapes."""
+
+import numpy as np
+import pytest
+
+from netrun.backends.cpu import convolution, winograd
+from netrun.backends.cpu.binding import TUNED
+from tests.helpers import Poisoned, assert_close, build, conv, dense, exact, in_place, layer, norm, pool, run, source
+
+SHAPES = [(1, 1, 1, 1), (2, 3, 5, 7), (3, 17, 4, 3), (1, 67, 9, 2), (5, 130, 13, 11)]
+LAYERS = {
+    "relu": layer("ReLU", "x", "y"),
+    "leaky": layer("ReLU", "x", "y", "relu_param { negative_slope: -0.3 }"),
+    "sigmoid": layer("Sigmoid", "x", "y"),
+    "tanh": layer("TanH", "x", "y"),
+    "dropout": layer("Dropout", "x", "y", "dropout_param { dropout_ratio: 0.3 }"),
+    "sum": layer("TanH", "x", "a") + layer("Eltwise", "x a x", "y", "eltwise_param { coeff: [1, -2, 0.5] }"),
+    "product": layer("TanH", "x", "a") + layer("Eltwise", "x a x", "y", "eltwise_param { operation: PROD }"),
+    "batch norm": layer("TanH", "x", "y") + norm("y") + in_place("ReLU", "y"),
+    "stored norm": layer("BatchNorm", "x", "y", "batch_norm_param { use_global_stats: true eps: 0.3 }"),
+    "lrn": layer("LRN", "x", "y"),
+    "wide lrn": layer("LRN", "x", "y", "lrn_param { local_size: 39 beta: 0.6 k: 2 alpha: 3 }"),
+    "max pool": pool("x", "y", "kernel_size: 3 stride: 2 pad: 1"),
+    "dense max pool": pool("x", "y", "kernel_h: 3 kernel_w: 2 pad_h: 2 pad_w: 1"),
+    "average pool": pool("x", "y", "pool: AVE kernel_size: 3 stride: 2 pad: 1"),
+    "global pool": pool("x", "y", "pool: AVE global_pooling: true"),
+    "inner product": dense("x", "y", 37) + in_place("ReLU", "y"),
+    "transposed product": dense("x", "y", 83, "transpose: true axis: 2"),
+    "loss": source("label", 1)
+    + dense("x", "a", 21, "axis: 0")
+    + layer("SoftmaxWithLoss", "a label", "y", "softmax_param { axis: 0 }"),
+    "inner loss": layer("TanH", "x", "a", "loss_weight: 0.3") + layer("Sigmoid", "a", "y"),
+    **{f"softmax {axis}": layer("Softmax", "x", "y", f"softmax_param {{ axis: {axis} }}") for axis in (0, 1, 3)},
+    **{
+        f"concat {axis}": layer("TanH", "x", "a") + layer("Concat", "x a", "y", f"concat_param {{ axis: {axis} }}")
+        for axis in range(4)
+    },
+}
+
+
+def compare(text, threads=2, untuned=()):
+    """The second pass accumulates the parameters' gradients."""
+    backend, text = Poisoned(threads), "force_backward: true\n" + text
+    tuned, reference = build(text, backend=backend), build(text, backend=exact())
+    for seed in range(2):
+        assert_close(run(tuned, seed), run(reference, seed))
+    assert backend.untuned <= set(untuned)
+    return tuned
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_layer(name):
+    for threads, shape in enumerate(SHAPES, 1):
+        compare(source("x", *shape) + LAYERS[name], threads, ["Reorder"] * (name == "softmax 0"))
+
+
+def test_the_layer_cases_reach_every_tuned_op():
+    seen = set()
+    for text in [*LAYERS.values(), conv("x", "y", 2)]:
+        plan = build("force_backward: true\n" + source("x", 2, 3, 5, 7) + text).executor.program().plan
+        seen |= {type(node.op) for node in plan.forward + plan.backward}
+    elsewhere = {
+        "PrepareImages",
+        "MomentumUpdate",
+        "SumOfSquares",
+        "Copy",
+        "StopGradient",
+    }  # data, solver and net tests
+    assert {kind.__name__ for kind in TUNED.keys() - seen} <= elsewhere
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_convolution(seed):
+    random = np.random.default_rng(seed)
+    groups = random.choice([1, 1, 2, 3])
+    inputs, outputs = groups * random.choice([1, 3, 16, 21, 50, 70], 2)
+    if seed % 8 == 0:
+        groups = outputs = inputs = inputs + 1
+    kernel, stride, dilation, pad = (random.integers(low, high, 2) for low, high in [(1, 5), (1, 4), (1, 3), (0, 4)])
+    sides = np.maximum((kernel - 1) * dilation + 1 - 2 * pad, 1) + random.integers(0, 12, 2)
+    options = (
+        f"kernel_size: {kernel.tolist()} stride: {stride.tolist()} dilation: {dilation.tolist()} pad: {pad.tolist()}"
+    )
+    text = source("x", int(random.integers(1, 5)), int(inputs), *sides.tolist())
+    compare(text + conv("x", "y", outputs, f"{options} group: {groups}"), threads=1 + seed % 5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "outputs", "options"),
+    [
+        ((3, 300, 13, 11), 277, "kernel_size: 1"),  # several blocks of each kind
+        ((1, 2100, 2, 2), 9, "kernel_size: 1"),  # a split depth in the forward pass
+        ((9, 3, 45, 41), 20, "kernel_size: 7 stride: 2 pad: 3"),  # and in the weight gradient
+        ((2, 4, 3, 3), 4200, "kernel_size: 2 group: 2"),
+    ],
+)
+def test_large_direct_convolution(shape, outputs, options):
+    compare(source("x", *shape) + conv("x", "y", outputs, options), threads=3)
+
+
+def test_input_gradient_in_several_batches(monkeypatch):
+    monkeypatch.setattr(convolution, "COLUMN_FLOATS", 1000)
+    text = source("x", 5, 3, 9, 9) + conv("x", "a", 3, "kernel_size: 1") + in_place("ReLU", "a")
+    compare(text + conv("a", "y", 4, "kernel_size: 3 stride: 2") + pool("a", "z"))
+
+
+@pytest.mark.parametrize(("r", "m"), [(r, m) for r, choices in winograd.TILES.items() for m in choices])
+def test_winograd(r, m, monkeypatch):
+    monkeypatch.setattr(winograd, "best_tile", lambda *_, **__: m)
+    cases = [
+        ((1, 1, r, r), 1, 0, 1),
+        ((2, 19, 9, 14), 70, 1, 1),
+        ((3, 34, 4, 6), 38, r + 1, 2),
+        ((9, 8, 37, 33), 24, 2, 1),
+    ]
+    for threads, (shape, outputs, pad, groups) in enumerate([*cases, ((1, 290, 6, 5), 275, 2, 1)], 1):
+        compare(source("x", *shape) + conv("x", "y", outputs, f"kernel_size: {r} pad: {pad} group: {groups}"), threads)
+    residual = conv("x", "a", 18, f"kernel_size: {r} pad: {r // 2}") + in_place("ReLU", "a")
+    residual += (
+        conv("a", "b", 18, f"kernel_size: {r} pad: {r // 2}") + layer("Eltwise", "a b", "y") + in_place("ReLU", "y")
+    )
+    text = "force_backward: true\n" + source("x", 2, 5, 7, 6) + residual
+    assert_close(run(build(text, backend=Poisoned(), keep=())), run(build(text, backend=exact())))
+
+
+@pytest.mark.parametrize("kind", ["Sigmoid", "TanH", "Softmax"])
+def test_functions_over_their_whole_range(kind):
+    values = np.geomspace(1e-20, 1e20, 4001)
+    x = np.float32([*values, *-values, *np.linspace(-100, 100, 4000)]).reshape(-1, 2)
+    text = source("x", *x.shape) + layer(kind, "x", "y")
+    got, want = (build(text, backend=backend).forward(x=x)["y"] for backend in (Poisoned(), exact()))
+    np.testing.assert_allclose(got, want, rtol=1e-6 if kind != "Softmax" else 1e-5, atol=2e-38)
+
+
+@pytest.mark.parametrize(
+    "name", ["relu", "sigmoid", "tanh", "lrn", "wide lrn", "max pool", "inner product", "softmax 1"]
+)
+def test_nan_is_passed_on(name):
+    net = build(source("x", 1, 3, 4, 4) + LAYERS[name])
+    net.blobs["x"].data[0, 1, 2, 2] = np.nan
+    assert np.isnan(net.forward()["y"]).any()
+
+
+def test_moments_of_a_large_batch_far_from_zero():
+    x = np.float32(1000 + np.random.default_rng(0).standard_normal((64, 3, 80, 80)))
+    net = build(source("x", *x.shape) + layer("BatchNorm", "x", "y"))
+    net.forward(x=x)
+    np.testing.assert_allclose(net.params["y"][1].data, x.var((0, 2, 3), float, ddof=1), rtol=1e-5)

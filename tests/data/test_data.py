@@ -1,0 +1,131 @@
+import os
+import shutil
+from pathlib import Path
+
+import cv2
+import numpy as np
+import pytest
+
+import netrun
+from netrun import NetrunError
+from netrun.data.batches import Place
+from netrun.data.database import write_database
+from netrun.formats import blobs, datum, schema
+from tests.helpers import Poisoned, build, data, database, dense, exact, layer, write
+
+IMAGES = np.random.default_rng(0).integers(0, 256, (7, 3, 9, 11)).astype(np.uint8)
+
+
+def raw(*records):
+    write_database(Path("db"), records, sum(map(len, records)))
+    return "db"
+
+
+def mean_file(mean):
+    blob = schema.StoredBlob()
+    blobs.store(blob, mean[None])
+    Path("mean.binaryproto").write_bytes(blob.SerializeToString())
+    return 'mean_file: "mean.binaryproto"'
+
+
+def records(net, passes):
+    return np.concatenate([net.forward()["data"].copy() for _ in range(passes)])
+
+
+@pytest.mark.parametrize("mean", ["", "mean_value: 9", "mean_value: [1, 2, 3]", "file"])
+def test_the_tuned_transform_matches_the_reference(mean):
+    mean = mean_file(IMAGES.mean(0)) if mean == "file" else mean
+    text, backend = (
+        data(database("db", IMAGES, range(7)), 5, f"scale: 0.5 mirror: true crop_size: 6 {mean}"),
+        Poisoned(),
+    )
+    np.testing.assert_allclose(
+        records(build(text, backend=backend), 3), records(build(text, backend=exact()), 3), atol=1e-4
+    )
+    assert not backend.untuned
+
+
+def test_the_sequence_does_not_depend_on_the_batch_size():
+    database("db", IMAGES, range(7))
+    first, second = (records(build(data("db", size, "mirror: true crop_size: 4")), 30 // size) for size in (3, 10))
+    np.testing.assert_array_equal(first, second)
+    assert not np.array_equal(first[:7], first[7:14])  # each epoch has its own crops
+
+
+def test_the_place_is_what_was_consumed():
+    net = build(data(database("db", IMAGES, range(7)), 3))
+    records(net, 3)
+    assert net.wiring.layers[0].layer.loader.place == Place(9, b"00000002")
+
+
+def test_rand_skip_moves_the_start():
+    text = data(database("db", IMAGES, range(7)), 1).replace("batch_size", "rand_skip: 5 batch_size")
+    assert {int(build(text, seed=seed).forward()["label"][0]) for seed in range(40)} == set(range(5))
+
+
+def test_paths_are_found_beside_the_file_that_names_them():
+    Path("a project").mkdir()
+    database("a project/db", IMAGES, range(7))
+    assert netrun.Net(write("a project/net.prototxt", data("db", 2)), netrun.TEST).forward()["label"].tolist() == [0, 1]
+
+
+def test_a_database_made_again_is_read_anew():
+    old = build(data(database("db", IMAGES, range(7)), 1))
+    shutil.rmtree("db")
+    assert build(data(database("db", IMAGES[:1], [9]), 1)).forward()["label"] == 9
+    assert old.forward()["label"] == 0
+
+
+GOOD = datum.encode(IMAGES[0], 0)
+DEEP = schema.Datum(
+    encoded=True, data=cv2.imencode(".png", np.ones((2, 2), np.uint16))[1].tobytes()
+).SerializeToString()
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (GOOD[:-20], "it is damaged"),
+        (
+            schema.Datum(channels=3, height=9, width=11, data=b"abc").SerializeToString(),
+            "its shape is 3 x 9 x 11, but it holds 3",
+        ),
+        (schema.Datum(encoded=True, data=b"no image").SerializeToString(), "its image cannot be decoded"),
+        (DEEP, "more than 8 bits"),
+        (datum.encode(IMAGES[0, :1], 0), "is 1 x 9 x 11, but others in its batch are 3 x 9 x 11"),
+    ],
+)
+def test_a_bad_record_is_named_when_its_turn_comes(record, message):
+    net = build(data(raw(*[GOOD] * 5, record), 2))
+    records(net, 2)
+    with pytest.raises(NetrunError, match=f"record '00000005' of db.*{message}"):
+        net.forward()
+
+
+def test_a_bad_label_names_its_record():
+    net = build(
+        data(database("db", IMAGES, range(1, 8)), 7)
+        + dense("data", "s", 7)
+        + layer("SoftmaxWithLoss", "s label", "loss")
+    )
+    with pytest.raises(
+        NetrunError, match="record '00000006' of db has the label 7, but .* 0 to 6; labels count from 0"
+    ):
+        net.forward()
+
+
+def test_unusable_sources():
+    with pytest.raises(NetrunError, match="net.prototxt:1: layer 'data': the LMDB db is empty"):
+        build(data(raw(), 1))
+    with pytest.raises(NetrunError, match="has no data.mdb"):
+        build(data(".", 1))
+    with pytest.raises(NetrunError, match="cannot open the LMDB"):
+        build(data(write("text", "x" * 9000), 1))
+    database("long", np.zeros((50, 3, 40, 40)), range(50))
+    with pytest.raises(NetrunError, match="it is 3 x 40 x 40, but the mean file is 3 x 9 x 11"):
+        build(data("long", 1, mean_file(IMAGES.mean(0))))
+    with pytest.raises(NetrunError, match="Caffe ignores scale"):
+        build(data("long", 1).replace("batch_size", "scale: 0.5 batch_size"))
+    os.truncate(Path(shutil.copytree("long", "short"), "data.mdb"), 100_000)
+    with pytest.raises(NetrunError, match="the LMDB short is cut short"):
+        build(data("short", 1))

@@ -1,0 +1,119 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import netrun
+from netrun.plan import memory, ops
+from netrun.plan.graph import Node, Value
+from tests.helpers import Poisoned, assert_close, build, conv, dense, exact, in_place, layer, norm, pool, run, source
+
+BLOCK = (
+    source("x", 2, 4, 6, 6)
+    + (conv("x", "a", 4, "kernel_size: 1") + in_place("ReLU", "a"))
+    + (conv("a", "b", 4, "kernel_size: 1") + norm("b"))
+    + (layer("Eltwise", "a b", "c") + in_place("ReLU", "c"))
+    + (dense("c", "scores", 2) + source("label", 2) + layer("SoftmaxWithLoss", "scores label", "loss"))
+)
+
+
+def kinds(nodes):
+    return [type(node.op).__name__ for node in nodes]
+
+
+def random_net(seed):
+    """Branches, joins and in-place chains, over blobs of one shape."""
+    random = np.random.default_rng(seed)
+    channels = int(random.choice([3, 8, 20]))
+    text, blobs = "force_backward: true\n" + source("x", 3, channels, 6, 5), ["x"]
+    for index in range(8):
+        top, (first, second) = f"b{index}", random.choice(blobs[-3:], 2)
+        shared = 'param { name: "w" } param { name: "b" }'
+        text += random.choice(
+            [
+                conv(first, top, channels, "kernel_size: 3 pad: 1"),
+                conv(first, top, channels, "kernel_size: 1", shared),
+                conv(first, top, channels, f"kernel_size: 3 pad: 1 group: {channels}"),
+                layer("Eltwise", f"{first} {second}", top),
+                layer("Eltwise", f"{first} {second} {blobs[-1]}", top),
+                layer("Concat", f"{first} {second}", top + "j") + conv(top + "j", top, channels, "kernel_size: 1"),
+                pool(first, top, "pool: AVE kernel_size: 3 pad: 1"),
+                layer("LRN", first, top),
+                layer("TanH", first, top, "loss_weight: 0.5"),
+            ]
+        )
+        steps = [
+            in_place("ReLU", top),
+            in_place("Dropout", top),
+            in_place("Sigmoid", top),
+            in_place("TanH", top) + norm(top),
+        ]
+        text += "".join(random.choice(steps, random.integers(3), replace=False))
+        blobs.append(top)
+    return text
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_planning_never_changes_a_result(seed):
+    text = random_net(seed)
+    want = run(build(text, backend=exact()))
+    for keep in None, (), ["b2", "b5"]:
+        assert_close(run(build(text, backend=Poisoned(), keep=keep)), want, floor=2e-5)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_passes_in_pieces_equal_whole_ones(seed):
+    text, random = random_net(seed), np.random.default_rng(seed)
+    whole, pieces = build(text), build(text)
+    names = pieces._layer_names
+
+    def stretches():
+        cuts = [0, *sorted(random.choice(range(1, len(names)), random.integers(3), replace=False)), len(names)]
+        return [(names[start], names[stop - 1]) for start, stop in itertools.pairwise(cuts)]
+
+    def forward():
+        for first, last in stretches():
+            pieces.executor.moment = 0, 0
+            netrun.Net.forward(pieces, start=first, end=last)
+
+    def backward():
+        for first, last in reversed(stretches()):
+            netrun.Net.backward(pieces, start=last, end=first)
+
+    pieces.forward, pieces.backward = forward, backward
+    assert_close(run(pieces), run(whole), floor=2e-5)
+
+
+def test_a_residual_block_is_fused_in_both_passes():
+    plan = build(BLOCK, keep=()).executor.program().plan
+    assert not {"ReLU", "ReLUGradient", "Sum"} & set(kinds(plan.forward))
+    assert kinds(plan.forward).count("ChannelAffine") == 1
+    assert not {"ReLUGradient", "Sum"} & set(kinds(plan.backward))
+
+
+def test_layouts_change_only_at_the_ends():
+    plan = build(BLOCK).executor.program().plan
+    assert kinds(plan.forward).count("Reorder") == 2
+    assert kinds(plan.backward).count("ConvolutionInputGradient") == 1  # none for the data
+
+
+def test_keep_reuses_memory():
+    chain = source("b0", 4, 16, 32, 32) + "".join(layer("TanH", f"b{i}", f"b{i + 1}") for i in range(20))
+    full, lean = (build(chain, netrun.TEST, keep=keep).executor.program().plan.size for keep in (None, ()))
+    assert lean < full / 5
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_live_values_never_overlap(seed):
+    random = np.random.default_rng(seed)
+    values = [Value((int(size),)) for size in random.integers(0, 3000, 60)]
+    nodes = [
+        Node(ops.Copy(), tuple(values[j] for j in random.integers(max(0, i - 9), i, 2)), (values[i],))
+        for i in range(1, 60)
+    ]
+    offsets, size = memory.place(nodes, values[:1], (), lambda value: value.size)
+    last = {value: i for i, node in enumerate(nodes, 1) for value in (node.output, *node.inputs)}
+    for (_, first), (born, second) in itertools.combinations(enumerate(values), 2):
+        if last[first] >= born and first.size and second.size:
+            assert offsets[first] + first.size <= offsets[second] or offsets[second] + second.size <= offsets[first]
+    assert all(offsets[value] % memory.ALIGNMENT == 0 and offsets[value] + value.size <= size for value in values)
