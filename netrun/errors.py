@@ -21,6 +21,10 @@ class DataError(NetrunError):
     """A record or label is unusable."""
 
 
+class DeviceError(NetrunError):
+    """A device or its software is missing, or its memory is too small."""
+
+
 class DivergenceError(NetrunError):
     """The loss or the weights are no longer finite."""
 

@@ -1,12 +1,12 @@
 """The reference backend, which runs each op's own definition. The others derive from it and override what is slow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from netrun.errors import NetrunError
+from netrun.errors import DeviceError
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
@@ -18,6 +18,8 @@ Arrays = Mapping[Value, Array]
 
 class Backend:
     xp: Any = np
+    place = "reference"  # backends with the same place can share parameters
+    lag = 0  # how many iterations the solver may queue before it looks at a result
 
     def __init__(self, real: DTypeLike = np.float32) -> None:
         self.real = np.dtype(real)
@@ -34,25 +36,28 @@ class Backend:
     def parameter_order(self, shape: Shape) -> Order:
         return plain(shape)
 
-    def dtype(self, value: Value) -> np.dtype[Any]:
+    def narrowed(self, node: Node, narrow: Collection[Value]) -> Collection[int]:
+        return ()
+
+    def dtype(self, value: Value, narrow: bool = False) -> np.dtype[Any]:
         return self.real if value.dtype == REAL else np.dtype(value.dtype)
 
-    def size_of(self, value: Value) -> int:
-        return value.size * self.dtype(value).itemsize
+    def size_of(self, value: Value, narrow: bool = False) -> int:
+        return value.size * self.dtype(value, narrow).itemsize
 
     def allocate(self, size: int) -> Array:
         """Aligned, zeroed bytes."""
         try:
             memory = np.zeros(size + ALIGNMENT, np.uint8)
         except MemoryError:
-            raise NetrunError(
+            raise DeviceError(
                 f"out of memory: the net needs another {size / 2**30:.1f} GiB; lower batch_size, and raise iter_size"
             ) from None
         return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
-    def view(self, memory: Array, offset: int, value: Value, order: Order) -> Array:
+    def view(self, memory: Array, offset: int, value: Value, order: Order, narrow: bool = False) -> Array:
         """The value's array, in `memory` from the byte `offset` on."""
-        stored = memory[offset : offset + self.size_of(value)].view(self.dtype(value))
+        stored = memory[offset : offset + self.size_of(value, narrow)].view(self.dtype(value, narrow))
         return stored.reshape([value.shape[axis] for axis in order]).transpose([*map(order.index, range(len(order)))])
 
     def read(self, array: Array) -> NDArray[Any]:
@@ -61,6 +66,18 @@ class Backend:
 
     def write(self, array: Array, values: Any) -> None:
         array[...] = values
+
+    def upload(self, array: Array, values: Any) -> None:
+        """Like `write`, to a C-contiguous array, without waiting for the calls before it."""
+        array[...] = values
+
+    def download(self, arrays: Sequence[Array]) -> Callable[[], list[NDArray[Any]]]:
+        """The result, to be called once, gives what these C-contiguous arrays hold after the calls so far."""
+        copies = [array.copy() for array in arrays]
+        return lambda: copies
+
+    def synchronize(self) -> None:
+        """Wait for the calls made so far."""
 
     def bind(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
         """One call that runs the nodes in order."""

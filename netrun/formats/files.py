@@ -22,6 +22,10 @@ def accessing(path: PathLike, verb: str = "read") -> Iterator[None]:
         raise FileError(f"cannot {verb} {path}: {error.strerror or error}") from None
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "netrun")
+
+
 def resolve(name: str, named_in: Path) -> Path:
     """Find a file from the working directory, as Caffe does, or else from beside the file that names it."""
     for candidate in Path(name), named_in.parent / name:

@@ -1,6 +1,6 @@
 """What a type of layer is, and what it may ask of the net that it is in."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
@@ -57,6 +57,8 @@ class LayerType:
     options: ClassVar[tuple[str, ...]] = ()  # the fields of its definition that it reads; `self.param` is the first
     is_loss: ClassVar[bool] = False  # its first top has a weight of 1 by default, and needs no name
 
+    name_sample: Callable[[int], str] | None = None  # where a sample of the batch just fed came from
+
     types: ClassVar[dict[str, type["LayerType"]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -88,10 +90,6 @@ class LayerType:
 
     def reseed(self, seed: int) -> None:
         self.context = Context(self.context.path, self.context.phase, seed)
-
-    def origin(self, sample: int) -> str:
-        """Where a sample of the last batch came from, if the layer reads data."""
-        return ""
 
 
 def make_layer(definition: Message, context: Context) -> LayerType:

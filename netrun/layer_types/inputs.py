@@ -91,12 +91,10 @@ class Data(LayerType):
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         batch = self.loader.take()
-        self._keys = batch.keys
+        name, keys = self.loader.batcher.name, batch.keys
+        self.name_sample = lambda sample: name(keys[sample])
         return batch.images, batch.views, batch.labels
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)
         self.loader.seek(self.loader.place, seed)
-
-    def origin(self, sample: int) -> str:
-        return self.loader.batcher.name(self._keys[sample])

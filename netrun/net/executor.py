@@ -8,6 +8,7 @@ from netrun.errors import require, suggestion
 from netrun.net.blob import Blob
 from netrun.net.parameters import Parameters
 from netrun.net.program import Program
+from netrun.net.report import Report
 from netrun.net.tensor import Tensor
 from netrun.net.trace import Trace
 from netrun.net.wiring import Wiring
@@ -46,7 +47,7 @@ class Executor:
         self._program: Program | None = None  # the one whose values are in the arena
         self._ran_forward = False
 
-    def forward(self, layers: range) -> Program:
+    def forward(self, layers: range) -> Report:
         """Parameters that Python holds must be synchronised around this, and around `backward`."""
         self.reshape(layers)
         program = self.program({layers.start, layers.stop})
@@ -54,8 +55,7 @@ class Executor:
         self.moment = self.moment[0], self.moment[1] + 1
         program.forward(layers).run()
         self._ran_forward = True
-        program.check_labels(layers)
-        return program
+        return program.report(layers)
 
     def backward(self, layers: range, accumulate: bool) -> None:
         require(self.has_backward, "a TEST net that is built with `keep` has no backward pass")
@@ -91,7 +91,7 @@ class Executor:
             if len(self._programs) > MOST_PROGRAMS:
                 self._programs.popitem(last=False)
             if self._cuts:  # a partial pass may read what nothing has written
-                self._memory[...] = 0
+                self.backend.write(self._memory, 0)
             self._program.load_constants()
         return self._program
 

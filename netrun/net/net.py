@@ -99,7 +99,7 @@ class Net:
         for blob, values in self._given(inputs, self.inputs):
             blob.data[...] = values
         with self.synchronised():
-            self.executor.forward(layers)
+            self.executor.forward(layers).wait()
         results = self.outputs if end is None else self.wiring.layers[layers[-1]].layer.definition.top
         return {name: self._blob(name).data for name in (*results, *(blobs or ()))}
 

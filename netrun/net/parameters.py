@@ -1,5 +1,6 @@
 """A net's learned blobs: who owns and shares them, where they are stored, and their first values."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -47,6 +48,7 @@ class Parameters:
         self.owned: list[Parameter] = []  # each once, in the order of a solverstate's history
         self.by_layer: dict[str, list[tuple[Parameter, Blob]]] = {}
         self.size = 0
+        self.loss = Value(())  # of the last forward pass; the update reads it, so it is stored here
         self._users: dict[str, Wired] = {}
         self._named: dict[str, Parameter] = {}
 
@@ -81,6 +83,7 @@ class Parameters:
         return self.owned[-1]
 
     def allocate(self) -> None:
+        self.loss_array = self.backend.view(self.backend.allocate(self.backend.size_of(self.loss)), 0, self.loss, ())
         self.value_memory, self.gradient_memory = self.backend.allocate(self.size), self.backend.allocate(self.size)
         for parameter in self.owned:
             parameter.values.pin(self.view(self.value_memory, parameter))
@@ -91,10 +94,11 @@ class Parameters:
         return self.backend.view(memory, parameter.offset, parameter.value, parameter.order)
 
     def arrays(self) -> dict[Value, Array]:
-        return {p.value: p.values.array for p in self.owned} | {p.gradient_value: p.gradient.array for p in self.owned}
+        pairs = (((p.value, p.values.array), (p.gradient_value, p.gradient.array)) for p in self.owned)
+        return {self.loss: self.loss_array} | dict(itertools.chain.from_iterable(pairs))
 
     def orders(self) -> dict[Value, Order]:
-        return {value: p.order for p in self.owned for value in (p.value, p.gradient_value)}
+        return {value: p.order for p in self.owned for value in (p.value, p.gradient_value)} | {self.loss: ()}
 
     def fill_the_rest(self) -> None:
         for p in self.owned:
@@ -121,8 +125,10 @@ class Parameters:
             self._check_blobs(name, [blob.shape for _, blob in other.by_layer[name]], None, "the other net")
             taken.update(zip((parameter for parameter, _ in self.by_layer[name]), theirs, strict=True))
         for mine, source in taken.items():
-            same = mine.value.shape == source.value.shape and type(self.backend) is type(other.backend)
-            require(same, f"{mine.owner.place}: the other net stores these weights differently")
+            same = mine.value.shape == source.value.shape and self.backend.place == other.backend.place
+            require(
+                same, f"{mine.owner.place}: the other net stores these weights in another shape or on another device"
+            )
         for mine, source in taken.items():
             mine.values, mine.filled = source.values, True
         for blobs in self.by_layer.values():

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from netrun.backends import Backend
-from netrun.errors import DataError
 from netrun.net.blob import Blob
+from netrun.net.report import Report, label_checks
 from netrun.net.tensor import Tensor
 from netrun.net.trace import Trace
 from netrun.plan import ops
@@ -42,9 +42,9 @@ class Program:
         self.trace, self.plan, self.backend = trace, plan, backend
         self.arrays = trace.parameters.arrays()
         for value, offset in plan.offsets.items():
-            self.arrays[value] = backend.view(memory, offset, value, plan.orders[value])
+            self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
         self._blobs = {name: blob for name, blob in blobs.items() if blob.kept}
-        self._checked = [node for node in trace.nodes if isinstance(node.op, ops.Labelled)]
+        self._checks = label_checks(trace)
         self._forward: dict[range, Pass] = {}
         self._backward: dict[tuple[range, bool], Pass] = {}
 
@@ -58,7 +58,7 @@ class Program:
             if index in layers:
                 arrays = self.trace.wiring.layers[index].layer.feed(values, moment)
                 for value, array in zip(values, arrays, strict=True):
-                    self.backend.write(self.arrays[value], array)
+                    self.backend.upload(self.arrays[value], array)
 
     def forward(self, layers: range) -> Pass:
         if layers not in self._forward:
@@ -106,29 +106,16 @@ class Program:
                 exits.append((blob.gradient, self.arrays[results[0]]))
         return Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits, saved)
 
-    def loss(self, layers: range) -> float:
-        losses = (loss for loss in self.trace.losses if loss.layer in layers)
-        return sum(loss.weight * float(self.backend.read(self.arrays[loss.value]).sum()) for loss in losses)
-
-    def check_labels(self, layers: range) -> None:
-        for node in self._checked:
-            place, label = self.backend.read(self.arrays[node.outputs[1]]).tolist()
-            if place and node.layer in layers:
-                raise DataError(self._bad_label(node, int(place) - 1, label))
-
-    def _bad_label(self, node: Node, index: int, label: float) -> str:
-        assert isinstance(node.op, ops.Labelled)
-        layers, labels, classes = self.trace.wiring.layers, node.inputs[-1], node.inputs[0].shape[node.op.axis]
-        sources = [layers[layer].layer for layer, values in self.trace.feeds.items() if labels in values]
-        origin = sources[0].origin(index) if sources else f"item {index} of {layers[node.layer].bottoms[1]!r}"
-        hint = "; labels count from 0" if label == classes else ""
-        fault = f"{origin} has the label {label:g}, but the classes are 0 to {classes - 1}{hint}"
-        return f"{layers[node.layer].place}: {fault}"
+    def report(self, layers: range) -> Report:
+        """On the forward pass that has just been run."""
+        checks = [check for check in self._checks if check.node.layer in layers]
+        arrays = [self.trace.parameters.loss_array, *(self.arrays[check.node.outputs[1]] for check in checks)]
+        return Report(checks, self.backend.download(arrays))
 
     def recompute(self, known: Mapping[Value, Array]) -> Iterator[Node]:
         """Redo the last forward pass node by node, without its side effects, copying what is `known`."""
         for value in known.keys() & self.arrays.keys():
-            self.arrays[value][...] = known[value]
+            self.backend.write(self.arrays[value], self.backend.read(known[value]))
         for node in self.plan.forward:
             if not all(value in known for value in node.writes()):
                 self.backend.bind([node], self.arrays)()
@@ -137,6 +124,9 @@ class Program:
     def first_not_finite(self) -> str | None:
         """The place of the first layer whose output has a NaN or an infinity."""
         for node in self.recompute({}):
-            if not np.isfinite(self.backend.read(self.arrays[node.output])).all():
+            if (
+                node.output is not self.trace.parameters.loss
+                and not np.isfinite(self.backend.read(self.arrays[node.output])).all()
+            ):
                 return self.trace.wiring.layers[node.layer].place
         return None

@@ -27,7 +27,7 @@ class Tensor:
 
     def pin(self, array: Array) -> None:
         """Use this storage for good. Python then gets the storage itself, where it can."""
-        self.array, self._pinned = array, isinstance(array, np.ndarray) and array.flags.c_contiguous
+        self.array, self._pinned = array, self.backend.xp is np and array.flags.c_contiguous
 
     def export(self) -> NDArray[Any]:
         if self._pinned:
@@ -59,7 +59,7 @@ class Tensor:
             self.backend.write(array, self.mirror)
             self._drop_idle_mirror()
         elif self.array is not array:
-            array[...] = self.default if self.array is None else self.array
+            self.backend.write(array, self.default if self.array is None else self.backend.read(self.array))
         self.array, self.given = array, True
 
     def leave(self, array: Array) -> None:

@@ -23,7 +23,6 @@ class Version(NamedTuple):
 
 
 class Loss(NamedTuple):
-    layer: int
     blob: str
     value: Value
     weight: float
@@ -44,6 +43,7 @@ class Trace:
         for self._index, self._wired in enumerate(wiring.layers):
             with located(self._wired.place):
                 self._trace_layer()
+        self._add_up_losses()
 
     def _trace_layer(self) -> None:
         wired, definition, self._slots = self._wired, self._wired.layer.definition, 0
@@ -63,7 +63,19 @@ class Trace:
             if name != NAMELESS:
                 self.versions[name].append(Version(self._index, value))
             if weight:
-                self.losses.append(Loss(self._index, name, value, weight))
+                self.losses.append(Loss(name, value, weight))
+
+    def _add_up_losses(self) -> None:
+        total = None
+        for loss in self.losses:
+            part = (
+                self.apply(ops.ProductSum((loss.value.size, 1, 1)), loss.value, None, shape=())
+                if loss.value.shape
+                else loss.value
+            )
+            terms, weights = ((part, total), (loss.weight, 1.0)) if total else ((part,), (loss.weight,))
+            total = self.parameters.loss if loss is self.losses[-1] else Value(())
+            self.emit(ops.Sum(weights), terms, total)
 
     def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
         self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))
@@ -99,6 +111,7 @@ class Trace:
     def request(self, kept: Collection[str], cuts: frozenset[int], backward: bool, repeatable: bool) -> Request:
         """What to plan, so that the `kept` blobs hold Caffe's values after every pass."""
         visible = [value for _, value in self.inputs.values()] + [loss.value for loss in self.losses]
+        visible.append(self.parameters.loss)
         visible += (value for values in self.feeds.values() for value in values)
         visible += (node.outputs[1] for node in self.nodes if isinstance(node.op, ops.Labelled))
         at_cuts = [value for name in kept for cut in cuts if (value := self.held(name, cut))]

@@ -1,13 +1,27 @@
-"""Chooses the order of each value's axes in memory, and copies values between nodes that disagree."""
+"""Chooses how each value is stored, and copies values between nodes that disagree."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple, Protocol
 
 from netrun.plan import ops
 from netrun.plan.graph import Epilogue, Node, Order, Shape, Value
 
-# The order that a backend needs for each of a node's inputs and then its outputs; None where any will do.
-Demands = Callable[[Node], Sequence[Order | None]]
+
+class Storage(NamedTuple):
+    order: Order
+    narrow: bool = False  # in the backend's shorter floating-point type
+
+
+class Demands(Protocol):
+    """A backend's needs. Slots number a node's inputs and then its outputs."""
+
+    def demands(self, node: Node) -> Sequence[Order | None]:
+        """The order of axes needed in each slot; None where any will do."""
+
+    def narrowed(self, node: Node, narrow: Collection[Value]) -> Collection[int]:
+        """The slots that must be narrow, given the values that are so far. The other slots must not be."""
 
 
 def plain(shape: Shape) -> Order:
@@ -18,19 +32,23 @@ def channels_last(shape: Shape) -> Order:
     return (0, *range(2, len(shape)), 1) if len(shape) > 2 else plain(shape)
 
 
+def steps(shape: Shape, order: Order) -> Shape:
+    """How many elements apart the neighbours along each axis are stored."""
+    return tuple(math.prod(shape[later] for later in order[order.index(axis) + 1 :]) for axis in range(len(shape)))
+
+
 def same_storage(shape: Shape, first: Order, second: Order) -> bool:
-    return first == second or [axis for axis in first if shape[axis] != 1] == [
-        axis for axis in second if shape[axis] != 1
-    ]
+    return first == second or [a for a in first if shape[a] != 1] == [a for a in second if shape[a] != 1]
 
 
 class Layout:
-    """Arranges one list of nodes after another. `orders` holds the choices; `fixed` ones are made already."""
+    """Arranges one list of nodes after another. `storage` holds the choices; `fixed` ones are made already."""
 
-    def __init__(self, demands: Demands, fixed: Mapping[Value, Order]) -> None:
-        self.orders = dict(fixed)
-        self._demands = demands
-        self._copies: dict[tuple[Value, Order], Value] = {}
+    def __init__(self, backend: Demands, fixed: Mapping[Value, Order]) -> None:
+        self.storage = {value: Storage(order) for value, order in fixed.items()}
+        self._backend = backend
+        self._narrow: set[Value] = set()
+        self._copies: dict[tuple[Value, Storage], Value] = {}
 
     def arrange(self, nodes: Sequence[Node], cuts: frozenset[int]) -> list[Node]:
         self._arranged: list[Node] = []
@@ -41,36 +59,41 @@ class Layout:
         return self._arranged
 
     def _arrange(self, node: Node) -> None:
-        demands = self._demands(node)
-        inputs = tuple(self._read(value, order, node) for value, order in zip(node.inputs, demands, strict=False))
-        for value, order in zip(node.outputs, demands[len(inputs) :], strict=True):
-            if value:
-                self.orders.setdefault(value, order or plain(value.shape))
-        order = demands[len(inputs)] if node.outputs else None
-        if order and not same_storage(node.output.shape, self.orders[node.output], order):
-            # The output's order is fixed, so the result goes through a copy, and the epilogue with it.
+        orders, narrowed = self._backend.demands(node), self._backend.narrowed(node, self._narrow)
+        wanted = [
+            value and Storage(order or self._stored(value).order, slot in narrowed)
+            for slot, (value, order) in enumerate(zip((*node.inputs, *node.outputs), orders, strict=True))
+        ]
+        inputs = tuple(self._read(value, storage, node) for value, storage in zip(node.inputs, wanted, strict=False))
+        for value, storage in zip(node.outputs, wanted[len(inputs) :], strict=True):
+            if value and self.storage.setdefault(value, storage).narrow:
+                self._narrow.add(value)
+        if node.outputs and not self._suits(node.output, storage := wanted[len(inputs)]):
+            # The output's storage is fixed, so the result goes through a copy, and the epilogue with it.
             result = node.output.like()
-            self.orders[result] = order
-            self._arranged.append(
-                replace(node, inputs=inputs, outputs=(result, *node.outputs[1:]), epilogue=Epilogue())
-            )
-            node = replace(node, op=ops.Reorder(order, self.orders[node.output]), outputs=(node.output,))
-            inputs = (result,)
+            self.storage[result] = storage
+            self._arranged.append(Node(node.op, inputs, (result, *node.outputs[1:]), node.layer))
+            copy = ops.Reorder(storage.order, self.storage[node.output].order)
+            node, inputs = replace(node, op=copy, outputs=(node.output,)), (result,)
         epilogue = node.epilogue
         if epilogue.addend or epilogue.gate:
-            order = self.orders[node.output]
-            addend, gate = self._read(epilogue.addend, order, node), self._read(epilogue.gate, order, node)
-            epilogue = replace(epilogue, addend=addend, gate=gate)
-        self._arranged.append(replace(node, inputs=inputs, epilogue=epilogue))
+            addend, gate = (self._read(v, self.storage[node.output], node) for v in (epilogue.addend, epilogue.gate))
+            epilogue = Epilogue(addend, epilogue.relu, gate)
+        self._arranged.append(Node(node.op, inputs, node.outputs, node.layer, epilogue))
 
-    def _read(self, value: Value | None, order: Order | None, reader: Node) -> Value | None:
-        if value is None:
-            return None
-        stored = self.orders.setdefault(value, plain(value.shape))
-        if not order or same_storage(value.shape, stored, order):
+    def _stored(self, value: Value) -> Storage:
+        return self.storage.get(value) or Storage(plain(value.shape))
+
+    def _suits(self, value: Value, wanted: Storage) -> bool:
+        stored = self._stored(value)
+        return stored.narrow == wanted.narrow and same_storage(value.shape, stored.order, wanted.order)
+
+    def _read(self, value: Value | None, wanted: Storage, reader: Node) -> Value | None:
+        if value is None or self._suits(value, wanted):
             return value
-        if (value, order) not in self._copies:
-            copy = self._copies[value, order] = value.like()
-            self.orders[copy] = order
-            self._arranged.append(Node(ops.Reorder(stored, order), (value,), (copy,), reader.layer))
-        return self._copies[value, order]
+        if (value, wanted) not in self._copies:
+            copy = self._copies[value, wanted] = value.like()
+            self.storage[copy] = wanted
+            op = ops.Reorder(self._stored(value).order, wanted.order)
+            self._arranged.append(Node(op, (value,), (copy,), reader.layer))
+        return self._copies[value, wanted]

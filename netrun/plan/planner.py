@@ -1,25 +1,22 @@
 """Runs the passes: from what the layers emitted to what a backend binds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from netrun.plan import fusion, memory
 from netrun.plan.gradients import BackwardPass
 from netrun.plan.graph import Node, Order, Value, read_by, written_by
-from netrun.plan.layout import Layout, plain
+from netrun.plan.layout import Demands, Layout, Storage, plain
 
 
-class Target(Protocol):
+class Target(Demands, Protocol):
     """What planning needs to know of a backend."""
 
     def absorbs(self, node: Node) -> bool:
         """Whether an epilogue is worth adding to this node."""
 
-    def demands(self, node: Node) -> Sequence[Order | None]:
-        """The order of axes needed for each input and then each output; None where any will do."""
-
-    def size_of(self, value: Value) -> int:
+    def size_of(self, value: Value, narrow: bool) -> int:
         """In bytes."""
 
 
@@ -28,7 +25,7 @@ class Request:
     """A forward pass, and what its user wants of it."""
 
     nodes: list[Node]
-    external: dict[Value, Order]  # stored outside the plan: parameters and their gradients
+    external: dict[Value, Order]  # stored outside the plan: parameters, their gradients and the loss
     visible: list[Value]  # readable after a pass
     # For the backward pass; see BackwardPass.
     seeds: dict[Value, Value | float] = field(default_factory=dict)
@@ -44,7 +41,7 @@ class Plan:
     forward: list[Node]
     backward: list[Node]
     gradients: Mapping[Value, Value]
-    orders: Mapping[Value, Order]
+    storage: Mapping[Value, Storage]
     offsets: Mapping[Value, int]
     lasting: frozenset[Value]  # values whose space is never reused
     size: int
@@ -68,7 +65,7 @@ def make_plan(request: Request, target: Target) -> Plan:
     forward = fusion.fuse(fusion.prune(forward, pinned), rule, pinned, cuts)
     backward = fusion.fuse(backward, rule, set(results), cuts)
 
-    layout = Layout(target.demands, request.external)
+    layout = Layout(target, request.external)
     forward, backward = layout.arrange(forward, cuts), layout.arrange(backward, cuts)
 
     nodes = forward + backward
@@ -80,6 +77,6 @@ def make_plan(request: Request, target: Target) -> Plan:
     elif request.repeatable:
         saved = written_by(forward)
         lasting += (value for node in backward for value in node.reads() if value in saved)
-    offsets, size = memory.place(nodes, lasting, request.external, target.size_of)
-    orders = {value: plain(value.shape) for value in lasting} | layout.orders
-    return Plan(forward, backward, gradients, orders, offsets, frozenset(lasting), size, frozenset(given_seeds), cuts)
+    storage = {value: Storage(plain(value.shape)) for value in lasting} | layout.storage
+    offsets, size = memory.place(nodes, lasting, request.external, lambda v: target.size_of(v, storage[v].narrow))
+    return Plan(forward, backward, gradients, storage, offsets, frozenset(lasting), size, frozenset(given_seeds), cuts)

@@ -18,6 +18,7 @@ from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.solverstate import SolverState, read_state, write_state
 from netrun.layer_types.inputs import Data
 from netrun.net import Net
+from netrun.net.report import Report
 from netrun.solver import settings
 from netrun.solver.caffe_log import CaffeLog
 from netrun.solver.events import Listener, Scores
@@ -59,6 +60,7 @@ class SGDSolver:
         self._schedule, self._files = Schedule(p), SnapshotFiles(definition)
         self._update = Update(p, self.net.parameters, leave_update=keep is None)
         self._losses: deque[float] = deque(maxlen=p.average_loss)
+        self._pending: deque[tuple[int, float, list[Report]]] = deque()  # (iteration, rate, its passes)
         self._saved_at: int | None = None
 
     def load_weights(self, *paths: PathLike) -> None:
@@ -71,13 +73,17 @@ class SGDSolver:
     def step(self, iters: int) -> None:
         """Run this many iterations, with the tests and snapshots that fall due."""
         p, stop = self.param, self.iter + iters
-        while self.iter < stop and not self.stop_requested:
-            if self._due(p.test_interval) and (self.iter or p.test_initialization) and not self._test():
-                break
-            self._iterate()
-            if self._due(p.snapshot) or self.snapshot_requested:
-                self.snapshot_requested = False
-                self.snapshot()
+        try:
+            while self.iter < stop and not self.stop_requested:
+                if self._due(p.test_interval) and (self.iter or p.test_initialization) and not self._test():
+                    break
+                self._iterate()
+                if self._due(p.snapshot) or self.snapshot_requested:
+                    self.snapshot_requested = False
+                    self.snapshot()
+            self._settle()
+        finally:
+            self._pending.clear()
 
     def solve(self, resume_file: PathLike | None = None) -> None:
         """Train until max_iter, or until `stop_requested` is set; a run that is stopped always leaves a snapshot."""
@@ -98,7 +104,7 @@ class SGDSolver:
         if not self.stop_requested and self._due(p.display):
             with self.net.synchronised():
                 self.net.executor.moment = self.iter, 0
-                self._losses.append(self._forward())
+                self._losses.append(self._checked(self.net.executor.forward(self.net.executor.all_layers), self.iter))
             for listener in self.listeners:
                 listener.final_loss(self.iter, sum(self._losses) / len(self._losses))
         early, self.stop_requested = self.stop_requested, False
@@ -107,10 +113,11 @@ class SGDSolver:
 
     def snapshot(self) -> None:
         """Write PREFIX_iter_N.caffemodel and .solverstate, unless the weights are no longer finite."""
+        self._settle()
         backend = self.net.parameters.backend
         for parameter in self.net.parameters.owned:
             if not np.isfinite(parameter.values.read()).all():
-                raise DivergenceError(self._diverged(f"{parameter.owner.place}: its weights are not finite"))
+                raise DivergenceError(_diverged(f"{parameter.owner.place}: its weights are not finite", self.iter))
         weights, path = self._files.claim(self.iter)
         self.net.save(weights, self.param.snapshot_diff)
         history = [StoredArray(backend.read(array), four_axes=False) for array in self._update.history]
@@ -148,33 +155,39 @@ class SGDSolver:
         return interval > 0 and self.iter % interval == 0
 
     def _iterate(self) -> None:
-        executor, batches = self.net.executor, self.param.iter_size
+        executor, reports = self.net.executor, []
         with self.net.synchronised():
-            executor.moment, loss = (self.iter, 0), 0.0
-            for batch in range(batches):
-                loss += self._forward() / batches
+            executor.moment = self.iter, 0
+            for batch in range(self.param.iter_size):
+                reports.append(executor.forward(executor.all_layers))
                 executor.backward(executor.all_layers, accumulate=batch > 0)
             rate = self._schedule.advance(self.iter)
             self._update.apply(rate)
-        self._losses.append(loss)
-        for listener in self.listeners:
-            listener.stepped(self.iter, sum(self._losses) / len(self._losses), rate)
+        self._pending.append((self.iter, rate, reports))
+        # A display reads the net's outputs, so it cannot come late.
+        self._settle(0 if self._due(self.param.display) else executor.backend.lag)
         self.iter += 1
 
-    def _forward(self) -> float:
-        executor = self.net.executor
-        program = executor.forward(executor.all_layers)
-        loss = program.loss(executor.all_layers)
-        if not math.isfinite(loss):
-            place = program.first_not_finite() or self.net.path
-            raise DivergenceError(self._diverged(f"{place}: its output is not finite, which makes the loss {loss}"))
-        return loss
+    def _settle(self, lag: int = 0) -> None:
+        """Check and announce all but the last `lag` iterations, which a device may still be working on."""
+        while len(self._pending) > lag:
+            iteration, rate, reports = self._pending.popleft()
+            self._losses.append(sum(self._checked(report, iteration) for report in reports) / len(reports))
+            for listener in self.listeners:
+                listener.stepped(iteration, sum(self._losses) / len(self._losses), rate)
 
-    def _diverged(self, what: str) -> str:
-        return f"{what} at iteration {self.iter}; try a lower base_lr, or check the data's scale"
+    def _checked(self, report: Report, iteration: int) -> float:
+        loss = report.wait()
+        if not math.isfinite(loss):  # the update has left the weights as they were
+            place = self.net.executor.program().first_not_finite() or self.net.path
+            raise DivergenceError(
+                _diverged(f"{place}: its output is not finite, which makes the loss {loss}", iteration)
+            )
+        return loss
 
     def _test(self) -> bool:
         """Whether the tests ran to their end. If not, their data is put back."""
+        self._settle()
         places = [(layer.loader, layer.loader.place) for (net, _), layer in self._sources() if net]
         for index, (net, batches) in enumerate(zip(self.test_nets, self.param.test_iter, strict=True)):
             for listener in self.listeners:
@@ -186,7 +199,7 @@ class SGDSolver:
                         for loader, place in places:
                             loader.seek(place, loader.seed)
                         return False
-                    net.executor.forward(net.executor.all_layers)
+                    net.executor.forward(net.executor.all_layers).wait()
                     scores.add()
             for listener in self.listeners:
                 listener.tested(self.iter, index, scores.means())
@@ -197,6 +210,10 @@ class SGDSolver:
             for wired in net.wiring.layers:
                 if isinstance(wired.layer, Data):
                     yield (index, wired.label), wired.layer
+
+
+def _diverged(what: str, iteration: int) -> str:
+    return f"{what} at iteration {iteration}; try a lower base_lr, or check the data's scale"
 
 
 def get_solver(solver_file: PathLike, *, keep: Collection[str] | None = None) -> SGDSolver:

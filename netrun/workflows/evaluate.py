@@ -61,7 +61,7 @@ def evaluate(
     scored = available if iterations is None else iterations * batch_size
     scores, starts = Scores(net), range(0, scored, batch_size)
     for number, start in enumerate(starts):
-        net.executor.forward(net.executor.all_layers)
+        net.executor.forward(net.executor.all_layers).wait()
         scores.add(weight=min(batch_size, scored - start))
         after_batch(number, len(starts), net)
     return Evaluation(scores.means(), scored, available)

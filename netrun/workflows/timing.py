@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from netrun.backends import Backend
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.log import log
@@ -37,13 +38,13 @@ def time_net(
     log.info("Using %s", executor.backend)
 
     def forward() -> None:
-        executor.forward(everything)
+        executor.forward(everything).wait()
 
     def backward() -> None:
         if executor.has_backward:
             executor.backward(everything, accumulate=False)
 
-    whole = _mean_times([forward, backward], iterations)
+    whole = _mean_times(executor.backend, [forward, backward], iterations)
     program = executor.program()
     steps = [
         (direction, layer, executor.backend.bind(list(nodes), program.arrays))
@@ -51,20 +52,24 @@ def time_net(
         for layer, nodes in itertools.groupby(sequence, lambda node: node.layer)
     ]
     by_layer = [[0.0, 0.0] for _ in everything]
-    for (direction, layer, _), mean in zip(steps, _mean_times([call for *_, call in steps], iterations), strict=True):
+    for (direction, layer, _), mean in zip(
+        steps, _mean_times(executor.backend, [call for *_, call in steps], iterations), strict=True
+    ):
         by_layer[layer][direction] += mean
     names = [wired.layer.name for wired in net.wiring.layers]
     layers = [(name, there, back) for name, (there, back) in zip(names, by_layer, strict=True)]
     return Timing(layers, whole[0], whole[1], iterations)
 
 
-def _mean_times(calls: Sequence[Callable[[], None]], rounds: int) -> list[float]:
-    for call in calls:  # compiles, and touches the memory
+def _mean_times(backend: Backend, calls: Sequence[Callable[[], None]], rounds: int) -> list[float]:
+    for call in [*calls, *calls]:  # compiles, touches the memory, and captures graphs
         call()
+    backend.synchronize()
     totals = [0.0] * len(calls)
     for _ in range(rounds):
         for index, call in enumerate(calls):
             start = time.perf_counter()
             call()
+            backend.synchronize()
             totals[index] += time.perf_counter() - start
     return [1000 * total / rounds for total in totals]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from netrun.backends.cpu import convolution, winograd
-from netrun.backends.cpu.binding import TUNED
+from netrun.backends.cpu.binding import tuned
 from tests.helpers import Poisoned, assert_close, build, conv, dense, exact, in_place, layer, norm, pool, run, source
 
 SHAPES = [(1, 1, 1, 1), (2, 3, 5, 7), (3, 17, 4, 3), (1, 67, 9, 2), (5, 130, 13, 11)]
@@ -41,11 +41,10 @@ LAYERS = {
 def compare(text, threads=2, untuned=()):
     """The second pass accumulates the parameters' gradients."""
     backend, text = Poisoned(threads), "force_backward: true\n" + text
-    tuned, reference = build(text, backend=backend), build(text, backend=exact())
+    net, reference = build(text, backend=backend), build(text, backend=exact())
     for seed in range(2):
-        assert_close(run(tuned, seed), run(reference, seed))
+        assert_close(run(net, seed), run(reference, seed))
     assert backend.untuned <= set(untuned)
-    return tuned
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -66,7 +65,7 @@ def test_the_layer_cases_reach_every_tuned_op():
         "Copy",
         "StopGradient",
     }  # data, solver and net tests
-    assert {kind.__name__ for kind in TUNED.keys() - seen} <= elsewhere
+    assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -86,7 +86,7 @@ def test_passes_in_pieces_equal_whole_ones(seed):
 
 def test_a_residual_block_is_fused_in_both_passes():
     plan = build(BLOCK, keep=()).executor.program().plan
-    assert not {"ReLU", "ReLUGradient", "Sum"} & set(kinds(plan.forward))
+    assert not {"ReLU", "ReLUGradient", "Sum"} & set(kinds(plan.forward[:-1]))  # the last adds up the losses
     assert kinds(plan.forward).count("ChannelAffine") == 1
     assert not {"ReLUGradient", "Sum"} & set(kinds(plan.backward))
 

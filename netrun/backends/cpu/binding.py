@@ -1,9 +1,8 @@
-"""How a tuned implementation of an op is registered, and what it is given to make its launches with."""
+"""What an implementation of an op is given to make its launches with."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,14 +11,16 @@ from netrun.backends.cpu.machine import LINE
 from netrun.backends.cpu.pool import Launch, address
 from netrun.backends.cpu.simd import Output
 from netrun.backends.reference import Arrays
-from netrun.plan.graph import Node, Op, Order, Shape, Value
-from netrun.plan.layout import channels_last, plain
+from netrun.backends.tuning import Registry
+from netrun.plan.graph import Node, Shape, Value
 
 Launches = Iterable[Launch]
 Table = NDArray[np.int64]
-Lowering = TypeVar("Lowering", bound=Callable[..., Launches])
 
 TASK_FLOATS = 8192  # the least that a memory-bound task should handle: a microsecond or two
+
+
+tuned = Registry()
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -86,37 +87,3 @@ class Binder:
         tasks = max(1, min(units, units * floats_each // TASK_FLOATS, 8 * self.threads))
         each = ceil_div(units, tasks)
         return each, ceil_div(units, each)
-
-
-def all_channels_last(node: Node) -> list[Order | None]:
-    return [value and channels_last(value.shape) for value in (*node.inputs, *node.outputs)]
-
-
-def all_plain(node: Node) -> list[Order | None]:
-    return [value and plain(value.shape) for value in (*node.inputs, *node.outputs)]
-
-
-@dataclass(frozen=True)
-class Tuned:
-    lower: Callable[[Any, Binder], Launches]
-    applies: Callable[[Any], bool]
-    orders: Callable[[Any], Sequence[Order | None]]
-    epilogue: bool
-
-
-TUNED: dict[type[Op], Tuned] = {}
-
-
-def tuned(
-    *kinds: type[Op],
-    applies: Callable[[Any], bool] = lambda node: True,
-    orders: Callable[[Any], Sequence[Order | None]] = all_channels_last,
-    epilogue: bool = True,
-) -> Callable[[Lowering], Lowering]:
-    """Register `lower(op, binder)` for the nodes of these kinds that it `applies` to."""
-
-    def register(lower: Lowering) -> Lowering:
-        TUNED.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue)))
-        return lower
-
-    return register

@@ -5,21 +5,23 @@ Data is rows x channels. A sum over rows is made in parts, one per task, which a
 
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, all_plain, ceil_div, tuned
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.gemm import launch_total
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, Vector, finish, get, load, put, splat, sqrt, store
+from netrun.backends.tuning import (
+    all_plain,
+    has_channels,
+    plain_column_sums,
+    sums_apply,
+)
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Value
+from netrun.plan.graph import Value
 
 FEWEST_ROWS, MOST_ROWS = 32, 2048  # in a part: enough to outweigh adding it up, few enough to keep rounding low
 HELD_ROWS = 4  # rows summed in registers before the part in memory is updated
-
-
-def _has_channels(node: Node) -> bool:
-    return len(node.inputs[0].shape) >= 2
 
 
 def _matrix(value: Value) -> tuple[int, int]:
@@ -83,7 +85,7 @@ def _inverse_deviation(variance: int, eps: float, c: int, count: int) -> Vector:
     return 1 / sqrt(load(variance + c, count) + eps) if variance else splat(1)
 
 
-@tuned(ops.Moments, applies=_has_channels, epilogue=False)
+@tuned(ops.Moments, applies=has_channels, epilogue=False)
 def moments(op: ops.Moments, binder: Binder) -> Launches:
     launch, sums = _launch_sums(binder, *_matrix(binder.node.inputs[0]), 0, binder.inputs[0], 0)
     mean, variance = map(binder.at, binder.node.outputs)
@@ -109,12 +111,7 @@ def _combine_moments(arguments: int, _: int, __: int) -> None:
         store(p.second + c, squares / s.rows, count)
 
 
-def _sums_apply(node: Node) -> bool:
-    """An epilogue needs the sum of dy to be the only output."""
-    return _has_channels(node) and (len(node.outputs) == 1 or node.epilogue == Epilogue())
-
-
-@tuned(ops.ChannelSums, applies=_sums_apply)
+@tuned(ops.ChannelSums, applies=sums_apply)
 def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
     node, (dy, x, mean, variance) = binder.node, binder.inputs
     if len(node.outputs) == 1 or not node.outputs[1]:
@@ -126,7 +123,7 @@ def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
     yield Launch(_combine_sums, _Combine(sums, launch.tasks, variance, op.eps, total, weighted), 1)
 
 
-@tuned(ops.ProductSum, applies=lambda node: node.op.sizes[2] == 1 and not node.inputs[1], orders=all_plain)
+@tuned(ops.ProductSum, applies=plain_column_sums, orders=all_plain)
 def product_sum(op: ops.ProductSum, binder: Binder) -> Launches:
     return _column_sums(binder, *op.sizes[:2])
 
@@ -167,7 +164,7 @@ class _Affine(NamedTuple):
     each: int
 
 
-@tuned(ops.ChannelAffine, ops.ChannelAffineGradient, applies=_has_channels)
+@tuned(ops.ChannelAffine, ops.ChannelAffineGradient, applies=has_channels)
 def channel_affine(op: ops.ChannelAffine | ops.ChannelAffineGradient, binder: Binder) -> Launches:
     rows, channels = _matrix(binder.node.output)
     each, tasks = binder.share(rows, channels)

@@ -6,7 +6,6 @@ Its arguments are a NamedTuple of ints, floats and such tuples, which it reads b
 
 import functools
 import hashlib
-import os
 import struct
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -18,12 +17,16 @@ from numba import types
 from numba.extending import intrinsic, overload
 
 from netrun import randomness
+from netrun.backends import formulas
 from netrun.backends.cpu import codegen, machine
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
+from netrun.formats.files import cache_folder
 from netrun.log import log
+from netrun.plan.ops import scores
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+_CONSTANTS = randomness, formulas, scores  # the other modules whose constants are compiled in
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 
@@ -49,7 +52,7 @@ class Kernel:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        function, folder = self._function, _cache_folder()
+        function, folder = self._function, _kernel_folder()
         if not any(folder.glob(f"*/{Path(function.__code__.co_filename).stem}.{function.__qualname__}-*")):
             _announce()
         signature = types.void(*[INT] * function.__code__.co_argcount)
@@ -66,16 +69,16 @@ class Kernel:
 
 @functools.cache
 def _announce() -> None:
-    log.info("Compiling CPU kernels; later runs will find them in %s", _cache_folder().parent)
+    log.info("Compiling CPU kernels; later runs will find them in %s", cache_folder())
 
 
 @functools.cache
-def _cache_folder() -> Path:
+def _kernel_folder() -> Path:
     """Named by a hash of every kernel source, because Numba notices edits only in a function's own file."""
     digest = hashlib.sha256(f"{machine.VECTORS} {numba.__version__}".encode())
-    for source in *sorted(Path(__file__).parent.glob("*.py")), Path(randomness.__file__):
+    for source in *sorted(Path(__file__).parent.glob("*.py")), *(Path(str(module.__file__)) for module in _CONSTANTS):
         digest.update(source.read_bytes())
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "netrun", digest.hexdigest()[:16])
+    return cache_folder() / digest.hexdigest()[:16]
 
 
 @functools.cache

@@ -4,13 +4,16 @@ import math
 from typing import Any, NamedTuple
 
 from netrun.backends.cpu import stencil, winograd
-from netrun.backends.cpu.binding import Binder, Launches, Table, all_channels_last, ceil_div, grid, tuned
+from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import Product, launch_product, launch_total
 from netrun.backends.cpu.geometry import Geometry
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, load, splat, store
+from netrun.backends.tuning import (
+    all_channels_last,
+)
 from netrun.plan import ops
 from netrun.plan.graph import Node, Order
 

@@ -9,23 +9,9 @@ from netrun.backends.cpu.functions import exp, tanh
 from netrun.backends.cpu.machine import LANES, LINE
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, finish, get_word, lane_numbers, load, splat, where
+from netrun.backends.formulas import FORMULAS, Formula, formula_of
 from netrun.plan import ops
 from netrun.randomness import GOLDEN, MIX_FIRST, MIX_SECOND
-
-FILL, SUM, PRODUCT, RELU, RELU_GRADIENT, SIGMOID, SIGMOID_GRADIENT, TANH, TANH_GRADIENT = range(9)
-
-# Each op's formula in the kernel, and the attribute that holds its constants.
-_FORMULAS: dict[Any, tuple[int, str]] = {
-    ops.Fill: (FILL, "value"),
-    ops.Sum: (SUM, "coefficients"),
-    ops.Product: (PRODUCT, ""),
-    ops.ReLU: (RELU, "slope"),
-    ops.ReLUGradient: (RELU_GRADIENT, "slope"),
-    ops.Sigmoid: (SIGMOID, ""),
-    ops.SigmoidGradient: (SIGMOID_GRADIENT, ""),
-    ops.TanH: (TANH, ""),
-    ops.TanHGradient: (TANH_GRADIENT, ""),
-}
 
 
 class _Map(NamedTuple):
@@ -39,11 +25,9 @@ class _Map(NamedTuple):
     each: int
 
 
-@tuned(*_FORMULAS, applies=lambda node: len(node.inputs) <= 2)
+@tuned(*FORMULAS, applies=lambda node: len(node.inputs) <= 2)
 def elementwise(op: Any, binder: Binder) -> Launches:
-    formula, attribute = _FORMULAS[type(op)]
-    constants = getattr(op, attribute, ())
-    first, second, *_ = (*constants, 0, 0) if isinstance(constants, tuple) else (constants, 0)
+    formula, first, second = formula_of(op)
     x, z, *_ = *binder.inputs, 0, 0
     size = binder.node.output.size
     each, tasks = binder.share(ceil_div(size, LINE), LINE)
@@ -57,21 +41,21 @@ def _map(arguments: int, task: int, _: int) -> None:
     for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
         count = p.size - i
         x, z = load(p.x + i, count) if p.x else zero, load(p.z + i, count) if p.z else zero
-        if p.formula == SUM:
+        if p.formula == Formula.SUM:
             y = x * first + z * second
-        elif p.formula == RELU:
+        elif p.formula == Formula.RELU:
             y = where(x < 0, x * first if p.first else zero, x)
-        elif p.formula == RELU_GRADIENT:
+        elif p.formula == Formula.RELU_GRADIENT:
             y = where(z > 0, x, x * first if p.first else zero)
-        elif p.formula == PRODUCT:
+        elif p.formula == Formula.PRODUCT:
             y = x * z
-        elif p.formula == SIGMOID:
+        elif p.formula == Formula.SIGMOID:
             y = 1 / (1 + exp(zero - x))
-        elif p.formula == SIGMOID_GRADIENT:
+        elif p.formula == Formula.SIGMOID_GRADIENT:
             y = x * z * (1 - z)
-        elif p.formula == TANH:
+        elif p.formula == Formula.TANH:
             y = tanh(x)
-        elif p.formula == TANH_GRADIENT:
+        elif p.formula == Formula.TANH_GRADIENT:
             y = x * (1 - z * z)
         else:
             y = first

@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, Table, all_plain, ceil_div, grid, round_up, tuned
+from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, unpack
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT
 from netrun.backends.cpu.microkernel import multiply
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, finish, load, splat, store, transpose_block
+from netrun.backends.tuning import (
+    all_plain,
+)
 from netrun.plan import ops
 
 # A task's blocks of the three operands together stay in the second-level cache.

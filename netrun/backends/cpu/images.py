@@ -8,9 +8,11 @@ from netrun.backends.cpu.binding import Binder, Launches, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import get, get_byte, get_word, put
+from netrun.backends.tuning import (
+    image_orders,
+    mean_steps,
+)
 from netrun.plan import ops
-from netrun.plan.graph import Node, Order
-from netrun.plan.layout import channels_last, plain
 
 
 class _Arguments(NamedTuple):
@@ -29,19 +31,17 @@ class _Arguments(NamedTuple):
     each: int
 
 
-def _orders(node: Node) -> list[Order | None]:
-    return [*(value and plain(value.shape) for value in node.inputs), channels_last(node.output.shape)]
-
-
-@tuned(ops.PrepareImages, applies=lambda node: node.inputs[0].dtype == "uint8", orders=_orders, epilogue=False)
+@tuned(ops.PrepareImages, applies=lambda node: node.inputs[0].dtype == "uint8", orders=image_orders, epilogue=False)
 def prepare_images(op: ops.PrepareImages, binder: Binder) -> Launches:
-    (images, views, mean), mean_value = binder.inputs, binder.node.inputs[2]
+    images, views, mean = binder.inputs
     samples, channels, height, width = binder.node.output.shape
-    _, mean_height, mean_width = mean_value.shape if mean_value else (1, 1, 1)
-    steps = (mean_height * mean_width, mean_width, 1) if mean_height * mean_width > 1 else (1, 0, 0)
     each, tasks = binder.share(samples * height, 4 * channels * width)
     sizes = channels, height, width, samples * height, each
-    yield Launch(_prepare, _Arguments(images, views, mean, *steps, binder.output.address, op.scale, *sizes), tasks)
+    yield Launch(
+        _prepare,
+        _Arguments(images, views, mean, *mean_steps(binder.node), binder.output.address, op.scale, *sizes),
+        tasks,
+    )
 
 
 @Kernel

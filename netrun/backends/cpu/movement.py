@@ -3,13 +3,17 @@
 import math
 from typing import Any, NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, all_channels_last, all_plain, ceil_div, tuned
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.machine import LANES, LINE
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, finish, load, transpose_block
+from netrun.backends.tuning import (
+    copy_orders,
+    stretches,
+)
 from netrun.plan import ops
-from netrun.plan.graph import REAL, Node, Order, Shape
+from netrun.plan.graph import REAL
 from netrun.plan.layout import channels_last, plain
 
 STRETCH = 4096  # the most floats of a row that go to one task undivided
@@ -40,38 +44,16 @@ def _rows(arguments: int, task: int, _: int) -> None:
             finish(p.y, row * p.y_step + i, load(p.x + row * p.x_step + i, p.length - i), p.length - i)
 
 
-def _around(shape: Shape, axis: int) -> tuple[int, int]:
-    """The sizes of what comes before and after an axis in channels-last storage."""
-    order = channels_last(shape)
-    at = order.index(axis)
-    return math.prod(shape[i] for i in order[:at]), math.prod(shape[i] for i in order[at + 1 :])
+@tuned(ops.Concat, ops.Slice)
+def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
+    for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node), strict=True):
+        if isinstance(op, ops.Concat):
+            yield _copy_rows(binder, x, length, binder.output.moved(start), step, rows, length)
+        else:
+            yield _copy_rows(binder, x + start, step, binder.output, length, rows, length)
 
 
-@tuned(ops.Concat)
-def concat(op: ops.Concat, binder: Binder) -> Launches:
-    shape, start = binder.node.output.shape, 0
-    rows, inner = _around(shape, op.axis)
-    for part in binder.node.inputs:
-        length = part.shape[op.axis] * inner
-        yield _copy_rows(
-            binder, binder.at(part), length, binder.output.moved(start), shape[op.axis] * inner, rows, length
-        )
-        start += length
-
-
-@tuned(ops.Slice)
-def slice_(op: ops.Slice, binder: Binder) -> Launches:
-    shape = binder.node.inputs[0].shape
-    rows, inner = _around(shape, op.axis)
-    x, length = binder.inputs[0] + op.start * inner, (op.stop - op.start) * inner
-    yield _copy_rows(binder, x, shape[op.axis] * inner, binder.output, length, rows, length)
-
-
-def _copy_orders(node: Node) -> list[Order | None]:
-    return all_channels_last(node) if node.inputs[0].shape == node.output.shape else all_plain(node)
-
-
-@tuned(ops.Copy, ops.StopGradient, orders=_copy_orders)
+@tuned(ops.Copy, ops.StopGradient, orders=copy_orders)
 def copy(op: ops.Copy, binder: Binder) -> Launches:
     yield _copy_rows(binder, binder.inputs[0], 0, binder.output, 0, 1, binder.node.output.size)
 

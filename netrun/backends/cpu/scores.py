@@ -1,33 +1,19 @@
 """Softmax and its loss. Scores are stored with the classes last, so that each prediction is a row."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, all_plain, tuned
+from netrun.backends.cpu.binding import Binder, Launches, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.functions import exp
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import get, lane_numbers, largest, load, put, splat, store, total, where
+from netrun.backends.tuning import (
+    classes_last,
+)
 from netrun.plan import ops
-from netrun.plan.graph import Node, Order
 from netrun.plan.ops.scores import SMALLEST_PROBABILITY
-
-# Which of an op's inputs and outputs are scores; the others are in C order.
-_SCORES: dict[Any, tuple[int, ...]] = {
-    ops.Softmax: (0, 1),
-    ops.SoftmaxGradient: (0, 1, 2),
-    ops.LogLoss: (0, 1),
-    ops.LogLossGradient: (1, 4),
-}
-
-
-def _classes_last(node: Node) -> list[Order | None]:
-    op: Any = node.op
-    orders = all_plain(node)
-    for slot in _SCORES[type(op)]:
-        orders[slot] = (*(axis for axis in orders[slot] or () if axis != op.axis), op.axis)
-    return orders
 
 
 class _Softmax(NamedTuple):
@@ -39,7 +25,7 @@ class _Softmax(NamedTuple):
     each: int
 
 
-@tuned(ops.Softmax, ops.SoftmaxGradient, orders=_classes_last, epilogue=False)
+@tuned(ops.Softmax, ops.SoftmaxGradient, orders=classes_last, epilogue=False)
 def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: Binder) -> Launches:
     dy, x = [0, *binder.inputs][-2:]
     classes = binder.node.output.shape[op.axis]
@@ -93,7 +79,7 @@ class _Loss(NamedTuple):
     result: int  # the fault, or the gradient
 
 
-@tuned(ops.LogLoss, ops.LogLossGradient, orders=_classes_last, epilogue=False)
+@tuned(ops.LogLoss, ops.LogLossGradient, orders=classes_last, epilogue=False)
 def log_loss(op: ops.LogLoss | ops.LogLossGradient, binder: Binder) -> Launches:
     node, (first, probabilities, labels, *rest) = binder.node, binder.inputs
     classes, rows = node.inputs[1].shape[op.axis], node.inputs[2].size

@@ -1,55 +1,66 @@
 """The solver's update, in one pass over the parameters."""
 
+import math
 from typing import NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import launch_total
-from netrun.backends.cpu.machine import LANES, LINE
+from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import get, load, splat, store, total, where
+from netrun.backends.tuning import (
+    all_plain,
+)
 from netrun.plan import ops
 
 SQUARES_PER_TASK = 1 << 16  # few enough to keep the rounding of a float32 sum low
 
 
 class _Momentum(NamedTuple):
-    step: int
+    rate: int
+    loss: int
+    squares: int
+    multipliers: int
     weights: int
     gradient: int
     history: int
-    lr_mult: float
-    decay: float
+    factor: float
+    clip: float
     l1: int
     momentum: float
     leave_update: int
-    size: int
+    block: int
+    blocks: int
     each: int
 
 
-@tuned(ops.MomentumUpdate, epilogue=False)
+@tuned(ops.MomentumUpdate, orders=all_plain, epilogue=False)
 def momentum_update(op: ops.MomentumUpdate, binder: Binder) -> Launches:
-    (step, weights, gradient, history), size = binder.inputs, binder.node.inputs[1].size
-    each, tasks = binder.share(ceil_div(size, LINE), 3 * LINE)
-    settings = op.lr_mult, op.decay, op.l1, op.momentum, op.leave_update
-    yield Launch(_momentum, _Momentum(step, weights, gradient, history, *settings, size, each * LINE), tasks)
+    blocks = binder.node.inputs[3].shape[0]
+    block = binder.node.inputs[4].size // blocks
+    each, tasks = binder.share(blocks, 3 * block)
+    settings = op.factor, op.clip, op.l1, op.momentum, op.leave_update
+    yield Launch(_momentum, _Momentum._make([*binder.inputs, *settings, block, blocks, each]), tasks)
 
 
 @Kernel
 def _momentum(arguments: int, task: int, _: int) -> None:
     p = unpack(_Momentum, arguments)
-    rate, factor = splat(get(p.step) * p.lr_mult), splat(get(p.step + 1))
-    for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
-        count = p.size - i
-        weights = load(p.weights + i, count)
-        decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
-        update = (
-            load(p.history + i, count) * p.momentum + (load(p.gradient + i, count) * factor + decayed * p.decay) * rate
-        )
-        store(p.history + i, update, count)
-        store(p.weights + i, weights - update, count)
-        if p.leave_update:
-            store(p.gradient + i, update, count)
+    norm = math.sqrt(get(p.squares)) if p.squares else p.clip
+    factor = splat(p.factor * p.clip / norm if norm > p.clip else p.factor)
+    for block in range(task * p.each, min((task + 1) * p.each, p.blocks) if math.isfinite(get(p.loss)) else 0):
+        lr_mult, decay = get(p.multipliers + 2 * block), get(p.multipliers + 2 * block + 1)
+        rate = get(p.rate) * lr_mult
+        for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
+            weights = load(p.weights + i, LANES)
+            decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
+            total = load(p.gradient + i, LANES) * factor + decayed * decay
+            update = load(p.history + i, LANES) * p.momentum + total * rate
+            store(p.history + i, update, LANES)
+            store(p.weights + i, weights - update, LANES)
+            if p.leave_update:
+                store(p.gradient + i, update, LANES)
 
 
 class _Squares(NamedTuple):

@@ -18,7 +18,7 @@ class Copy(Op):
 
 @dataclass(frozen=True)
 class Reorder(Op):
-    """The layout pass's copy, from one storage order to another."""
+    """The layout pass's copy, from one storage order or precision to another."""
 
     source: Order
     target: Order

@@ -1,0 +1,142 @@
+"""What the tuned backends share: how an implementation of an op is registered, and what implementations ask for."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+from netrun.backends.reference import Arrays, Backend, Call, in_turn
+from netrun.plan import ops
+from netrun.plan.graph import Epilogue, Node, Op, Order
+from netrun.plan.layout import channels_last, plain, steps
+
+Lowering = TypeVar("Lowering", bound=Callable[..., Iterable[Any]])
+
+
+def all_channels_last(node: Node) -> list[Order | None]:
+    return [value and channels_last(value.shape) for value in (*node.inputs, *node.outputs)]
+
+
+def all_plain(node: Node) -> list[Order | None]:
+    return [value and plain(value.shape) for value in (*node.inputs, *node.outputs)]
+
+
+@dataclass(frozen=True)
+class Tuned:
+    lower: Callable[[Any, Any], Iterable[Any]]
+    applies: Callable[[Any], bool]
+    orders: Callable[[Any], Sequence[Order | None]]
+    epilogue: bool
+
+
+class Registry(dict[type[Op], Tuned]):
+    def __call__(
+        self,
+        *kinds: type[Op],
+        applies: Callable[[Any], bool] = lambda node: True,
+        orders: Callable[[Any], Sequence[Order | None]] = all_channels_last,
+        epilogue: bool = True,
+    ) -> Callable[[Lowering], Lowering]:
+        """A decorator that registers `lower(op, binder)` for the nodes of these kinds that it `applies` to."""
+
+        def register(lower: Lowering) -> Lowering:
+            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue)))
+            return lower
+
+        return register
+
+
+class TunedBackend(Backend):
+    """A node that the registry does not cover runs its definition."""
+
+    registry: ClassVar[Registry]
+
+    def tuned(self, node: Node) -> Tuned | None:
+        found = self.registry.get(type(node.op))
+        if found is None or not (found.epilogue or node.epilogue == Epilogue()):
+            return None
+        return found if all(value.size for value in (*node.reads(), *node.writes())) and found.applies(node) else None
+
+    def absorbs(self, node: Node) -> bool:
+        found = self.tuned(node)
+        return found is not None and found.epilogue
+
+    def demands(self, node: Node) -> Sequence[Order | None]:
+        found = self.tuned(node)
+        return found.orders(node) if found else super().demands(node)
+
+    def bind(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
+        calls: list[Call] = []
+        for is_tuned, run in itertools.groupby(nodes, lambda node: self.tuned(node) is not None):
+            if is_tuned:
+                calls.append(self.bind_tuned(list(run), arrays))
+            else:
+                calls += (self.bind_definition(node, arrays) for node in run)
+        return in_turn(calls)
+
+    def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
+        raise NotImplementedError
+
+    def lower(self, nodes: Sequence[Node], binder: Any) -> list[Any]:
+        launches: list[Any] = []
+        for node in nodes:
+            binder.start(node)
+            launches += self.registry[type(node.op)].lower(node.op, binder)
+        return launches
+
+
+def copy_orders(node: Node) -> list[Order | None]:
+    return all_channels_last(node) if node.inputs[0].shape == node.output.shape else all_plain(node)
+
+
+def image_orders(node: Node) -> list[Order | None]:
+    return [*all_plain(node)[:-1], channels_last(node.output.shape)]
+
+
+def classes_last(node: Any) -> list[Order | None]:
+    """Makes each prediction of a softmax or its loss a row. The labels are in C order."""
+    scores = {ops.Softmax: (0, 1), ops.SoftmaxGradient: (0, 1, 2), ops.LogLoss: (0, 1), ops.LogLossGradient: (1, 4)}
+    orders = all_plain(node)
+    for slot in scores[type(node.op)]:
+        orders[slot] = (*(axis for axis in orders[slot] or () if axis != node.op.axis), node.op.axis)
+    return orders
+
+
+def has_channels(node: Node) -> bool:
+    return len(node.inputs[0].shape) >= 2
+
+
+def sums_apply(node: Node) -> bool:
+    """ChannelSums takes an epilogue only where the sum of dy is its only output."""
+    return has_channels(node) and (len(node.outputs) == 1 or node.epilogue == Epilogue())
+
+
+def plain_column_sums(node: Any) -> bool:
+    return node.op.sizes[2] == 1 and not node.inputs[1]
+
+
+def mean_steps(node: Node) -> tuple[int, int, int]:
+    """How far PrepareImages' mean moves with a channel, a row and a column."""
+    _, height, width = node.inputs[2].shape if node.inputs[2] else (1, 1, 1)
+    return (height * width, width, 1) if height * width > 1 else (1, 0, 0)
+
+
+class Stretch(NamedTuple):
+    """Where a part lies in a whole, both channels-last: in each of `rows`, `step` apart, from `start` on."""
+
+    rows: int
+    step: int
+    start: int
+    length: int
+
+
+def stretches(op: ops.Concat | ops.Slice, node: Node) -> Iterator[Stretch]:
+    """Of a Concat's inputs, or of a Slice's output."""
+    joins = isinstance(op, ops.Concat)
+    whole, parts = (node.output.shape, node.inputs) if joins else (node.inputs[0].shape, node.outputs)
+    inner = steps(whole, channels_last(whole))[op.axis]
+    step, start = whole[op.axis] * inner, op.start if isinstance(op, ops.Slice) else 0
+    for part in parts:
+        yield Stretch(math.prod(whole) // step, step, start * inner, part.shape[op.axis] * inner)
+        start += part.shape[op.axis]
