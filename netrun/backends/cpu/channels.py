@@ -8,9 +8,9 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.gemm import launch_total
-from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.machine import AHEAD, LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, Vector, finish, get, load, put, splat, sqrt, store
+from netrun.backends.cpu.simd import Output, Vector, finish, get, load, prefetch, put, splat, sqrt, store
 from netrun.backends.tuning import (
     all_plain,
     has_channels,
@@ -54,6 +54,7 @@ def _sums(arguments: int, task: int, _: int) -> None:
     p = unpack(_Sums, arguments)
     start, stop = task * p.each, min((task + 1) * p.each, p.rows)
     centre = p.mean if p.dy else p.x + start * p.channels
+    ahead = max(HELD_ROWS * p.channels, AHEAD)
     for first in range(start, stop, HELD_ROWS):
         for c in range(0, p.channels, LANES):
             count, part = p.channels - c, task * p.channels + c
@@ -62,6 +63,8 @@ def _sums(arguments: int, task: int, _: int) -> None:
                 at = row * p.channels + c
                 x = load(p.x + at, count) - mean if p.x else mean
                 dy = load(p.dy + at, count) if p.dy else x
+                prefetch((p.dy or p.x) + at + ahead)
+                prefetch((p.x or p.dy) + at + ahead)
                 total += dy
                 products += dy * x
             if first > start:

@@ -87,9 +87,18 @@ def fma(builder: Builder, x: Register, y: Register, z: Register) -> Register:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, z)
 
 
-def prefetch(builder: Builder, address: Register, level: int = 2) -> None:
-    """Ask for a line in the cache of this level. Any address is safe."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(4 - level), I32(1))
+def prefetch(builder: Builder, address: Register) -> None:
+    """Ask for a line in the second-level cache. Any address is safe."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))
+
+
+def prefetch_output(builder: Builder, output: Sequence[Register], places: Sequence[Register]) -> None:
+    """These places in an Output and in its epilogue's operands."""
+    address, addend, _, gate = output
+    for operand in address, addend, gate:
+        with builder.if_then(is_set(builder, operand)):
+            for place in places:
+                prefetch(builder, builder.add(operand, place))
 
 
 def first_lanes(builder: Builder, count: Register) -> Register:

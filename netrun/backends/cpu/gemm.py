@@ -15,7 +15,7 @@ from netrun.backends.tuning import (
 from netrun.plan import ops
 
 # A task's blocks of the three operands together stay in the second-level cache.
-DEPTH_BLOCK, ROW_BLOCK, COLUMN_BLOCK = 256, 288, 256
+DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
 TASK_WORK = 500_000  # the fewest multiplications worth a task
 SPLIT_DEPTH = 1024  # the least depth that pays for summing a partial result
 
@@ -76,7 +76,7 @@ def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launch
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = len(p.a_rows), len(p.a_depth)
     row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
-    depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, DEPTH_BLOCK)), LINE)
+    depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, _deepest(p))), LINE)
     splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
     y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
     if p.b_column == 1:
@@ -98,10 +98,17 @@ def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launch
         yield launch_total(binder, y.address, splits, size, p.y)
 
 
+def _deepest(p: Product) -> int:
+    if p.b_column == 1 and len(p.a_rows) <= ROW_UNIT // 2:
+        return LINE  # b is read once and is all the work, so few enough of its rows are in flight to stream
+    return DEPTH_BLOCK if p.a_depth[:2].tolist() == [0, 1] else DEPTH_BLOCK // 2  # a strided row takes more cache
+
+
 def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_split: bool) -> tuple[int, int, int]:
     """The rows, columns and depth of one task."""
     row_units, panels = ceil_div(rows, ROW_UNIT), ceil_div(columns, PANEL)
-    row_blocks, column_blocks, splits = ceil_div(rows, ROW_BLOCK), ceil_div(columns, COLUMN_BLOCK), 1
+    row_blocks, splits = ceil_div(rows, ROW_BLOCK), 1
+    column_blocks = min(panels, ceil_div(ceil_div(rows, row_blocks) * columns, RESULT_BLOCK))
     wanted = min(4 * threads, ceil_div(groups * rows * depth * round_up(columns, LANES), TASK_WORK))
 
     def lacking() -> int:

@@ -13,9 +13,12 @@ from netrun.errors import require
 X86 = platform.machine().lower() in ("x86_64", "amd64")
 LINE = 16  # floats in a cache line
 
+AHEAD = 1024  # how many floats ahead a stream from memory is prefetched
+
 # Floats in a vector register, and the microkernel's rows for tiles that are 1, 2... vectors wide.
-# A tile's sums, one row of its right operand and one value of its left must fit in the registers.
-_TILES = {"avx512": (16, (12, 12, 8, 6)), "avx2": (8, (12, 6)), "neon": (4, (12, 12, 8, 6))}
+# A tile's sums, one row of its right operand and one value of its left must fit in the vector registers,
+# and a pointer to each row in the others.
+_TILES = {"avx512": (16, (8, 8, 8, 6)), "avx2": (8, (8, 6)), "neon": (4, (12, 12, 8, 6))}
 
 _native = "neon" if not X86 else "avx512" if binding.get_host_cpu_features().get("avx512f") else "avx2"
 VECTORS = os.environ.get("NETRUN_VECTORS", _native)  # any choice runs anywhere: LLVM splits or joins the vectors

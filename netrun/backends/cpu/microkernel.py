@@ -82,11 +82,8 @@ def _tile(
     def places() -> list[Register]:
         return [c.entry(builder, builder.add(y_rows, i)) for i in numbers]
 
-    for operand in output[0], output[1], output[3]:
-        with builder.if_then(c.is_set(builder, operand)):
-            for place in places():
-                for line in range(0, vectors * LANES, LINE):
-                    c.prefetch(builder, c.offset(builder, builder.add(operand, place), line))
+    lines = range(0, vectors * LANES, LINE)
+    c.prefetch_output(builder, output, [c.offset(builder, place, line) for place in places() for line in lines])
 
     sums = [[cgutils.alloca_once_value(builder, c.ZEROS) for _ in range(vectors)] for _ in range(height)]
     with builder.if_then(c.is_set(builder, bias)):

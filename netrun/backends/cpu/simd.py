@@ -109,6 +109,11 @@ def finish(builder: Builder, output: list[Register], place: Register, value: Reg
     c.store_finished(builder, output, [(place, value, count)])
 
 
+@primitive(types.void, INT)
+def prefetch(builder: Builder, address: Register) -> None:
+    c.prefetch(builder, address)
+
+
 @primitive(floats, INT, INT)
 def load_bytes(builder: Builder, address: Register, count: Register) -> Register:
     """Unsigned bytes as floats. The address counts bytes."""

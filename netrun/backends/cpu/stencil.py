@@ -11,9 +11,9 @@ import numpy as np
 
 from netrun.backends.cpu.binding import Binder, Table
 from netrun.backends.cpu.compiler import Kernel, unpack
-from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.machine import AHEAD, LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, entry, finish, get, load, load_bytes, splat, store_bytes, where
+from netrun.backends.cpu.simd import Output, entry, finish, get, load, load_bytes, prefetch, splat, store_bytes, where
 from netrun.plan.ops import Windows
 
 SUM = 0  # of the sources
@@ -45,6 +45,7 @@ def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int
 class _Arguments(NamedTuple):
     x: int
     x_image: int
+    ahead: int
     extra: int
     bias: int
     y: Output
@@ -79,7 +80,7 @@ def launch_stencil(
     rows, columns = _links(windows, 0, backward, source[1] * pixel, tap), _links(windows, 1, backward, pixel, tap)
     each, tasks = binder.share(images * height, width * channels * windows.taps)
     arguments = _Arguments(
-        *(x, source[0] * source[1] * pixel, extra, bias, y),
+        *(x, source[0] * source[1] * pixel, max(AHEAD, 4 * pixel), extra, bias, y),
         *(channels, height, width, images * height, each),
         *(binder.keep(rows), rows.shape[1], binder.keep(columns), columns.shape[1]),
     )
@@ -104,6 +105,7 @@ def _kernel(mode: int) -> Kernel:
                         for j in range(across + 1, across + 1 + 3 * wide, 3):
                             source, tap = image + entry(i) + entry(j) + c, entry(i + 1) + entry(j + 1)
                             value = load(p.x + source, count)
+                            prefetch(p.x + source + p.ahead)
                             if mode == MAXIMUM:
                                 winner = where(value > result, splat(tap), winner)
                                 result = where(value > result, value, where(value == value, result, value))

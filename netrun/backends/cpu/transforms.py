@@ -17,6 +17,8 @@ from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, LITERAL, Builder, Re
 
 DATA, FILTER, RESULT = range(3)  # which matrix: B', G or A
 
+PLANE_AHEAD = 64  # floats; the planes are too many streams for the hardware to prefetch
+
 # By m + r - 1; infinity is the last point. Opposite points share work, and reciprocal ones keep rounding low.
 _POINTS = {
     4: (1, -1, 0),
@@ -117,11 +119,17 @@ def expand(
             for j, slot in enumerate(slots):
                 at = c.offset(builder, c.offset(builder, start, i, row_step), j, column_step)
                 builder.store(c.load(builder, at, lanes(I64(j), left, right, count)), slot)
+                if which == FILTER:
+                    c.prefetch(builder, c.offset(builder, at, PLANE_AHEAD))
+                elif j >= size - m:  # what the next tile does not share with this one
+                    c.prefetch(builder, c.offset(builder, at, m, column_step))
         return [builder.load(slot) for slot in slots]
 
     def write_column(j: Register, vectors: list[Register]) -> None:
         for i, vector in enumerate(vectors):
-            c.store(builder, c.offset(builder, target, c.offset(builder, j, i * points), plane), vector)
+            at = c.offset(builder, target, c.offset(builder, j, i * points), plane)
+            c.store(builder, at, vector)
+            c.prefetch(builder, c.offset(builder, at, PLANE_AHEAD))
 
     _both_sides(builder, stages, read_row, write_column, I64(points))
 
@@ -146,19 +154,22 @@ def contract(
     stages = [stage.T for stage in reversed(_stages(matrix(which, m, r)))]
     points = len(stages[0])
     place, row_step, column_step, rows, columns = square
+    ahead = builder.mul(I64(m), column_step) if which == RESULT else I64(PLANE_AHEAD)
     shift = c.load(builder, bias, builder.select(c.is_set(builder, bias), count, I64(0))) if which == RESULT else None
 
     def read_row(i: Register) -> list[Register]:
-        return [
-            c.load(builder, c.offset(builder, source, c.offset(builder, I64(j), i, points), plane))
-            for j in range(points)
-        ]
+        addresses = [c.offset(builder, source, c.offset(builder, I64(j), i, points), plane) for j in range(points)]
+        for at in addresses:
+            c.prefetch(builder, c.offset(builder, at, PLANE_AHEAD))
+        return [c.load(builder, at) for at in addresses]
 
     def write_column(j: Register, vectors: list[Register]) -> None:
         top = c.offset(builder, place, j, column_step)
         for i, vector in enumerate(vectors):
             with builder.if_then(builder.icmp_signed("<", I64(i), rows)):
                 value = vector if shift is None else builder.fadd(vector, shift)
-                c.store_finished(builder, output, [(c.offset(builder, top, i, row_step), value, count)])
+                at = c.offset(builder, top, i, row_step)
+                c.store_finished(builder, output, [(at, value, count)])
+                c.prefetch_output(builder, output, [builder.add(at, ahead)])
 
     _both_sides(builder, stages, read_row, write_column, columns)

@@ -12,7 +12,7 @@ from netrun.backends.cpu.binding import Binder, Launches, ceil_div, grid, round_
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, specialized, unpack
 from netrun.backends.cpu.gemm import launch_total, shifted
 from netrun.backends.cpu.geometry import Geometry
-from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT, TILE_ROWS
+from netrun.backends.cpu.machine import LANES, LINE, PANEL, TILE_ROWS
 from netrun.backends.cpu.microkernel import multiply
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, transpose_block
@@ -23,9 +23,11 @@ TILES = {3: (2, 4, 5, 6), 5: (2, 4)}  # the choices of m, by kernel size
 # The cost model's prices per vector of a plane, in vector multiplications.
 TILE_COST, FILTER_COST = 12, 40
 
-CACHE_FLOATS = 160_000  # what a task's planes may take, to stay in the second-level cache
-FEWEST_TILES, MOST_TILES = 48, 96  # per block: enough to pay for streaming the filters past them
-GRADIENT_TILES, GRADIENT_CHANNELS = 128, 256  # a weight gradient's block
+# A small block of tiles stays in the second-level cache. Filters too large for the third need a larger block to pay
+# for streaming them past it, and so do the sums of a weight gradient.
+SMALL_BLOCK, LARGE_BLOCK = 24, 96
+CACHED_FILTERS = 4_500_000  # floats
+GRADIENT_CHANNELS = 256  # of each kind, at most, in one task
 
 
 def best_tile(g: Geometry) -> int:
@@ -70,6 +72,11 @@ def _images(g: Geometry, m: int, x: int, y: int) -> tuple[_Image, _Image]:
         _Image(x, w.inputs[0], w.inputs[1], g.inputs, w.pad[0], w.pad[1], down, across),
         _Image(y, w.outputs[0], w.outputs[1], g.outputs, 0, 0, down, across),
     )
+
+
+def _height(columns: int) -> int:
+    """The rows in the microkernel's tile, for the most part, in a product this wide."""
+    return TILE_ROWS[ceil_div(min(columns, PANEL), LANES) - 1]
 
 
 def _plane(floats: int) -> int:
@@ -132,10 +139,9 @@ class _Forward(NamedTuple):
     tiles: int
     tile_block: int
     output_block: int
-    x_plane: int
+    plane: int
     x_step: int
     x_rows: int
-    y_plane: int
     y_step: int
     y_rows: int
     counting: int
@@ -153,24 +159,22 @@ def forward(
     yield Launch(_filter_kernel(m, r), arguments, g.groups * ceil_div(outputs, PANEL) * ceil_div(inputs, LINE))
 
     x_step = _plane(inputs) if inputs >= 8 * LINE else round_up(inputs, LANES)
-    fitting = CACHE_FLOATS // (planes * (inputs + outputs))
-    small_filters = planes * filter_plane <= CACHE_FLOATS
-    most = min(MOST_TILES, max(fitting, ROW_UNIT)) if small_filters else MOST_TILES
+    most = SMALL_BLOCK if planes * filter_plane <= CACHED_FILTERS else LARGE_BLOCK
     blocks, output_blocks = ceil_div(tiles, most), 1
     if (g.groups * blocks) % binder.threads and blocks < 4 * binder.threads:
-        blocks = max(blocks, min(round_up(blocks, binder.threads), tiles // FEWEST_TILES))
+        blocks = max(blocks, min(round_up(blocks, binder.threads), 2 * tiles // most))
         output_blocks = binder.threads // math.gcd(g.groups * blocks, binder.threads)
-    tile_block = round_up(ceil_div(tiles, blocks), TILE_ROWS[-1] if outputs % PANEL == 0 else 4)
+    tile_block = round_up(ceil_div(tiles, blocks), _height(outputs))
     output_block = round_up(ceil_div(outputs, output_blocks), PANEL)
     y_step = min(output_block, round_up(outputs, LANES))
     y_step = _plane(y_step) if y_step >= 8 * LINE else y_step
-    x_plane, y_plane = _plane(tile_block * x_step), _plane(tile_block * y_step)
-    binder.need_scratch(planes * (x_plane + y_plane))
+    plane = _plane(tile_block * max(x_step, y_step))
+    binder.need_scratch((planes + 1) * plane)
     convolution = _Forward(
         *(multiply.address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
         *(inputs, outputs, tiles, tile_block, output_block),
-        *(x_plane, x_step, binder.keep(grid((tile_block,), (x_step,)))),
-        *(y_plane, y_step, binder.keep(grid((tile_block,), (y_step,)))),
+        *(plane, x_step, binder.keep(grid((tile_block,), (x_step,)))),
+        *(y_step, binder.keep(grid((tile_block,), (y_step,)))),
         *(binder.keep(grid((inputs,), (1,))), binder.keep(grid((inputs,), (LINE,)))),
     )
     tasks = g.groups * ceil_div(tiles, tile_block) * ceil_div(outputs, output_block)
@@ -213,19 +217,19 @@ def _filter_kernel(m: int, r: int) -> Kernel:
 def _forward_kernel(m: int, r: int) -> Kernel:
     planes = (m + r - 1) ** 2
 
-    def convolve(arguments: int, task: int, x_planes: int) -> None:
+    def convolve(arguments: int, task: int, y_planes: int) -> None:
         p = unpack(_Forward, arguments)
         task, output_block = divmod(task, -(-p.outputs // p.output_block))
         group, tile_block = divmod(task, -(-p.tiles // p.tile_block))
         first, left = tile_block * p.tile_block, output_block * p.output_block
         tiles, outputs = min(p.tile_block, p.tiles - first), min(p.output_block, p.outputs - left)
-        y_planes = x_planes + planes * p.x_plane
-        _expand_tiles(DATA, m, r, p.x, (first, tiles, group * p.inputs, p.inputs), x_planes, p.x_plane, p.x_step)
+        x_planes = y_planes + p.plane  # each product goes where the plane before it has just been read
+        _expand_tiles(DATA, m, r, p.x, (first, tiles, group * p.inputs, p.inputs), x_planes, p.plane, p.x_step)
         for e in range(planes):
-            x = (x_planes + e * p.x_plane, p.x_rows, tiles, p.counting, p.inputs)
+            x = (x_planes + e * p.plane, p.x_rows, tiles, p.counting, p.inputs)
             filters = p.filters + (group * planes + e) * p.filter_plane + left * p.inputs
             for j in range(0, outputs, PANEL):
-                panel, y = filters + j * p.inputs, (p.y_rows, y_planes + e * p.y_plane + j, 0, 0, 0)
+                panel, y = filters + j * p.inputs, (p.y_rows, y_planes + e * p.plane + j, 0, 0, 0)
                 ahead = panel + PANEL * p.inputs if j + PANEL < outputs else filters + p.filter_plane
                 invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *y, ahead, p.lines, p.inputs * LINE))
         for t in range(tiles):
@@ -235,7 +239,7 @@ def _forward_kernel(m: int, r: int) -> Kernel:
                 channel = group * p.outputs + left + j
                 square = (at + channel, p.y.width * p.y.channels, p.y.channels, rows, columns)
                 source = y_planes + t * p.y_step + j
-                contract(RESULT, m, r, source, p.y_plane, shifted(p.bias, channel), p.output, square, outputs - j)
+                contract(RESULT, m, r, source, p.plane, shifted(p.bias, channel), p.output, square, outputs - j)
 
     return Kernel(convolve, f"{m}_{r}")
 
@@ -273,12 +277,12 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
     def blocks() -> int:
         return g.groups * ceil_div(inputs, input_block) * ceil_div(outputs, output_block)
 
-    splits = max(1, min(binder.threads // math.gcd(blocks(), binder.threads), tiles // GRADIENT_TILES))
+    splits = max(1, min(binder.threads // math.gcd(blocks(), binder.threads), tiles // LARGE_BLOCK))
     while (splits * blocks()) % binder.threads and splits * blocks() < 4 * binder.threads and output_block > PANEL:
         output_block = round_up(output_block // 2, PANEL)
     split_tiles = ceil_div(tiles, splits)
     splits = ceil_div(tiles, split_tiles)
-    tile_block = ceil_div(split_tiles, ceil_div(split_tiles, GRADIENT_TILES))
+    tile_block = ceil_div(split_tiles, ceil_div(split_tiles, 128 if min(inputs, outputs) > 128 else 64))
     x_step, width = _plane(input_block), min(output_block, round_up(outputs, LANES))
     x_plane, dy_plane, dw_plane = (
         _plane(tile_block * x_step),
