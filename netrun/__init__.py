@@ -4,7 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from netrun.backends import set_device as set_device
     from netrun.backends import set_mode_cpu as set_mode_cpu
+    from netrun.backends import set_mode_gpu as set_mode_gpu
+    from netrun.backends import set_precision as set_precision
     from netrun.backends import set_threads as set_threads
     from netrun.errors import NetrunError as NetrunError
     from netrun.net import Blob as Blob
@@ -23,7 +26,10 @@ _HOMES = {
     "NetrunError": "errors",
     "SGDSolver": "solver",
     "get_solver": "solver",
+    "set_device": "backends",
     "set_mode_cpu": "backends",
+    "set_mode_gpu": "backends",
+    "set_precision": "backends",
     "set_random_seed": "randomness",
     "set_threads": "backends",
 }

@@ -1,13 +1,38 @@
 import logging
+import os
+import shutil
 
 import pytest
 
+from netrun.backends import mode
+from netrun.backends.cuda import device, driver, options
 from netrun.log import log
+from tests.backends import stand_in
+
+REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it
+if not REAL_GPU:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(autouse=True)
-def scratch_folder(tmp_path, monkeypatch):
+def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(mode, "_mode", mode.Mode())
+
+
+@pytest.fixture
+def gpu(tmp_path, monkeypatch):
+    """Makes GPU 0 available."""
+    if REAL_GPU:
+        return
+    if not shutil.which("g++"):
+        pytest.skip("the stand-in for a GPU needs g++")
+    monkeypatch.setattr(driver, "libraries", lambda number=0: (stand_in.cupy, stand_in.cudnn))
+    monkeypatch.setattr(driver, "describe", lambda number: stand_in.DESCRIPTION)
+    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
+    monkeypatch.setattr(options, "cache_folder", lambda: tmp_path / "cache")
+    monkeypatch.delenv("NETRUN_GPU_OPTIONS", raising=False)
+    device.open_device.cache_clear()
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import numpy as np
 import netrun
 from netrun.backends import Backend
 from netrun.backends.cpu import CpuBackend
+from netrun.backends.cuda import bfloat16
 from netrun.data.database import write_database
 from netrun.formats import datum
 
@@ -119,7 +120,7 @@ class Poisoned(CpuBackend):
         return super().bind_definition(node, arrays)
 
 
-def run(net, seed=0):
+def run(net, seed=0, rounded=False):
     """Random inputs and output gradients through both passes. Returns all that can be read afterwards."""
     random = np.random.default_rng(seed)
     for name in net.inputs:
@@ -127,6 +128,8 @@ def run(net, seed=0):
         blob.data[...] = (
             random.integers(0, 2, blob.shape) if name == "label" else random.standard_normal(blob.shape, "f")
         )
+        if rounded:
+            blob.data[...] = bfloat16.widen(bfloat16.narrow(blob.data))
     net.forward()
     for name in net.outputs:
         net.blobs[name].diff[...] = random.standard_normal(net.blobs[name].shape, "f")

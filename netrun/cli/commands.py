@@ -29,6 +29,7 @@ def netrun() -> None:
 @flag("sigint_effect", type=EFFECT, default="stop", show_default=True, help="What Ctrl-C does.")
 @flag("sighup_effect", type=EFFECT, default="snapshot", show_default=True, help="What SIGHUP does.")
 @flags.gpu
+@flags.precision
 @flags.threads
 def train(
     solver_file: str | None,
@@ -39,13 +40,14 @@ def train(
     stages: list[str],
     sigint_effect: str,
     sighup_effect: str,
+    gpu: int | None,
 ) -> None:
     """Train a net, resume its training, or fine-tune it. Stopping always leaves a snapshot."""
     from netrun.cli.display import choose_display
     from netrun.workflows.train import prepare, signals
 
     with choose_display() as display:
-        prepared = prepare(one_of("solver", solver_file, solver), snapshot, weights, level, stages)
+        prepared = prepare(one_of("solver", solver_file, solver), snapshot, weights, level, stages, gpu)
         display.follow(prepared)
         with signals(prepared, sigint_effect, sighup_effect):
             prepared.solve()
@@ -61,6 +63,7 @@ def train(
 @flags.level
 @flags.stage
 @flags.gpu
+@flags.precision
 @flags.threads
 def test(
     model_file: str | None,
@@ -71,6 +74,7 @@ def test(
     allow_unfilled: bool,
     level: int | None,
     stages: list[str],
+    gpu: int | None,
 ) -> None:
     """Score trained weights on the data of a net's TEST phase."""
     from netrun.cli.display import choose_display
@@ -90,6 +94,7 @@ def test(
 @flags.level
 @flags.stage
 @flags.gpu
+@flags.precision
 @flags.threads
 def time(
     model_file: str | None,
@@ -99,6 +104,7 @@ def time(
     phase: str,
     level: int | None,
     stages: list[str],
+    gpu: int | None,
 ) -> None:
     """Time each layer's forward and backward pass."""
     from netrun.cli.display import choose_display
@@ -107,6 +113,19 @@ def time(
     model = one_of("model", model_file, model)
     with choose_display() as display:
         display.timed(time_net(model, iterations, TRAIN if phase == "TRAIN" else TEST, level or 0, stages, weights))
+
+
+@netrun.command("device_query")
+@flag("gpu", "numbers", metavar="NUMBERS", default="all", help="GPUs, separated by commas. Default: all.")
+def device_query(numbers: str) -> None:
+    """List the GPUs, or say which of the driver, CuPy and cuDNN is missing."""
+    from netrun.backends.cuda import driver, options
+
+    for number in flags.gpu_numbers(numbers):
+        description = driver.describe(number)
+        optional = ", ".join(sorted(options.Notes(description).options())) or "none"
+        for name, value in {"Device id": number, **description, "Optimisations": optional}.items():
+            click.echo(f"{name}: {value}")
 
 
 @netrun.command()

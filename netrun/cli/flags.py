@@ -17,9 +17,29 @@ def _split(context: click.Context, parameter: click.Parameter, values: tuple[str
     return [item for value in values for item in value.split(",") if item]
 
 
-def _no_gpu(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
+def gpu_numbers(text: str) -> list[int]:
+    from netrun.backends.cuda import driver
+
+    return list(range(driver.gpu_count())) if text == "all" else [click.INT(number) for number in text.split(",")]
+
+
+def _use_gpu(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
+    if not value:
+        return None
+    from netrun.backends import use_gpu
+
+    numbers = gpu_numbers(value)
+    if len(numbers) > 1:
+        raise NetrunError(f"--gpu {value} names {len(numbers)} GPUs, but netrun runs on only one so far")
+    use_gpu(numbers[0])
+    return numbers[0]
+
+
+def _use_precision(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
     if value:
-        raise NetrunError("--gpu needs a GPU backend, which netrun does not have yet")
+        from netrun.backends import set_precision
+
+        set_precision(value)
 
 
 def _use_threads(context: click.Context, parameter: click.Parameter, value: int | None) -> None:
@@ -42,11 +62,18 @@ model = flag("model", metavar="FILE", help="The net's prototxt.")
 weights = flag("weights", multiple=True, callback=_split, metavar="FILES", help="Caffemodels, separated by commas.")
 level = flag("level", type=int, help="The net's level.")
 stage = flag("stage", "stages", multiple=True, callback=_split, metavar="NAMES", help="Stages, separated by commas.")
-gpu = flag("gpu", callback=_no_gpu, expose_value=False, hidden=True)
+gpu = flag("gpu", callback=_use_gpu, metavar="NUMBER", help="Run on this GPU.")
+precision = flag(
+    "precision",
+    type=click.Choice(["float32", "tf32", "bfloat16"]),
+    callback=_use_precision,
+    expose_value=False,
+    help="On a GPU. Default: tf32 for training, else float32.",
+)
 threads = flag(
     "threads",
     type=click.IntRange(1, 1024),
     callback=_use_threads,
     expose_value=False,
-    help="Default: every core allowed.",
+    help="On the CPU. Default: every core allowed.",
 )

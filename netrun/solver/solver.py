@@ -44,7 +44,7 @@ class SGDSolver:
         self.seed = p.random_seed if p.random_seed >= 0 else randomness.new_seed()
         self.stop_requested = self.snapshot_requested = False  # for signal handlers and listeners to set
 
-        backend = backend or default_backend()
+        backend = backend or default_backend(training=True)
         nets: list[Net] = []
         for index, (net, phase, level, stages) in enumerate(settings.nets(definition)):
             own_keep, share = (keep, None) if not nets else (None if keep is None else (), nets[0])

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from netrun.backends import Backend
+from netrun.backends import Backend, default_backend
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.log import log
@@ -31,7 +31,7 @@ def time_net(
     weights: Sequence[PathLike] = (),
 ) -> Timing:
     """Whole passes are timed as training runs them. The layers are then timed one at a time, in the same order."""
-    net = Net(model, phase, None, level, stages, keep=())
+    net = Net(model, phase, None, level, stages, keep=(), backend=default_backend(training=phase == schema.TRAIN))
     if weights:
         net.copy_from(*weights)
     executor, everything = net.executor, net.executor.all_layers

@@ -4,6 +4,7 @@ import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from netrun.backends import set_device, set_mode_cpu, set_mode_gpu, use_gpu
 from netrun.errors import require, shape_text
 from netrun.formats import schema
 from netrun.formats.files import PathLike
@@ -20,8 +21,12 @@ def prepare(
     weights: Sequence[PathLike] = (),
     level: int | None = None,
     stages: Sequence[str] = (),
+    gpu: int | None = None,
 ) -> SGDSolver:
-    """A solver that is ready to `solve`: afresh, resuming from `snapshot`, or fine-tuning `weights`."""
+    """A solver that is ready to `solve`: afresh, resuming from `snapshot`, or fine-tuning `weights`.
+
+    It runs on the GPU numbered `gpu`, or else where its solver_mode says.
+    """
     require(not (snapshot and weights), "give a snapshot to resume from or weights to fine-tune, not both")
     definition = read_solver(solver_file)
     param = definition.message
@@ -30,9 +35,14 @@ def prepare(
     param.train_state.stage.extend(stages)
     if snapshot or weights:
         param.ClearField("weights")
+    if gpu is not None:
+        use_gpu(gpu)
+    elif schema.enum_name(param, "solver_mode") == "GPU":  # which is also the default
+        set_device(param.device_id)
+        set_mode_gpu(quiet=not param.HasField("solver_mode"))
+    else:
+        set_mode_cpu()
     solver = SGDSolver(definition, keep=())
-    if schema.enum_name(param, "solver_mode") == "GPU" and param.HasField("solver_mode"):
-        log.warning("The solver asks for a GPU, but netrun has no GPU backend yet; running on the CPU")
     log.info("Using %s", solver.net.parameters.backend)
     for path in weights:
         log.info("Finetuning from %s", path)

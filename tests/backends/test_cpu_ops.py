@@ -5,37 +5,8 @@ import pytest
 
 from netrun.backends.cpu import convolution, winograd
 from netrun.backends.cpu.binding import tuned
-from tests.helpers import Poisoned, assert_close, build, conv, dense, exact, in_place, layer, norm, pool, run, source
-
-SHAPES = [(1, 1, 1, 1), (2, 3, 5, 7), (3, 17, 4, 3), (1, 67, 9, 2), (5, 130, 13, 11)]
-LAYERS = {
-    "relu": layer("ReLU", "x", "y"),
-    "leaky": layer("ReLU", "x", "y", "relu_param { negative_slope: -0.3 }"),
-    "sigmoid": layer("Sigmoid", "x", "y"),
-    "tanh": layer("TanH", "x", "y"),
-    "dropout": layer("Dropout", "x", "y", "dropout_param { dropout_ratio: 0.3 }"),
-    "sum": layer("TanH", "x", "a") + layer("Eltwise", "x a x", "y", "eltwise_param { coeff: [1, -2, 0.5] }"),
-    "product": layer("TanH", "x", "a") + layer("Eltwise", "x a x", "y", "eltwise_param { operation: PROD }"),
-    "batch norm": layer("TanH", "x", "y") + norm("y") + in_place("ReLU", "y"),
-    "stored norm": layer("BatchNorm", "x", "y", "batch_norm_param { use_global_stats: true eps: 0.3 }"),
-    "lrn": layer("LRN", "x", "y"),
-    "wide lrn": layer("LRN", "x", "y", "lrn_param { local_size: 39 beta: 0.6 k: 2 alpha: 3 }"),
-    "max pool": pool("x", "y", "kernel_size: 3 stride: 2 pad: 1"),
-    "dense max pool": pool("x", "y", "kernel_h: 3 kernel_w: 2 pad_h: 2 pad_w: 1"),
-    "average pool": pool("x", "y", "pool: AVE kernel_size: 3 stride: 2 pad: 1"),
-    "global pool": pool("x", "y", "pool: AVE global_pooling: true"),
-    "inner product": dense("x", "y", 37) + in_place("ReLU", "y"),
-    "transposed product": dense("x", "y", 83, "transpose: true axis: 2"),
-    "loss": source("label", 1)
-    + dense("x", "a", 21, "axis: 0")
-    + layer("SoftmaxWithLoss", "a label", "y", "softmax_param { axis: 0 }"),
-    "inner loss": layer("TanH", "x", "a", "loss_weight: 0.3") + layer("Sigmoid", "a", "y"),
-    **{f"softmax {axis}": layer("Softmax", "x", "y", f"softmax_param {{ axis: {axis} }}") for axis in (0, 1, 3)},
-    **{
-        f"concat {axis}": layer("TanH", "x", "a") + layer("Concat", "x a", "y", f"concat_param {{ axis: {axis} }}")
-        for axis in range(4)
-    },
-}
+from tests.backends.cases import LAYERS, SHAPES, random_convolution
+from tests.helpers import Poisoned, assert_close, build, conv, exact, in_place, layer, pool, run, source
 
 
 def compare(text, threads=2, untuned=()):
@@ -70,18 +41,7 @@ def test_the_layer_cases_reach_every_tuned_op():
 
 @pytest.mark.parametrize("seed", range(40))
 def test_random_convolution(seed):
-    random = np.random.default_rng(seed)
-    groups = random.choice([1, 1, 2, 3])
-    inputs, outputs = groups * random.choice([1, 3, 16, 21, 50, 70], 2)
-    if seed % 8 == 0:
-        groups = outputs = inputs = inputs + 1
-    kernel, stride, dilation, pad = (random.integers(low, high, 2) for low, high in [(1, 5), (1, 4), (1, 3), (0, 4)])
-    sides = np.maximum((kernel - 1) * dilation + 1 - 2 * pad, 1) + random.integers(0, 12, 2)
-    options = (
-        f"kernel_size: {kernel.tolist()} stride: {stride.tolist()} dilation: {dilation.tolist()} pad: {pad.tolist()}"
-    )
-    text = source("x", int(random.integers(1, 5)), int(inputs), *sides.tolist())
-    compare(text + conv("x", "y", outputs, f"{options} group: {groups}"), threads=1 + seed % 5)
+    compare(random_convolution(seed), threads=1 + seed % 5)
 
 
 @pytest.mark.parametrize(

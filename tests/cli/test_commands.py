@@ -48,7 +48,7 @@ def test_train_logs_as_caffe_does_and_test_agrees():
     )
     number = r"[-+.e\d]+"
     for line in [
-        ".*running on the CPU",
+        "Running on the CPU, not a GPU: .*",
         "Solving .*",
         rf"Iteration 20 \({number} iter/s, {number}s/20 iters\), loss = {number}",
         rf"    Train net output #0: loss = {number} \(\* 1 = {number} loss\)",
@@ -146,7 +146,6 @@ def test_missing_arguments_and_files():
     assert (
         call("train", "nothing", status=1).stderr == "netrun: error: cannot read nothing: No such file or directory\n"
     )
-    assert "GPU backend" in call("train", project(), "-gpu", "0", status=1).stderr
 
 
 def test_time_reports_each_layer():

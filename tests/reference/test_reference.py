@@ -11,9 +11,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", "gpu"])
 @pytest.mark.parametrize("case", CASES)
-def test_matches_caffe(case, backend, monkeypatch):
+def test_matches_caffe(case, backend, monkeypatch, request):
+    if backend == "gpu":
+        request.getfixturevalue("gpu")
+        netrun.set_mode_gpu()
+        netrun.set_precision("float32")
     if backend == "reference":
         monkeypatch.setattr("netrun.backends.cpu.CpuBackend", lambda threads: Backend())
     assert replay.check(netrun, *CASES[case]) == []

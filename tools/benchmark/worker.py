@@ -12,7 +12,8 @@ import time
 import numpy as np
 
 RATE, MOMENTUM, DECAY = 1e-4, 0.9, 5e-4
-WARM_UP_STEPS, FEWEST_STEPS = 3, 5
+WARM_UP_STEPS, FEWEST_TIMINGS = 3, 5
+GPU_STEPS = 5  # timed together, so that the host can run ahead of the device
 
 
 def synthetic(shape):
@@ -20,7 +21,7 @@ def synthetic(shape):
     return random.standard_normal(shape).astype(np.float32), random.randint(10, size=shape[0])
 
 
-def prototxt_step(job, get_solver):
+def prototxt_solver(job, get_solver):
     """Caffe and netrun have one interface."""
     with tempfile.NamedTemporaryFile("w", suffix=".prototxt") as file:
         file.write(f'net: {json.dumps(job["prototxt"])} base_lr: {RATE} lr_policy: "fixed" solver_mode: CPU\n')
@@ -28,61 +29,81 @@ def prototxt_step(job, get_solver):
         file.flush()
         solver = get_solver(file.name)
     net = solver.net
+    net.blobs["data"].reshape(*job["shape"])
+    net.blobs["label"].reshape(job["shape"][0])
     net.blobs["data"].data[...], net.blobs["label"].data[...] = synthetic(job["shape"])
     learned = (blobs for name, blobs in net.params.items() if not name.endswith("_norm"))
-    return lambda: solver.step(1), sum(blob.count for blobs in learned for blob in blobs)
+    return solver, sum(blob.count for blobs in learned for blob in blobs)
 
 
-def netrun_step(job):
-    import netrun
+def netrun_steps(job):
+    import netrun.backends
 
     netrun.set_threads(job["threads"])
     keep = None if job["setup"] == "every blob" else ()
-    return prototxt_step(job, lambda path: netrun.get_solver(path, keep=keep))
+    if job["gpu"] is not None:
+        netrun.backends.use_gpu(job["gpu"])
+        netrun.set_precision(job["precision"])
+    solver, parameters = prototxt_solver(job, lambda path: netrun.get_solver(path, keep=keep))
+
+    def steps(count):
+        solver.step(count)
+        solver.net.parameters.backend.synchronize()
+
+    return steps, parameters
 
 
-def caffe_step(job):
+def caffe_steps(job):
     import caffe
 
-    return prototxt_step(job, caffe.get_solver)
+    solver, parameters = prototxt_solver(job, caffe.get_solver)
+    return solver.step, parameters
 
 
-def torch_step(job):
+def torch_steps(job):
     import torch
     import torch_models
 
     torch.set_num_threads(job["threads"])
     torch.set_flush_denormal(True)
     torch.manual_seed(0)
+    device = torch.device("cpu" if job["gpu"] is None else f"cuda:{job['gpu']}")
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job["precision"] != "float32"
     layout = torch.channels_last if "channels-last" in job["setup"] else torch.contiguous_format
-    model = getattr(torch_models, job["net"])().to(memory_format=layout)
-    data, labels = map(torch.from_numpy, synthetic(job["shape"]))
+    model = getattr(torch_models, job["net"])().to(device, memory_format=layout)
+    data, labels = (torch.from_numpy(array).to(device) for array in synthetic(job["shape"]))
     data = data.to(memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM, weight_decay=DECAY, fused=True)
 
     def loss(data, labels):
-        return torch.nn.functional.cross_entropy(model(data), labels)
+        with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
+            return torch.nn.functional.cross_entropy(model(data), labels)
 
-    loss = torch.compile(loss) if "compile" in job["setup"] else loss
+    if "compile" in job["setup"]:
+        loss = torch.compile(loss, mode="reduce-overhead" if "graphs" in job["setup"] else None)
 
-    def step():
-        optimizer.zero_grad()
-        loss(data, labels).backward()
-        optimizer.step()
+    def steps(count):
+        for _ in range(count):
+            optimizer.zero_grad()
+            loss(data, labels).backward()
+            optimizer.step()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
 
-    return step, sum(parameter.numel() for parameter in model.parameters())
+    return steps, sum(parameter.numel() for parameter in model.parameters())
 
 
 def main():
     job = json.loads(sys.argv[1])
-    step, parameters = {"netrun": netrun_step, "PyTorch": torch_step, "Caffe": caffe_step}[job["engine"]](job)
-    for _ in range(WARM_UP_STEPS):
-        step()
+    steps, parameters = {"netrun": netrun_steps, "PyTorch": torch_steps, "Caffe": caffe_steps}[job["engine"]](job)
+    steps(WARM_UP_STEPS)
+    count = 1 if job["gpu"] is None else GPU_STEPS
     times, stop = [], time.perf_counter() + job["seconds"]
-    while len(times) < FEWEST_STEPS or time.perf_counter() < stop:
+    while len(times) < FEWEST_TIMINGS or time.perf_counter() < stop:
         start = time.perf_counter()
-        step()
-        times.append(time.perf_counter() - start)
+        steps(count)
+        times.append((time.perf_counter() - start) / count)
     print(json.dumps({"ms": 1000 * statistics.median(times), "parameters": parameters}))
 
 

@@ -1,0 +1,24 @@
+"""The solver's update: one launch for all the parameters."""
+
+from netrun.backends.cuda.binding import Binder, Calls, lanes, tuned
+from netrun.backends.cuda.channels import SUM_THREADS, fold
+from netrun.backends.tuning import all_plain
+from netrun.plan import ops
+
+
+@tuned(ops.MomentumUpdate, orders=all_plain, epilogue=False)
+def momentum_update(op: ops.MomentumUpdate, binder: Binder) -> Calls:
+    blocks, size = binder.node.inputs[3].shape[0], binder.node.inputs[4].size
+    width = lanes(binder.inputs[4], size // blocks)
+    settings = size // blocks // width, op.factor, op.clip, op.l1, op.momentum, op.leave_update
+    yield binder.launch("update.momentum_update", size // width, *binder.inputs, *settings, width=width)
+
+
+@tuned(ops.SumOfSquares)
+def sum_of_squares(op: ops.SumOfSquares, binder: Binder) -> Calls:
+    [x], size = binder.inputs, binder.node.inputs[0].size
+    width = lanes(x, size)
+    threads = min(size // width, 4 * SUM_THREADS)
+    parts = binder.temporary(threads)
+    yield binder.launch("update.squares", threads, x, size // width, parts, width=width)
+    yield from fold(binder, parts, threads, 1, 1, binder.output)

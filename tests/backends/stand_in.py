@@ -1,0 +1,236 @@
+"""Stands in for CuPy and cuDNN, so that the GPU backend's own code runs with no GPU.
+
+Memory is NumPy's, kernels are the same source built by g++, and a convolution is computed from the dimensions and
+strides that cuDNN is given. Work happens at once, so this shows nothing about streams, races or speed.
+"""
+
+import ctypes
+import functools
+import hashlib
+import re
+import subprocess
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import numpy as np
+
+from netrun.backends import Backend
+from netrun.backends.cuda import bfloat16
+from netrun.formats.files import cache_folder
+from netrun.plan import ops
+
+PRELUDE = r"""
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <utility>
+#define __global__
+#define __device__
+#define __forceinline__ inline
+using std::max, std::min;
+static struct { unsigned x; } blockIdx, blockDim, threadIdx;
+static float __uint_as_float(unsigned x) { float y; std::memcpy(&y, &x, 4); return y; }
+static unsigned __float_as_uint(float x) { unsigned y; std::memcpy(&y, &x, 4); return y; }
+static float rsqrtf(float x) { return 1 / sqrtf(x); }
+// Threads run last to first, and arguments arrive as cuLaunchKernel takes them.
+template <typename... A, size_t... I>
+void run(void (*f)(A...), void** a, unsigned grid, unsigned block, std::index_sequence<I...>) {
+  blockDim.x = block;
+  for (blockIdx.x = grid; blockIdx.x--;) for (threadIdx.x = block; threadIdx.x--;) f(*(A*)a[I]...);
+}
+template <typename... A>
+void run(void (*f)(A...), void** a, unsigned g, unsigned b) { run(f, a, g, b, std::index_sequence_for<A...>()); }
+"""
+state = SimpleNamespace(streams=0, captured=None, allocations=0, waits=0, memory=80 << 30)
+
+
+def enqueue(work):
+    assert state.streams, "work must go to netrun's own stream"
+    work() if state.captured is None else state.captured.append(work)
+
+
+def copy(target, source, size):
+    assert state.captured is None, "CuPy refuses copies while capturing"
+    ctypes.memmove(target, source, size)
+
+
+class DeviceArray(np.ndarray):
+    @property
+    def data(self):
+        ptr = self.ctypes.data
+        return SimpleNamespace(
+            ptr=ptr,
+            copy_from_host_async=lambda host, size, stream: copy(ptr, host, size),
+            copy_to_host_async=lambda host, size, stream: copy(host, ptr, size),
+            copy_from_device_async=lambda other, size, stream: copy(ptr, other.ptr, size),
+        )
+
+    def get(self):
+        state.waits += 1
+        return np.array(self, order="C")
+
+
+class Stream:
+    def __init__(self, non_blocking):
+        self.ptr = 7
+        self.wait_event = self.record = lambda *_: MagicMock()
+
+    def __enter__(self):
+        state.streams += 1
+
+    def __exit__(self, *_):
+        state.streams -= 1
+
+    def synchronize(self):
+        state.waits += 1
+
+    def begin_capture(self):
+        state.captured = []
+
+    def end_capture(self):
+        captured, state.captured = state.captured, None
+        return SimpleNamespace(launch=lambda stream: [work() for work in captured])
+
+
+@functools.cache
+def built(code):
+    names = re.findall(r"^KERNEL (\w+)", code, re.MULTILINE)
+    text = (
+        PRELUDE
+        + code
+        + "".join(
+            f'extern "C" void run_{n}(void** a, unsigned g, unsigned b) {{ run({n}, a, g, b); }}\n' for n in names
+        )
+    )
+    path = cache_folder() / "stand-in" / hashlib.sha256(text.encode()).hexdigest()
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # A misaligned access, which a GPU does not survive, traps here too.
+        flags = "-x c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing "
+        flags += "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
+        subprocess.run(
+            ["g++", *flags.split(), "-Wl,-Bsymbolic", "-", "-o", f"{path}.new"], input=text, text=True, check=True
+        )
+        path.with_suffix(".new").rename(path)
+    return ctypes.CDLL(str(path))
+
+
+def launch(function, grid, block, arguments):
+    assert 0 < grid[0] < 2**31
+    values = [np.array(argument) for argument in arguments]
+    enqueue(lambda: function((ctypes.c_void_p * len(values))(*(v.ctypes.data for v in values)), *grid, *block))
+
+
+class CuPy:
+    cuda = SimpleNamespace(
+        Device=lambda number: MagicMock(mem_info=(state.memory,) * 2, **{"__exit__.return_value": False}),
+        Stream=Stream,
+        Event=lambda disable_timing: SimpleNamespace(done=True, record=lambda stream: None, synchronize=lambda: None),
+        alloc_pinned_memory=lambda size: CuPy.empty(size, "uint8").view(np.ndarray),
+        get_elapsed_time=lambda start, stop: 1.0,
+        memory=SimpleNamespace(OutOfMemoryError=MemoryError),
+    )
+    get_default_memory_pool = staticmethod(lambda: SimpleNamespace(used_bytes=int, total_bytes=int))
+    RawModule = staticmethod(
+        lambda code: SimpleNamespace(get_function=lambda name: functools.partial(launch, built(code)[f"run_{name}"]))
+    )
+
+    def __getattr__(self, name):
+        return getattr(np, name)
+
+    @staticmethod
+    def zeros(shape, dtype=float):
+        assert state.streams and state.captured is None
+        state.allocations += 1
+        size = np.prod(shape, dtype=int) * np.dtype(dtype).itemsize
+        if size > state.memory:
+            raise MemoryError
+        return Backend().allocate(size).view(dtype).reshape(shape).view(DeviceArray)
+
+    empty = zeros
+
+    def asarray(self, values, dtype=None):
+        array = self.zeros(np.shape(values), dtype or np.asarray(values).dtype)
+        array[...] = values
+        return array
+
+
+class Tensor(SimpleNamespace):
+    def __getattr__(self, setter):
+        return lambda value: setattr(self, setter.removeprefix("set_"), value) or self
+
+    def at(self, addresses):
+        dtype = np.dtype(self.data_type)
+        assert addresses[self.uid] % 16 == 0
+        first = np.frombuffer((ctypes.c_char * dtype.itemsize).from_address(addresses[self.uid]), dtype)
+        return np.lib.stride_tricks.as_strided(first, self.dim, np.multiply(self.stride, dtype.itemsize))
+
+    def compute(self, addresses):
+        return bfloat16.widen(self.at(addresses)) if self.data_type == "uint16" else self.at(addresses)
+
+
+class Graph:
+    """Has two plans, of which the first is excluded."""
+
+    tensor = Tensor
+
+    def __init__(self, **_):
+        self.validate = self.build_operation_graph = self.check_support = lambda: None
+        self.create_execution_plans = self.deselect_numeric_notes = self.deselect_workspace_greater_than = lambda _: (
+            None
+        )
+        self.get_execution_plan_count, self.get_plan_name_at_index = lambda: 2, str
+        self.get_workspace_size_plan_at_index = lambda index: 1000
+
+    def _node(self, compute):
+        self._result = Tensor(compute=compute)
+        return self._result
+
+    def _convolution(self, kind, inputs, x, w, y, padding, stride, dilation):
+        def compute(addresses):
+            xs, ws, ys = (np.array((tensor or self._result).dim) for tensor in (x, w, y))
+            assert (ys[2:] == (xs[2:] + np.multiply(padding, 2) - (ws[2:] - 1) * dilation - 1) // stride + 1).all()
+            assert (ys[0], ys[1], xs[1] % ws[1]) == (xs[0], ws[0], 0)
+            op = kind(ops.Windows(*map(tuple, (xs[2:], ys[2:], ws[2:], stride, padding, dilation))), xs[1] // ws[1])
+            return op.compute(np, *(tensor and tensor.compute(addresses) for tensor in inputs)).reshape(
+                self._result.dim
+            )
+
+        return self._node(compute)
+
+    def conv_fprop(self, image, weight, **window):
+        return self._convolution(ops.Convolution, [image, weight, None], image, weight, None, **window)
+
+    def conv_dgrad(self, loss, filter, **window):
+        return self._convolution(ops.ConvolutionInputGradient, [loss, filter], None, filter, loss, **window)
+
+    def conv_wgrad(self, image, loss, **window):
+        return self._convolution(ops.ConvolutionWeightGradient, [image, loss], image, None, loss, **window)
+
+    def bias(self, input, bias):
+        return self._node(lambda addresses: input.compute(addresses) + bias.compute(addresses))
+
+    def relu(self, input):
+        return self._node(lambda addresses: np.maximum(input.compute(addresses), 0))
+
+    def build_plan_at_index(self, index):
+        if not index:
+            raise cudnn.cudnnGraphNotSupportedError
+
+    def execute_plan_at_index(self, addresses, workspace, index, handle):
+        def work():
+            ctypes.memset(workspace, 255, 1000)
+            values = self._result.compute(addresses)
+            self._result.at(addresses)[...] = bfloat16.narrow(values) if self._result.data_type == "uint16" else values
+
+        assert index == 1
+        enqueue(work)
+
+
+cupy = CuPy()
+cudnn = MagicMock(
+    pygraph=Graph,
+    cudnnGraphNotSupportedError=LookupError,
+    data_type=SimpleNamespace(FLOAT="float32", BFLOAT16="uint16"),
+)
+DESCRIPTION = {"Name": "stand-in", "Compute capability": "9.0"}
