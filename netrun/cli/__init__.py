@@ -2,6 +2,7 @@
 
 import sys
 
+from netrun.cli import compat_commands, data_commands  # noqa: F401 (each registers its commands)
 from netrun.cli.commands import netrun
 from netrun.errors import NetrunError
 

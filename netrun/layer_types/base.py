@@ -14,12 +14,6 @@ from netrun.plan.graph import REAL, Op, Shape, Value
 
 ANY = 1 << 30  # no upper limit on a count of bottoms or tops
 
-# Caffe's types that have no class here.
-_MISSING = """AbsVal ArgMax BNLL BatchReindex Bias Clip ContrastiveLoss Crop Deconvolution DummyData ELU Embed
-EuclideanLoss Exp Filter Flatten HDF5Data HDF5Output HingeLoss Im2col ImageData InfogainLoss LSTM LSTMUnit Log MVN
-MemoryData MultinomialLogisticLoss PReLU Parameter Python RNN Reduction Reshape SPP SigmoidCrossEntropyLoss
-Silence Slice Split Swish Threshold Tile WindowData"""
-
 
 class Builder(Protocol):
     """Collects what a layer emits."""
@@ -61,8 +55,9 @@ class LayerType:
 
     types: ClassVar[dict[str, type["LayerType"]]] = {}
 
-    def __init_subclass__(cls) -> None:
-        LayerType.types[cls.__name__] = cls
+    def __init_subclass__(cls, abstract: bool = False) -> None:
+        if not abstract:
+            LayerType.types[cls.__name__] = cls
 
     def __init__(self, definition: Message, context: Context) -> None:
         self.definition, self.context = definition, context
@@ -96,7 +91,6 @@ def make_layer(definition: Message, context: Context) -> LayerType:
     kind = definition.type
     if kind in LayerType.types:
         return LayerType.types[kind](definition, context)
-    require(kind not in _MISSING.split(), f"netrun does not have Caffe's layer type {kind!r} yet")
     raise DefinitionError(f"unknown layer type {kind!r}{suggestion(kind, LayerType.types, listing=True)}")
 
 

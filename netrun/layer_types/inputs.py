@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun import randomness
-from netrun.data.batches import Batcher, Place
+from netrun.data.batches import Batcher
 from netrun.data.database import open_database
 from netrun.data.loader import Loader
 from netrun.errors import located, require
@@ -16,6 +16,7 @@ from netrun.formats.blobs import Floats, read_mean
 from netrun.formats.files import resolve
 from netrun.formats.upgrade import TRANSFORM_FIELDS
 from netrun.layer_types.base import ANY, Builder, LayerType
+from netrun.layer_types.source import Source
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Value
 
@@ -34,7 +35,7 @@ class Input(LayerType):
         return [net.input(top, shapes[top % len(shapes)]) for top in range(count)]
 
 
-class Data(LayerType):
+class Data(Source):
     """Images and labels from an LMDB, in the order of its keys: cropped, less the mean, scaled and mirrored."""
 
     bottoms, tops = (0, 0), (1, 2)
@@ -69,9 +70,6 @@ class Data(LayerType):
             return read_mean(resolve(transform.mean_file, self.context.path))
         return np.array(transform.mean_value).reshape(-1, 1, 1) if transform.mean_value else None
 
-    def skip_to(self, position: int) -> None:
-        self.loader.seek(Place(position, self.loader.batcher.database.key_at(position)), self.context.seed)
-
     def upcoming(self) -> Hashable:
         images = self.loader.peek().images
         return images.shape, images.dtype
@@ -94,7 +92,3 @@ class Data(LayerType):
         name, keys = self.loader.batcher.name, batch.keys
         self.name_sample = lambda sample: name(keys[sample])
         return batch.images, batch.views, batch.labels
-
-    def reseed(self, seed: int) -> None:
-        super().reseed(seed)
-        self.loader.seek(self.loader.place, seed)

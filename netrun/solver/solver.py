@@ -16,7 +16,7 @@ from netrun.formats.caffemodel import read_weights
 from netrun.formats.files import PathLike, resolve
 from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.solverstate import SolverState, read_state, write_state
-from netrun.layer_types.inputs import Data
+from netrun.layer_types.source import Source
 from netrun.net import Net
 from netrun.net.report import Report
 from netrun.solver import settings
@@ -205,10 +205,10 @@ class SGDSolver:
                 listener.tested(self.iter, index, scores.means())
         return True
 
-    def _sources(self) -> Iterator[tuple[tuple[int, str], Data]]:
+    def _sources(self) -> Iterator[tuple[tuple[int, str], Source]]:
         for index, net in enumerate([self.net, *self.test_nets]):
             for wired in net.wiring.layers:
-                if isinstance(wired.layer, Data):
+                if isinstance(wired.layer, Source):
                     yield (index, wired.label), wired.layer
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from netrun.errors import require
 from netrun.formats import schema
 from netrun.formats.files import PathLike
-from netrun.layer_types.inputs import Data
+from netrun.layer_types.source import Source
 from netrun.log import log
 from netrun.net import Net
 from netrun.solver import Score, Scores
@@ -43,8 +43,8 @@ def evaluate(
 ) -> Evaluation:
     """The mean of each output over `iterations` batches, or else over exactly one pass through the data."""
     net = Net(model, schema.TEST, None, level, stages, keep=(), seed=SEED)
-    sources = net.wiring.of_type(Data)
-    require(sources, f"{model} has no Data layer in its TEST phase, so there is nothing to score")
+    sources = net.wiring.of_type(Source)
+    require(sources, f"{model} has no data layer in its TEST phase, so there is nothing to score")
     net.copy_from(*weights)
     unfilled = ", ".join(map(repr, net.parameters.unfilled()))
     require(
@@ -52,10 +52,10 @@ def evaluate(
     )
     log.info("Using %s", net.parameters.backend)
 
-    sizes = {(layer.loader.batch_size, layer.loader.batcher.database.size) for layer in sources}
-    batch_size, available = sources[0].loader.batch_size, sources[0].loader.batcher.database.size
+    sizes = {(layer.loader.batch_size, layer.records) for layer in sources}
+    batch_size, available = sources[0].loader.batch_size, sources[0].records
     if iterations is None:
-        require(len(sizes) == 1, f"the Data layers of {model} differ in batch size or length; give --iterations")
+        require(len(sizes) == 1, f"the data layers of {model} differ in batch size or length; give --iterations")
         for layer in sources:
             layer.loader.seek(layer.loader.place, layer.loader.seed, stop=layer.loader.place.position + available)
     scored = available if iterations is None else iterations * batch_size

@@ -9,7 +9,7 @@ from netrun.errors import require, shape_text
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.formats.prototxt import read_solver
-from netrun.layer_types.inputs import Data
+from netrun.layer_types.source import Source
 from netrun.log import log
 from netrun.net import Net
 from netrun.solver import SGDSolver
@@ -94,7 +94,7 @@ def _likely_mistakes(solver: SGDSolver) -> Iterator[str]:
     if not solver.net.executor.trace.losses:
         yield f"{solver.net.path}: the training net has no loss, so it will learn nothing"
     for index, (net, batches) in enumerate(zip(solver.test_nets, solver.param.test_iter, strict=True)):
-        for layer in net.wiring.of_type(Data):
-            covered, records = batches * layer.loader.batch_size, layer.loader.batcher.database.size
+        for layer in net.wiring.of_type(Source):
+            covered, records = batches * layer.loader.batch_size, layer.records
             if covered != records:
                 yield f"Test net #{index} covers {covered} records (test_iter x batch_size), but has {records}"

@@ -21,7 +21,6 @@ X = source("x", 1, 1, 6, 6)
         (layer("Dropout", "x", "y", "dropout_param { dropout_ratio: 1 }"), "less than 1"),
         (conv("x", "a", 1).replace('name: "a"', 'name: "y"') + conv("a", "y", 1), "same name"),
         (conv("x", "y", 2**31 - 1), "past the limit"),
-        (layer("Flatten", "x", "y"), "does not have Caffe's layer type 'Flatten' yet"),
         (layer("Concat", "", "y"), "bottoms must be at least 1, not 0"),
     ],
 )

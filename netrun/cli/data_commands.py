@@ -1,0 +1,1 @@
+"""The commands that make and read data sets, and rewrite old files."""
