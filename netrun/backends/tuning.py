@@ -112,8 +112,10 @@ def sums_apply(node: Node) -> bool:
     return has_channels(node) and (len(node.outputs) == 1 or node.epilogue == Epilogue())
 
 
-def plain_column_sums(node: Any) -> bool:
-    return node.op.sizes[2] == 1 and not node.inputs[1]
+def broadcast_orders(node: Any) -> list[Order | None]:
+    """C order; but with a single scale or sum, any order that the whole arrays share will do."""
+    shapes = {value.shape for value in (*node.inputs, node.output) if value and value.size > 1}
+    return all_channels_last(node) if node.op.sizes[1] == len(shapes) == 1 else all_plain(node)
 
 
 def mean_steps(node: Node) -> tuple[int, int, int]:

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 
 from netrun.log import log
 from netrun.net import Net
-from netrun.solver import SGDSolver
+from netrun.solver import Solver
 from netrun.workflows.evaluate import Evaluation, log_batch
 from netrun.workflows.timing import Timing
 
 
 class Display:
-    def follow(self, solver: SGDSolver) -> None:
+    def follow(self, solver: Solver) -> None:
         log.info("Starting Optimization")
 
     def after_batch(self, number: int, batches: int, net: Net) -> None:

@@ -14,7 +14,7 @@ from rich.table import Column, Table
 from netrun.cli.display import Display
 from netrun.log import redirected
 from netrun.net import Net
-from netrun.solver import Listener, Score, SGDSolver
+from netrun.solver import Listener, Score, Solver
 from netrun.workflows.evaluate import Evaluation
 from netrun.workflows.timing import Timing
 
@@ -57,7 +57,7 @@ class TerminalDisplay(Display, Listener):
         with redirected(_Handler(self._console)), self._progress:
             yield self
 
-    def follow(self, solver: SGDSolver) -> None:
+    def follow(self, solver: Solver) -> None:
         self._solver, net = solver, solver.net
         self._batch = (*net.blobs[net.wiring.layers[0].tops[0]].shape, 1)[0] * solver.param.iter_size
         solver.listeners[:] = [self]

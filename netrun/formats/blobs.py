@@ -45,11 +45,15 @@ def store(blob: Message, data: Floats, diff: Floats | None = None) -> None:
         blob.diff.append(diff.astype("<f4", copy=False).tobytes())
 
 
+def read_blob(path: PathLike, description: str) -> Floats:
+    blob = read_binary(path, schema.StoredBlob, description)
+    with located(f"{path} is not a {description}"):
+        return to_array(blob).values
+
+
 def read_mean(path: PathLike) -> Floats:
     """A mean image, as channels x height x width."""
-    blob = read_binary(path, schema.StoredBlob, "mean file (.binaryproto)")
-    with located(f"{path} is not a mean file"):
-        mean = to_array(blob).values
-        if mean.ndim < 3 or mean.size != math.prod(mean.shape[-3:]):
-            raise FileError(f"its shape is {shape_text(mean.shape)}, not that of one image")
+    mean = read_blob(path, "mean file (.binaryproto)")
+    if mean.ndim < 3 or mean.size != math.prod(mean.shape[-3:]):
+        raise FileError(f"{path} is not a mean file: its shape is {shape_text(mean.shape)}, not that of one image")
     return mean.reshape(mean.shape[-3:])

@@ -1,9 +1,9 @@
 """Weights files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from netrun.errors import FileError, located
-from netrun.formats import blobs, schema
+from netrun.formats import blobs, hdf5_snapshots, schema
 from netrun.formats.blobs import Floats, StoredArray
 from netrun.formats.files import PathLike, read_binary, write_whole
 from netrun.formats.schema import Message
@@ -11,8 +11,10 @@ from netrun.formats.schema import Message
 SIZE_LIMIT = 2**31 - 1  # protobuf's, in bytes
 
 
-def read_weights(path: PathLike) -> dict[str, list[StoredArray]]:
+def read_weights(path: PathLike) -> Mapping[str, Sequence[StoredArray | None]]:
     """The arrays of each layer that has any, by name, from a caffemodel of any age."""
+    if hdf5_snapshots.is_hdf5(path):
+        return hdf5_snapshots.read_weights(path)
     net = read_binary(path, schema.StoredNet, "caffemodel")
     layers = [*net.layer, *(old.layer if old.HasField("layer") else old for old in net.layers)]
     if not layers:

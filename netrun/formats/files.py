@@ -50,8 +50,6 @@ def read_bytes(path: PathLike) -> bytes:
 
 def read_binary(path: PathLike, kind: Any, description: str) -> Message:
     content = read_bytes(path)
-    if content.startswith(b"\x89HDF"):
-        raise FileError(f"{path} is an HDF5 file, which netrun cannot read yet")
     try:
         return kind.FromString(content)
     except DecodeError:

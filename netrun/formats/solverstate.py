@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from netrun.errors import FileError, located
-from netrun.formats import blobs, schema
+from netrun.formats import blobs, hdf5_snapshots, schema
 from netrun.formats.blobs import StoredArray
 from netrun.formats.files import PathLike, read_binary, write_whole
 
@@ -25,7 +25,8 @@ class SolverState:
 
 
 def read_state(path: PathLike) -> SolverState:
-    stored = read_binary(path, schema.StoredState, "solverstate")
+    hdf5 = hdf5_snapshots.is_hdf5(path)
+    stored = hdf5_snapshots.read_state(path) if hdf5 else read_binary(path, schema.StoredState, "solverstate")
     if not stored.HasField("iter") or not isinstance(stored.learned_net, str) or not stored.learned_net:
         raise FileError(f"{path} is not a solverstate; a caffemodel is given as weights, not as a snapshot")
     run = stored.run
@@ -53,4 +54,7 @@ def write_state(path: PathLike, state: SolverState) -> None:
     stored.run.version, stored.run.solver_type, stored.run.seed = RUN_VERSION, state.solver_type, state.seed
     for (net, layer), (position, key) in state.places.items():
         stored.run.source.add(net=net, layer=layer, position=position, key=key)
-    write_whole(path, stored.SerializeToString())
+    if Path(path).suffix == ".h5":
+        hdf5_snapshots.write_state(path, stored)
+    else:
+        write_whole(path, stored.SerializeToString())

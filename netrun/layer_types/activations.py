@@ -1,14 +1,9 @@
 """Layers that keep their bottom's shape and have no parameters."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
 
-import numpy as np
-from numpy.typing import NDArray
-
-from netrun import randomness
 from netrun.errors import require
-from netrun.layer_types.base import Builder, LayerType, axis_of
+from netrun.layer_types.base import Builder, Drawing, LayerType, axis_of
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
@@ -46,7 +41,85 @@ class Power(LayerType):
     options = ("power_param",)
 
     def emit(self, net: Builder, x: Value) -> Value:
-        return net.apply(ops.Power(self.param.power, self.param.scale, self.param.shift), x)
+        return net.apply(ops.Power(self.param.scale, self.param.shift, self.param.power), x)
+
+
+class AbsVal(LayerType):
+    """y = abs(x)"""
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.Abs(), x)
+
+
+class BNLL(LayerType):
+    """y = log(1 + exp(x))"""
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.Softplus(), x)
+
+
+class ELU(LayerType):
+    """y = x where x > 0, else alpha * (exp(x) - 1)"""
+
+    options = ("elu_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.ELU(self.param.alpha), x)
+
+
+class Swish(LayerType):
+    """y = x * sigmoid(beta * x)"""
+
+    options = ("swish_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.Swish(self.param.beta), x)
+
+
+class Clip(LayerType):
+    """y = x, limited to between min and max"""
+
+    options = ("clip_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        require(
+            self.param.IsInitialized() and self.param.min <= self.param.max, "give a min, and a max that is no less"
+        )
+        return net.apply(ops.Clip(self.param.min, self.param.max), x)
+
+
+class Threshold(LayerType):
+    """y = 1 where x > threshold, else 0"""
+
+    options = ("threshold_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.Threshold(self.param.threshold), x)
+
+
+def _natural_log(base: float) -> float:
+    require(base == -1 or base > 0, f"base must be above 0, or -1 for e, not {base:g}")
+    return 1 if base == -1 else math.log(base)
+
+
+class Exp(LayerType):
+    """y = base ** (shift + scale * x)"""
+
+    options = ("exp_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        factor = _natural_log(self.param.base)
+        return net.apply(ops.Exp(factor * self.param.scale, factor * self.param.shift), x)
+
+
+class Log(LayerType):
+    """y = the logarithm of shift + scale * x, to `base`"""
+
+    options = ("log_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        require(self.param.base != 1, "base cannot be 1")
+        return net.apply(ops.Log(self.param.scale, self.param.shift, 1 / _natural_log(self.param.base)), x)
 
 
 class Softmax(LayerType):
@@ -58,7 +131,7 @@ class Softmax(LayerType):
         return net.apply(ops.Softmax(axis_of(x, self.param.axis)), x)
 
 
-class Dropout(LayerType):
+class Dropout(Drawing):
     """In training, zeroes each value with probability dropout_ratio and divides the rest by 1 - dropout_ratio."""
 
     options = ("dropout_param",)
@@ -69,9 +142,5 @@ class Dropout(LayerType):
 
     def emit(self, net: Builder, x: Value) -> Value:
         if self.training:
-            return net.apply(ops.Dropout(self.param.dropout_ratio), x, net.feed(x.shape[:1] or (1,), "uint32"))
+            return net.apply(ops.Dropout(self.param.dropout_ratio), x, self.keys(net, x))
         return x if self.definition.top == self.definition.bottom else net.apply(ops.Copy(), x)
-
-    def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
-        key = np.uint32(randomness.derive(self.context.seed, *moment) % 2**32)
-        return [randomness.draw(key, np.arange(values[0].size, dtype=np.uint32))]

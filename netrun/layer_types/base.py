@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+import numpy as np
 from numpy.typing import NDArray
 
+from netrun import randomness
 from netrun.errors import DefinitionError, require, shape_text, suggestion
 from netrun.formats import schema
 from netrun.formats.schema import Message
+from netrun.plan import ops
 from netrun.plan.graph import REAL, Op, Shape, Value
 
 ANY = 1 << 30  # no upper limit on a count of bottoms or tops
@@ -32,6 +35,9 @@ class Builder(Protocol):
 
     def feed(self, shape: Shape, dtype: str = REAL) -> Value:
         """A value that takes the layer's next array from `feed`, before every pass."""
+
+    def state(self, shape: Shape) -> Value:
+        """Keeps its values from pass to pass. It starts as zeros, and each shape has its own."""
 
     def constant(self, values: NDArray[Any]) -> Value: ...
 
@@ -108,3 +114,18 @@ def axis_of(value: Value, axis: int) -> int:
 
 def require_axes(value: Value, count: int) -> None:
     require(len(value.shape) == count, f"the bottom must have {count} axes, but its shape is {shape_text(value.shape)}")
+
+
+def reshaped(net: Builder, value: Value, shape: Shape) -> Value:
+    return value if value.shape == shape else net.apply(ops.Copy(), value, shape=shape)
+
+
+class Drawing(LayerType, abstract=True):
+    """A layer whose op is fed a key for each sample's random draws."""
+
+    def keys(self, net: Builder, x: Value) -> Value:
+        return net.feed(x.shape[:1] or (1,), "uint32")
+
+    def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
+        key = np.uint32(randomness.derive(self.context.seed, *moment) % 2**32)
+        return [randomness.draw(key, np.arange(values[0].size, dtype=np.uint32))] * len(values)

@@ -1,10 +1,29 @@
 import math
 
 from netrun.errors import require, shape_text
-from netrun.layer_types.base import ANY, Builder, LayerType, axis_of
+from netrun.formats.schema import Message
+from netrun.layer_types.base import ANY, Builder, LayerType, axis_of, reshaped
 from netrun.layer_types.windows import per_axis
 from netrun.plan import ops
-from netrun.plan.graph import Value
+from netrun.plan.graph import Shape, Value
+
+
+def _settings(param: Message, axes: int) -> tuple[Shape, Shape, Shape, Shape, list[int]]:
+    """The kernel, stride, pad and dilation, and how far the kernel spans."""
+    defaults = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
+    kernel, stride, pad, dilation = (per_axis(param, name, axes, value) for name, value in defaults.items())
+    return kernel, stride, pad, dilation, [gap * (k - 1) + 1 for k, gap in zip(kernel, dilation, strict=True)]
+
+
+def _windows(param: Message, sides: Shape) -> ops.Windows:
+    kernel, stride, pad, dilation, spans = _settings(param, len(sides))
+    padded = [side + 2 * margin for side, margin in zip(sides, pad, strict=True)]
+    outputs = tuple((side - span) // step + 1 for side, span, step in zip(padded, spans, stride, strict=True))
+    require(
+        min(outputs, default=1) > 0,
+        f"the kernel spans {shape_text(spans)}, but the bottom, with padding, is only {shape_text(padded)}",
+    )
+    return ops.Windows(sides, outputs, kernel, stride, pad, dilation)
 
 
 class Convolution(LayerType):
@@ -26,31 +45,49 @@ class Convolution(LayerType):
         p, shape = self.param, bottoms[0].shape
         require(all(x.shape == shape for x in bottoms), "the bottoms must have one shape")
         axis = axis_of(bottoms[0], p.axis)
-        batch, channels, windows = shape[:axis], shape[axis], self._windows(shape[axis + 1 :])
-        require(channels % p.group == 0, f"group ({p.group}) must divide the bottom's {channels} channels")
+        require(shape[axis] % p.group == 0, f"group ({p.group}) must divide the bottom's {shape[axis]} channels")
+        images = [reshaped(net, x, (math.prod(shape[:axis]), *shape[axis:])) for x in bottoms]
+        return [reshaped(net, y, shape[:axis] + y.shape[1:]) for y in self.filter(net, images)]
+
+    def filter(self, net: Builder, images: list[Value]) -> list[Value]:
+        p, (count, channels, *sides) = self.param, images[0].shape
+        windows = _windows(p, tuple(sides))
         weights = net.parameter((p.num_output, channels // p.group, *windows.kernel), p.weight_filler)
         bias = net.parameter((p.num_output,), p.bias_filler) if p.bias_term else None
+        op, shape = ops.Convolution(windows, p.group), (count, p.num_output, *windows.outputs)
+        return [net.apply(op, x, weights, bias, shape=shape) for x in images]
 
-        def reshaped(value: Value, shape: tuple[int, ...]) -> Value:
-            return value if value.shape == shape else net.apply(ops.Copy(), value, shape=shape)
 
-        def convolve(x: Value) -> Value:
-            x, result = reshaped(x, (math.prod(batch), *shape[axis:])), (p.num_output, *windows.outputs)
-            y = net.apply(ops.Convolution(windows, p.group), x, weights, bias, shape=(x.shape[0], *result))
-            return reshaped(y, batch + result)
+class Deconvolution(Convolution):
+    """The transpose of Convolution. Its weights are inputs x outputs/group x kernel.
 
-        return [convolve(x) for x in bottoms]
+    An axis of size n gives stride * (n - 1) + dilation * (kernel_size - 1) + 1 - 2 * pad outputs.
+    """
 
-    def _windows(self, sides: tuple[int, ...]) -> ops.Windows:
-        defaults = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
-        kernel, stride, pad, dilation = (
-            per_axis(self.param, name, len(sides), value) for name, value in defaults.items()
+    def filter(self, net: Builder, images: list[Value]) -> list[Value]:
+        p, (count, channels, *sides) = self.param, images[0].shape
+        _, stride, pad, _, spans = _settings(p, len(sides))
+        grown = tuple(
+            step * (n - 1) + span - 2 * margin for n, step, margin, span in zip(sides, stride, pad, spans, strict=True)
         )
-        spans = [gap * (k - 1) + 1 for k, gap in zip(kernel, dilation, strict=True)]
-        padded = [side + 2 * margin for side, margin in zip(sides, pad, strict=True)]
-        outputs = tuple((side - span) // step + 1 for side, span, step in zip(padded, spans, stride, strict=True))
-        require(
-            min(outputs, default=1) > 0,
-            f"the kernel spans {shape_text(spans)}, but the bottom, with padding, is only {shape_text(padded)}",
+        require(min(*grown, *sides, 1, 1) > 0, f"the padding leaves nothing of a bottom of {shape_text(sides)}")
+        op = ops.ConvolutionInputGradient(_windows(p, grown), p.group)
+        weights = net.parameter((channels, p.num_output // p.group, *op.windows.kernel), p.weight_filler)
+        results = [net.apply(op, x, weights, shape=(count, p.num_output, *grown)) for x in images]
+        if p.bias_term:
+            bias = net.parameter((p.num_output,), p.bias_filler)
+            return [net.apply(ops.ChannelAffine(), y, None, None, None, bias) for y in results]
+        return results
+
+
+class Im2col(LayerType):
+    """Lays out the windows that a Convolution would see: each channel becomes one for each place in the kernel."""
+
+    options = ("convolution_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        axis = axis_of(x, self.param.axis)
+        windows = _windows(self.param, x.shape[axis + 1 :])
+        return net.apply(
+            ops.Unfold(windows), x, shape=(*x.shape[:axis], x.shape[axis] * windows.taps, *windows.outputs)
         )
-        return ops.Windows(sides, outputs, kernel, stride, pad, dilation)

@@ -1,4 +1,7 @@
-"""Layers that multiply by a learned blob."""
+"""Layers that multiply by, add or look up a learned blob."""
+
+import math
+from typing import Any
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
@@ -23,27 +26,88 @@ class InnerProduct(LayerType):
         return net.apply(product, x, weights, bias, shape=(*x.shape[:axis], p.num_output))
 
 
-class Scale(LayerType):
-    """y = x * scale + bias. The scale is learned or is a second bottom, and matches x's axes from `axis` on."""
+class Embed(LayerType):
+    """y = W[x] + b: each of x's whole numbers, below input_dim, picks a row of num_output values."""
+
+    options = ("embed_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        p = self.param
+        require(p.num_output and p.input_dim, "num_output and input_dim must be at least 1")
+        y = Value((*x.shape, p.num_output))
+        net.emit(ops.Gather(0, None), [net.parameter((p.input_dim, p.num_output), p.weight_filler), x], y, Value((2,)))
+        if p.bias_term:
+            return _broadcast(net, y, len(x.shape), None, net.parameter((p.num_output,), p.bias_filler))
+        return y
+
+
+def _broadcast(net: Builder, x: Value, axis: int, scale: Any, bias: Any) -> Value:
+    stop = axis + len((scale or bias).shape)
+    if (axis, stop) == (1, 2):
+        return net.apply(ops.ChannelAffine(), x, None, None, scale, bias)
+    return net.apply(ops.BroadcastScale(around(x.shape, axis, stop)), x, scale, bias)
+
+
+class Broadcasting(LayerType, abstract=True):
+    """Its operand is a second bottom or else is learned, and matches x's axes from `axis` on."""
 
     bottoms = (1, 2)
-    options = ("scale_param",)
 
-    def emit(self, net: Builder, x: Value, scale: Value | None = None) -> Value:
+    def operand(self, net: Builder, x: Value, given: Value | None, default: float) -> tuple[int, Value]:
         p = self.param
-        axis = 0 if scale and not scale.shape else axis_of(x, p.axis)
-        if scale is None:
+        axis = 0 if given and not given.shape else axis_of(x, p.axis)
+        if given is None:
             require(
                 -1 <= p.num_axes <= len(x.shape) - axis, f"num_axes {p.num_axes} does not fit {shape_text(x.shape)}"
             )
             shape = x.shape[axis:] if p.num_axes == -1 else x.shape[axis : axis + p.num_axes]
-            scale = net.parameter(shape, p.filler if p.HasField("filler") else schema.FillerParameter(value=1))
-        stop = axis + len(scale.shape)
+            given = net.parameter(shape, p.filler if p.HasField("filler") else schema.FillerParameter(value=default))
         require(
-            x.shape[axis:stop] == scale.shape,
-            f"a scale of {shape_text(scale.shape)} does not fit a bottom of {shape_text(x.shape)} from axis {axis} on",
+            x.shape[axis : axis + len(given.shape)] == given.shape,
+            f"{shape_text(given.shape)} does not fit a bottom of {shape_text(x.shape)} from axis {axis} on",
         )
-        bias = net.parameter(scale.shape, p.bias_filler) if p.bias_term else None
-        if (axis, stop) == (1, 2):
-            return net.apply(ops.ChannelAffine(), x, None, None, scale, bias)
-        return net.apply(ops.BroadcastScale(around(x.shape, axis, stop)), x, scale, bias)
+        return axis, given
+
+
+class Scale(Broadcasting):
+    """y = x * scale + bias. The scale is learned or is a second bottom, and matches x's axes from `axis` on."""
+
+    options = ("scale_param",)
+
+    def emit(self, net: Builder, x: Value, scale: Value | None = None) -> Value:
+        axis, scale = self.operand(net, x, scale, 1)
+        bias = net.parameter(scale.shape, self.param.bias_filler) if self.param.bias_term else None
+        return _broadcast(net, x, axis, scale, bias)
+
+
+class Bias(Broadcasting):
+    """y = x + bias. The bias is learned or is a second bottom, and matches x's axes from `axis` on."""
+
+    options = ("bias_param",)
+
+    def emit(self, net: Builder, x: Value, bias: Value | None = None) -> Value:
+        axis, bias = self.operand(net, x, bias, 0)
+        return _broadcast(net, x, axis, None, bias)
+
+
+class PReLU(LayerType):
+    """y = x where x > 0, else slope * x, with a learned slope for each channel or, with channel_shared, for all."""
+
+    options = ("prelu_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        require(len(x.shape) >= 2, "the bottom must have at least 2 axes")
+        p, filler = self.param, schema.optional(self.param, "filler") or schema.FillerParameter(value=0.25)
+        slope = net.parameter(() if p.channel_shared else x.shape[1:2], filler)
+        positive, negative = net.apply(ops.ReLU(0.0), x), net.apply(ops.Clip(-math.inf, 0), x)
+        return net.apply(ops.Sum((1.0, 1.0)), positive, _broadcast(net, negative, 1, slope, None))
+
+
+class Parameter(LayerType):
+    """A learned blob as a top."""
+
+    bottoms = (0, 0)
+    options = ("parameter_param",)
+
+    def emit(self, net: Builder) -> Value:
+        return net.apply(ops.Copy(), net.parameter(tuple(self.param.shape.dim)))

@@ -1,10 +1,12 @@
-"""Layers that compare scores with labels."""
+"""Layers that compare predictions with labels or targets."""
 
 import math
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
-from netrun.layer_types.base import Builder, LayerType, axis_of
+from netrun.formats.blobs import read_blob
+from netrun.formats.files import resolve
+from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
@@ -20,23 +22,134 @@ def _class_axis(scores: Value, labels: Value, axis: int) -> int:
     return axis
 
 
-class SoftmaxWithLoss(LayerType):
-    """The mean of -log(softmax(scores)[label]), as loss_param normalises it. A second top is the softmax."""
-
-    bottoms, tops = (2, 2), (1, 2)
-    options = ("loss_param", "softmax_param")
+class Loss(LayerType, abstract=True):
+    bottoms = (2, 2)
     is_loss = True
 
+    def divisor(self, predictions: int, batch: int, default: str = "VALID") -> int | None:
+        """What loss_param says to divide by; None for the number of labels that are not ignored."""
+        p = self.definition.loss_param
+        mode = {None: default, True: "VALID", False: "BATCH_SIZE"}[schema.optional(p, "normalize")]
+        mode = schema.enum_name(p, "normalization") if p.HasField("normalization") else mode
+        return {"FULL": predictions, "VALID": None, "BATCH_SIZE": batch, "NONE": 1}[mode]
+
+    @property
+    def ignore_label(self) -> int | None:
+        return schema.optional(self.definition.loss_param, "ignore_label")
+
+    def paired(self, net: Builder, x: Value, other: Value) -> Value:
+        """The second bottom in the shape of the first."""
+        require(
+            x.shape and x.shape[:1] == other.shape[:1] and x.size == other.size,
+            f"the bottoms differ in samples or values: {shape_text(x.shape)} and {shape_text(other.shape)}",
+        )
+        return reshaped(net, other, x.shape)
+
+    def rows(self, net: Builder, scores: Value, labels: Value) -> Value:
+        """The scores as a row for each label."""
+        require(
+            scores.size and scores.shape[:1] == (labels.size,),
+            f"scores of {shape_text(scores.shape)} need a label for each sample",
+        )
+        return reshaped(net, scores, (labels.size, scores.size // labels.size))
+
+
+def _total(net: Builder, x: Value, factor: Value | None, divisor: int) -> Value:
+    return net.apply(ops.Sum((1 / max(divisor, 1),)), net.apply(ops.ProductSum((x.size, 1, 1)), x, factor, shape=()))
+
+
+class SoftmaxWithLoss(Loss):
+    """The mean of -log(softmax(scores)[label]), as loss_param normalises it. A second top is the softmax."""
+
+    tops = (1, 2)
+    options = ("softmax_param", "loss_param")
+
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
-        p, axis = self.param, _class_axis(scores, labels, self.definition.softmax_param.axis)
-        mode = schema.enum_name(p, "normalization")
-        if p.HasField("normalize") and not p.HasField("normalization"):
-            mode = "VALID" if p.normalize else "BATCH_SIZE"
-        divisor = {"FULL": labels.size, "VALID": None, "BATCH_SIZE": math.prod(scores.shape[:axis]), "NONE": 1}[mode]
+        axis = _class_axis(scores, labels, self.param.axis)
         probabilities, loss = net.apply(ops.Softmax(axis), scores), Value(())
-        op = ops.LogLoss(axis, schema.optional(p, "ignore_label"), divisor)
+        op = ops.LogLoss(axis, self.ignore_label, self.divisor(labels.size, math.prod(scores.shape[:axis])))
         net.emit(op, [scores, probabilities, labels], loss, Value((2,)), Value(()))
         return [loss, probabilities]
+
+
+class InfogainLoss(Loss):
+    """The mean of -H[label] . log(softmax(scores)). H is a third bottom, or is read from `source`."""
+
+    bottoms, tops = (2, 3), (1, 2)
+    options = ("infogain_loss_param", "loss_param")
+
+    def setup(self) -> None:
+        if len(self.definition.bottom) == 2:
+            require(self.param.source, "give the matrix as a third bottom, or in a source file")
+            self.matrix = read_blob(resolve(self.param.source, self.context.path), "blob (.binaryproto)")
+
+    def emit(self, net: Builder, scores: Value, labels: Value, matrix: Value | None = None) -> list[Value]:
+        axis, matrix = _class_axis(scores, labels, self.param.axis), matrix or net.constant(self.matrix)
+        classes = scores.shape[axis]
+        require(matrix.size == classes**2, f"the matrix is {shape_text(matrix.shape)}, but there are {classes} classes")
+        probabilities, loss = net.apply(ops.Softmax(axis), scores), Value(())
+        op = ops.InfogainLoss(axis, self.ignore_label, self.divisor(labels.size, math.prod(scores.shape[:axis])))
+        net.emit(op, [scores, probabilities, matrix, labels], loss, Value((2,)))
+        return [loss, probabilities]
+
+
+class MultinomialLogisticLoss(Loss):
+    """The mean of -log(probabilities[label])"""
+
+    def emit(self, net: Builder, probabilities: Value, labels: Value) -> Value:
+        loss = Value(())
+        net.emit(ops.MultinomialLoss(1, None), [self.rows(net, probabilities, labels), labels], loss, Value((2,)))
+        return loss
+
+
+class HingeLoss(Loss):
+    """The mean over samples of the sum of max(0, 1 - score) for the label and max(0, 1 + score) for the other classes.
+
+    With the norm L2, those are squared.
+    """
+
+    options = ("hinge_loss_param",)
+
+    def emit(self, net: Builder, scores: Value, labels: Value) -> Value:
+        rows = self.rows(net, scores, labels)
+        signed = rows.like()
+        net.emit(ops.NegateLabelled(1, None), [rows, labels], signed, Value((2,)))
+        margins = net.apply(ops.ReLU(0.0), net.apply(ops.Power(1, 1, 1), signed))
+        return _total(net, margins, margins if schema.enum_name(self.param, "norm") == "L2" else None, labels.size)
+
+
+class EuclideanLoss(Loss):
+    """The mean over samples of half the squared distance between the bottoms."""
+
+    def emit(self, net: Builder, x: Value, targets: Value) -> Value:
+        difference = net.apply(ops.Sum((1.0, -1.0)), x, self.paired(net, x, targets))
+        return _total(net, difference, difference, 2 * x.shape[0])
+
+
+class SigmoidCrossEntropyLoss(Loss):
+    """The sum of -t * log(sigmoid(x)) - (1 - t) * log(1 - sigmoid(x)), by default over the batch size."""
+
+    options = ("loss_param",)
+
+    def emit(self, net: Builder, x: Value, targets: Value) -> Value:
+        targets = self.paired(net, x, targets)
+        op = ops.SigmoidCrossEntropy(self.ignore_label, self.divisor(x.size, x.shape[0], "BATCH_SIZE"))
+        return net.apply(op, x, targets, shape=())
+
+
+class ContrastiveLoss(Loss):
+    """Half the mean of d**2 for pairs marked as similar, and of max(margin - d, 0)**2 for others; d is the distance."""
+
+    bottoms = (3, 3)
+    options = ("contrastive_loss_param",)
+
+    def emit(self, net: Builder, first: Value, second: Value, similar: Value) -> Value:
+        difference = self.rows(net, net.apply(ops.Sum((1.0, -1.0)), first, self.paired(net, first, second)), similar)
+        squares = net.apply(
+            ops.ProductSum((1, similar.size, difference.shape[1])), difference, difference, shape=(similar.size,)
+        )
+        losses = net.apply(ops.Contrastive(self.param.margin, self.param.legacy_version), squares, similar)
+        return _total(net, losses, None, 2 * similar.size)
 
 
 class Accuracy(LayerType):

@@ -1,6 +1,8 @@
+import math
+
 from netrun.errors import require
 from netrun.formats import schema
-from netrun.layer_types.base import Builder, LayerType, require_axes
+from netrun.layer_types.base import Builder, LayerType, require_axes, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
@@ -42,4 +44,23 @@ class LRN(LayerType):
             return net.apply(ops.LRN(size, p.alpha, p.beta, p.k), x)
         windows = ops.Windows(x.shape[2:], x.shape[2:], (size, size), (1, 1), (size // 2, size // 2), (1, 1))
         energy = net.apply(ops.AveragePool(windows), net.apply(ops.Product(), x, x))
-        return net.apply(ops.Product(), x, net.apply(ops.Power(-p.beta, p.alpha, 1), energy))
+        return net.apply(ops.Product(), x, net.apply(ops.Power(p.alpha, 1, -p.beta), energy))
+
+
+class MVN(LayerType):
+    """y = (x - mean) / (deviation + eps) over each channel of a sample or, with across_channels, over the sample."""
+
+    options = ("mvn_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        require(len(x.shape) <= 4, "the bottom must have at most 4 axes")
+        p, shape = self.param, (*x.shape, 1, 1, 1, 1)[:4]
+        groups = math.prod(shape[: 1 if p.across_channels else 2])
+        count = max(x.size // max(groups, 1), 1)
+        total, spread = ops.ProductSum((1, groups, count)), ops.BroadcastScale((1, groups, count))
+        less_mean = net.apply(ops.Sum((-1 / count,)), net.apply(total, x, None, shape=(groups,)))
+        y = net.apply(spread, x, None, less_mean)
+        if p.normalize_variance:
+            squares = net.apply(total, y, y, shape=(groups,))
+            y = net.apply(spread, y, net.apply(ops.InverseDeviation(count, p.eps), squares), None)
+        return reshaped(net, y, shape)

@@ -51,6 +51,9 @@ class Blob:
     height = property(lambda self: self._side(2))
     width = property(lambda self: self._side(3))
 
+    def fix_shape(self) -> None:
+        self._fixed_shape = self.shape
+
     def reshape(self, *sides: int) -> None:
         """Give an input another shape. The next pass, or `net.reshape()`, carries it through the net."""
         shape = tuple(map(operator.index, sides))

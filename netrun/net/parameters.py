@@ -15,6 +15,7 @@ from netrun.net.blob import Blob
 from netrun.net.tensor import Tensor
 from netrun.net.wiring import Wired
 from netrun.plan.graph import Array, Order, Shape, Value
+from netrun.plan.layout import plain
 from netrun.plan.memory import aligned
 
 
@@ -22,7 +23,7 @@ from netrun.plan.memory import aligned
 class Parameter:
     owner: Wired
     slot: int
-    filler: Message
+    filler: Message | None  # None if its layer has filled it
     learned: bool
     value: Value
     gradient_value: Value
@@ -49,6 +50,7 @@ class Parameters:
         self.by_layer: dict[str, list[tuple[Parameter, Blob]]] = {}
         self.size = 0
         self.loss = Value(())  # of the last forward pass; the update reads it, so it is stored here
+        self._states: dict[tuple[int, int, Shape], Array] = {}
         self._users: dict[str, Wired] = {}
         self._named: dict[str, Parameter] = {}
 
@@ -73,8 +75,25 @@ class Parameters:
         blobs.append((parameter, Blob(f"blob {slot} of layer {name!r}", parameter.values, parameter.gradient, shape)))
         return parameter
 
+    def adopt(self, wired: Wired, blobs: Sequence[Blob]) -> None:
+        """Make parameters of the blobs that a host layer has shaped and filled."""
+        for slot, blob in enumerate(blobs):
+            parameter = self.declare(wired, slot, blob.shape, None, learned=True)
+            if parameter.owner is wired:
+                parameter.values, parameter.gradient, parameter.filler = blob.values, blob.gradient, None
+            blob.fix_shape()
+            blob.values, blob.gradient = parameter.values, parameter.gradient
+            self.by_layer[wired.layer.name][slot] = parameter, blob
+
+    def state(self, key: tuple[int, int], value: Value) -> Array:
+        """Storage that a layer keeps between passes, one for each shape that it has had."""
+        if (*key, value.shape) not in self._states:
+            memory = self.backend.allocate(self.backend.size_of(value))
+            self._states[*key, value.shape] = self.backend.view(memory, 0, value, plain(value.shape))
+        return self._states[*key, value.shape]
+
     def _create(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
-        filler, backend = filler or schema.FillerParameter(), self.backend
+        filler, backend = schema.FillerParameter() if filler is None else filler, self.backend
         fillers.check_filler(filler, shape)
         value, tensors = Value(shape), (Tensor(backend, shape), Tensor(backend, shape))
         order = backend.parameter_order(shape)
@@ -102,19 +121,28 @@ class Parameters:
 
     def fill_the_rest(self) -> None:
         for p in self.owned:
-            if not p.filled:
+            if p.filler is not None and not p.filled:
                 seed = randomness.derive(p.owner.layer.context.seed, p.slot)
                 p.values.write(fillers.fill(p.filler, p.value.shape, seed))
 
-    def load(self, weights: Mapping[str, Sequence[StoredArray]], source: str) -> list[str]:
+    def load(self, weights: Mapping[str, Sequence[StoredArray | None]], source: str) -> list[str]:
         """Take the layers that match by name, all or none, and return their names."""
         matched = [name for name in self.by_layer if name in weights]
         for name in matched:
-            self._check_blobs(name, [array.values.shape for array in weights[name]], weights[name], source)
+            pairs, stored = self.by_layer[name], weights[name]
+            # A file may leave out a blob that is shared with an earlier layer.
+            fits = len(stored) <= len(pairs) and all(
+                array.fits(blob.shape) if array else parameter.owner is not self._users[name]
+                for (parameter, blob), array in zip(
+                    pairs, itertools.chain(stored, itertools.repeat(None)), strict=False
+                )
+            )
+            self._require_fit(fits, name, [array.values.shape for array in stored if array], source)
         for name in matched:
-            for (parameter, _), array in zip(self.by_layer[name], weights[name], strict=True):
-                parameter.values.write(array.values.reshape(parameter.value.shape))
-                parameter.filled = True
+            for (parameter, _), array in zip(self.by_layer[name], weights[name], strict=False):
+                if array:
+                    parameter.values.write(array.values.reshape(parameter.value.shape))
+                    parameter.filled = True
         return matched
 
     def share(self, other: "Parameters") -> None:
@@ -122,7 +150,8 @@ class Parameters:
         taken: dict[Parameter, Parameter] = {}
         for name in self.by_layer.keys() & other.by_layer.keys():
             theirs = [parameter for parameter, _ in other.by_layer[name]]
-            self._check_blobs(name, [blob.shape for _, blob in other.by_layer[name]], None, "the other net")
+            own, shapes = ([blob.shape for _, blob in net.by_layer[name]] for net in (self, other))
+            self._require_fit(own == shapes, name, shapes, "the other net")
             taken.update(zip((parameter for parameter, _ in self.by_layer[name]), theirs, strict=True))
         for mine, source in taken.items():
             same = mine.value.shape == source.value.shape and self.backend.place == other.backend.place
@@ -135,33 +164,37 @@ class Parameters:
             for parameter, blob in blobs:
                 blob.values = parameter.values
 
-    def _check_blobs(self, name: str, shapes: list[Shape], stored: Sequence[StoredArray] | None, source: str) -> None:
+    def _require_fit(self, fit: bool, name: str, shapes: list[Shape], source: str) -> None:
         own = [blob.shape for _, blob in self.by_layer[name]]
-        fit = own == shapes or (stored and len(own) == len(shapes) and all(map(StoredArray.fits, stored, own)))
         require(
             fit,
             f"{self._users[name].place}: its blobs are {_listed(own)}, but those in {source} are {_listed(shapes)}; "
             "to learn the layer afresh, rename it",
         )
 
-    def blobs_of(self, wired: Wired) -> list[Blob]:
-        name = wired.layer.name
-        return [blob for _, blob in self.by_layer[name]] if self._users.get(name) is wired else []
+    def of(self, wired: Wired) -> list[tuple[Parameter, Blob]]:
+        return self.by_layer[wired.layer.name] if self._users.get(wired.layer.name) is wired else []
+
+    def clear_gradients(self) -> None:
+        self.backend.write(self.gradient_memory.view(self.backend.real), 0)
+        for parameter in self.owned:
+            if parameter.gradient.mirror is not None:
+                parameter.gradient.mirror[...] = 0
 
     def unfilled(self) -> list[str]:
         """The layers that have no weights but their fillers'."""
         return [name for name, blobs in self.by_layer.items() if not all(parameter.filled for parameter, _ in blobs)]
 
-    def enter(self) -> None:
+    def enter(self, only: Sequence[Parameter] | None = None) -> None:
         """Before a pass: take up what Python may have written."""
-        for parameter in self.owned:
+        for parameter in self.owned if only is None else only:
             for tensor in parameter.values, parameter.gradient:
                 if tensor.mirror is not None:
                     tensor.enter(tensor.array)
 
-    def leave(self) -> None:
+    def leave(self, only: Sequence[Parameter] | None = None) -> None:
         """After a pass: refresh the arrays that Python holds."""
-        for parameter in self.owned:
+        for parameter in self.owned if only is None else only:
             for tensor in parameter.values, parameter.gradient:
                 if tensor.mirror is not None:
                     tensor.leave(tensor.array)

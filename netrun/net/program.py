@@ -7,7 +7,7 @@ import numpy as np
 
 from netrun.backends import Backend
 from netrun.net.blob import Blob
-from netrun.net.report import Report, label_checks
+from netrun.net.report import Check, label_checks
 from netrun.net.tensor import Tensor
 from netrun.net.trace import Trace
 from netrun.plan import ops
@@ -40,11 +40,11 @@ class Program:
 
     def __init__(self, trace: Trace, plan: Plan, backend: Backend, memory: Array, blobs: Mapping[str, Blob]) -> None:
         self.trace, self.plan, self.backend = trace, plan, backend
-        self.arrays = trace.parameters.arrays()
+        self.arrays = trace.parameters.arrays() | trace.states
         for value, offset in plan.offsets.items():
             self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
-        self._blobs = {name: blob for name, blob in blobs.items() if blob.kept}
-        self._checks = label_checks(trace)
+        self._blobs, self._kept_elsewhere = blobs, {trace.parameters.loss, *trace.states}
+        self._checks = label_checks(trace, self.arrays)
         self._forward: dict[range, Pass] = {}
         self._backward: dict[tuple[range, bool], Pass] = {}
 
@@ -88,7 +88,7 @@ class Program:
             nodes = accumulating(nodes, {p.gradient_value for p in parameters})
         else:
             idle = (p.gradient_value for p in parameters if p.lr_mult and p.gradient_value not in written)
-            nodes += (Node(ops.Fill(0.0, total.shape), (), (total,)) for total in idle)
+            nodes += (Node(ops.Fill(0.0, total.size), (), (total,)) for total in idle)
         entries, exits, saved = [], [], []
         for name, blob in self._blobs.items():
             last = self.trace.held(name, layers.stop)
@@ -106,27 +106,21 @@ class Program:
                 exits.append((blob.gradient, self.arrays[results[0]]))
         return Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits, saved)
 
-    def report(self, layers: range) -> Report:
-        """On the forward pass that has just been run."""
-        checks = [check for check in self._checks if check.node.layer in layers]
-        arrays = [self.trace.parameters.loss_array, *(self.arrays[check.node.outputs[1]] for check in checks)]
-        return Report(checks, self.backend.download(arrays))
+    def checks(self, layers: range) -> list[Check]:
+        return [check for check in self._checks if check.layer in layers]
 
     def recompute(self, known: Mapping[Value, Array]) -> Iterator[Node]:
         """Redo the last forward pass node by node, without its side effects, copying what is `known`."""
         for value in known.keys() & self.arrays.keys():
             self.backend.write(self.arrays[value], self.backend.read(known[value]))
         for node in self.plan.forward:
-            if not all(value in known for value in node.writes()):
+            if not all(value in known or value in self._kept_elsewhere for value in node.writes()):
                 self.backend.bind([node], self.arrays)()
                 yield node
 
     def first_not_finite(self) -> str | None:
         """The place of the first layer whose output has a NaN or an infinity."""
         for node in self.recompute({}):
-            if (
-                node.output is not self.trace.parameters.loss
-                and not np.isfinite(self.backend.read(self.arrays[node.output])).all()
-            ):
+            if not np.isfinite(self.backend.read(self.arrays[node.output])).all():
                 return self.trace.wiring.layers[node.layer].place
         return None

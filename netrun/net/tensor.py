@@ -27,7 +27,7 @@ class Tensor:
 
     def pin(self, array: Array) -> None:
         """Use this storage for good. Python then gets the storage itself, where it can."""
-        self.array, self._pinned = array, self.backend.xp is np and array.flags.c_contiguous
+        self.array, self._pinned = array, self.backend.xp is np and array.flags.c_contiguous and self.mirror is None
 
     def export(self) -> NDArray[Any]:
         if self._pinned:
@@ -52,6 +52,12 @@ class Tensor:
         if self.mirror is not None:
             self.mirror[...] = values
         self.backend.write(self.array, values)
+
+    def replace(self, values: ArrayLike) -> None:
+        """Take these values on the host, leaving the storage alone: a backward pass may still read that."""
+        if self.mirror is None:
+            self.mirror = np.empty(self.shape, self.backend.real)
+        self.mirror[...], self.array = values, None
 
     def enter(self, array: Array) -> None:
         """Before a pass that reads the values from `array`."""

@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from netrun.errors import located, require, shape_text
 from netrun.formats.schema import Message
+from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
 from netrun.net.wiring import NAMELESS, Wiring
 from netrun.plan import ops
-from netrun.plan.graph import REAL, Node, Op, Shape, Value
+from netrun.plan.graph import REAL, Array, Epilogue, Node, Op, Shape, Value
+from netrun.plan.layout import plain
 from netrun.plan.planner import Request
 
 MOST_VALUES, MOST_AXES = 2**31 - 1, 32  # in a blob, as in Caffe
@@ -29,10 +31,14 @@ class Loss(NamedTuple):
 
 
 class Trace:
-    """Also the layers' Builder."""
+    """Also the layers' Builder. `input_shapes` has the blobs that come from earlier stages, and reshaped inputs."""
 
-    def __init__(self, wiring: Wiring, parameters: Parameters, input_shapes: Mapping[str, Shape]) -> None:
+    def __init__(
+        self, wiring: Wiring, parameters: Parameters, layers: range, input_shapes: Mapping[str, Shape]
+    ) -> None:
         self.wiring, self.parameters, self._input_shapes = wiring, parameters, input_shapes
+        self.layers = layers
+        self.states: dict[Value, Array] = {}
         self.nodes: list[Node] = []
         self.versions: dict[str, list[Version]] = defaultdict(list)  # an in-place layer adds one
         self.inputs: dict[str, Version] = {}
@@ -40,13 +46,17 @@ class Trace:
         self.constants: dict[Value, NDArray[Any]] = {}
         self.losses: list[Loss] = []
         self._wanted: set[Value] = set()
-        for self._index, self._wired in enumerate(wiring.layers):
+        for name in wiring.entering(layers):
+            self.inputs[name] = Version(layers.start - 1, _checked(Value(input_shapes[name])))
+            self.versions[name].append(self.inputs[name])
+        for self._index in layers:
+            self._wired = wiring.layers[self._index]
             with located(self._wired.place):
                 self._trace_layer()
         self._add_up_losses()
 
     def _trace_layer(self) -> None:
-        wired, definition, self._slots = self._wired, self._wired.layer.definition, 0
+        wired, definition, self._slots, self._state_slots = self._wired, self._wired.layer.definition, 0, 0
         bottoms = [self.versions[name][-1].value for name in wired.bottoms]
         for slot, flag in enumerate(definition.propagate_down):
             if flag:
@@ -75,7 +85,9 @@ class Trace:
             )
             terms, weights = ((part, total), (loss.weight, 1.0)) if total else ((part,), (loss.weight,))
             total = self.parameters.loss if loss is self.losses[-1] else Value(())
-            self.emit(ops.Sum(weights), terms, total)
+            # Where there are several stages, each adds its own losses.
+            adding = total is self.parameters.loss and self.wiring.staged
+            self.nodes.append(Node(ops.Sum(weights), terms, (total,), self._index, Epilogue(total if adding else None)))
 
     def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
         self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))
@@ -99,6 +111,12 @@ class Trace:
         self.feeds[self._index].append(_checked(Value(shape, dtype)))
         return self.feeds[self._index][-1]
 
+    def state(self, shape: Shape) -> Value:
+        value = _checked(Value(shape))
+        self.states[value] = self.parameters.state((self._index, self._state_slots), value)
+        self._state_slots += 1
+        return value
+
     def constant(self, values: NDArray[Any]) -> Value:
         value = Value(values.shape)
         self.constants[value] = values
@@ -108,35 +126,45 @@ class Trace:
         """What the blob holds just before this layer runs."""
         return next((value for layer, value in reversed(self.versions[blob]) if layer < before), None)
 
-    def request(self, kept: Collection[str], cuts: frozenset[int], backward: bool, repeatable: bool) -> Request:
-        """What to plan, so that the `kept` blobs hold Caffe's values after every pass."""
+    def request(self, kept: Collection[str], cuts: frozenset[int], flow: Flow | None, repeatable: bool) -> Request:
+        """What to plan, so that the `kept` blobs hold Caffe's values after every pass. No flow means no backward."""
         visible = [value for _, value in self.inputs.values()] + [loss.value for loss in self.losses]
-        visible.append(self.parameters.loss)
+        visible += self.parameters.loss, *self.states
         visible += (value for values in self.feeds.values() for value in values)
         visible += (node.outputs[1] for node in self.nodes if isinstance(node.op, ops.Labelled))
         at_cuts = [value for name in kept for cut in cuts if (value := self.held(name, cut))]
         visible += [self.versions[name][-1].value for name in kept] + at_cuts
-        request = Request(self.nodes, self.parameters.orders(), visible, repeatable=repeatable, cuts=cuts)
-        if backward:
-            self._add_backward(request, kept, at_cuts)
+        external = self.parameters.orders() | {value: plain(value.shape) for value in self.states}
+        request = Request(self.nodes, external, visible, repeatable=repeatable, cuts=cuts)
+        if flow:
+            self._add_backward(request, kept, at_cuts, flow)
         return request
 
-    def _add_backward(self, request: Request, kept: Collection[str], at_cuts: list[Value]) -> None:
+    def _add_backward(self, request: Request, kept: Collection[str], at_cuts: list[Value], flow: Flow) -> None:
         forced = self.wiring.force_backward
         request.parameters = {
             p.value: p.gradient_value for p in self.parameters.owned if p.lr_mult or (forced and p.learned)
         }
         request.wanted = set(self._wanted)
-        if forced:
-            sources = [(layer, value) for versions in self.versions.values() for layer, value in versions[:1]]
-            request.wanted.update(value for layer, value in sources if not self.wiring.layers[layer].bottoms)
+        layers = self.wiring.layers
+        down = {
+            name
+            for index in self.layers
+            for name, flag in zip(layers[index].bottoms, flow.down[index], strict=True)
+            if flag
+        }
+        for name, [(layer, value), *_] in self.versions.items():
+            if name in down if layer < self.layers.start else forced and not layers[layer].bottoms:
+                request.wanted.add(value)
         # An output's gradient comes from its diff, which starts as its loss weight. But a backward pass
         # overwrites the diff of a blob that was computed in place, so there the weight is a constant.
-        weighted = {loss.value: loss.weight for loss in self.losses}
-        request.seeds.update(weighted)
-        for name in self.wiring.outputs:
-            value, in_place = self.versions[name][-1].value, len(self.versions[name]) > 1
-            if not in_place if value in weighted else forced:
+        request.weights = {loss.value: loss.weight for loss in self.losses}
+        for name, versions in self.versions.items():
+            value, alone = versions[-1].value, self.wiring.made_once(name)
+            if self.wiring.is_output(name, versions[-1].layer) and (alone if value in request.weights else forced):
+                request.seeds[value] = value.like()
+                request.weights.pop(value, None)
+            elif name in flow.reached[self.layers.stop]:
                 request.seeds[value] = value.like()
         request.visible_gradients = [[value for _, value in self.versions[name]] for name in kept]
         request.visible_gradients += ([value] for value in at_cuts)

@@ -9,6 +9,7 @@ from netrun.errors import located, require, suggestion
 from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
+from netrun.layer_types.host import HostLayer
 from netrun.log import log
 
 Layer = TypeVar("Layer", bound=LayerType)
@@ -29,9 +30,9 @@ class Wired:
 class Wiring:
     def __init__(self, definition: NetDefinition, phase: int, level: int, stages: Sequence[str], seed: int) -> None:
         net = definition.message
-        self.name, self.force_backward = net.name, net.force_backward
+        self.name, self.force_backward, self.debug_info = net.name, net.force_backward, net.debug_info
         self.layers: list[Wired] = []
-        self.blobs: dict[str, None] = {}  # in order
+        self.blobs: dict[str, list[int]] = {}  # the layers that write each
         self._unused: set[str] = set()
         self._names: dict[str, int] = {}
         stages = [*net.state.stage, *stages]
@@ -44,6 +45,25 @@ class Wiring:
         require(self.layers, f"{definition.path}: the net has no layers in this phase")
         self.inputs = [top for wired in self.layers if wired.layer.type == "Input" for top in wired.tops]
         self.outputs = sorted(self._unused)
+        # A host layer is a stage of its own, and each run of layers between is one.
+        hosts = [index for index, wired in enumerate(self.layers) if isinstance(wired.layer, HostLayer)]
+        self.staged = bool(hosts)
+        self.stage_stops = sorted({*hosts, *(index + 1 for index in hosts), len(self.layers)} - {0})
+
+    def is_output(self, blob: str, layer: int) -> bool:
+        """Whether what this layer leaves in the blob is one of the net's outputs."""
+        return blob in self._unused and self.blobs[blob][-1] == layer
+
+    def made_once(self, blob: str) -> bool:
+        return len(self.blobs[blob]) == 1
+
+    def entering(self, layers: range) -> list[str]:
+        """The blobs that these layers read from earlier ones."""
+        made, entering = set[str](), dict[str, None]()
+        for wired in self.layers[layers.start : layers.stop]:
+            entering.update(dict.fromkeys(name for name in wired.bottoms if name not in made))
+            made.update(wired.tops)
+        return list(entering)
 
     def of_type(self, kind: type[Layer]) -> list[Layer]:
         return [wired.layer for wired in self.layers if isinstance(wired.layer, kind)]
@@ -70,8 +90,8 @@ class Wiring:
         self._unused.update(tops)
         for slot, top in enumerate(tops):
             require(top not in self.blobs or bottoms[slot : slot + 1] == [top], f"the top {top!r} is made twice")
-            self.blobs[top] = None
-        tops = tops or [NAMELESS]
+            self.blobs.setdefault(top, []).append(len(self.layers))
+        tops = tops or [NAMELESS] * layer.is_loss
         weights = list(spec.loss_weight) or [float(layer.is_loss and not slot) for slot in range(len(tops))]
         require(
             len(weights) == len(tops), f"expected a loss_weight for each of {len(tops)} tops, but got {len(weights)}"

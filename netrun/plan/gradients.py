@@ -1,16 +1,17 @@
 """Derives the backward pass from the forward one."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Op, Value
+from netrun.plan.graph import Epilogue, Node, Op, Shape, Value
 
 
 class BackwardPass:
     """The nodes that carry gradients from `seeds` back to `wanted` values and to `parameters`.
 
-    `seeds` maps values to the gradients that they are given from outside: a value, or a constant.
+    `seeds` maps values to the gradients that they are given from outside; `weights` gives them constant ones.
     `parameters` maps parameters to the values that take their gradients. Unless `separate`,
     a gradient that passes through an op unchanged is one value on both sides of it.
     """
@@ -18,25 +19,35 @@ class BackwardPass:
     def __init__(
         self,
         forward: Sequence[Node],
-        seeds: Mapping[Value, Value | float],
+        seeds: Mapping[Value, Value],
+        weights: Mapping[Value, float],
         wanted: Collection[Value],
         parameters: Mapping[Value, Value],
         separate: bool,
     ) -> None:
         self.nodes: list[Node] = []
-        self.gradients = {value: seed for value, seed in seeds.items() if isinstance(seed, Value)}
+        self.gradients = dict(seeds)
+        self._parts: dict[Value, list[tuple[int, int, Value]]] = {}  # (axis, start, gradient)
         self._parameters, self._separate = parameters, separate
         self._wanted = {*wanted, *parameters}
         for node in forward:
             if not self._wanted.isdisjoint(node.reads()) and not isinstance(node.op, ops.StopGradient):
                 self._wanted.update(node.writes())
-        for node in reversed(forward):
-            self._layer = node.layer
-            for value in node.writes():
-                if isinstance(weight := seeds.get(value), float):
-                    self.send(value, ops.Fill(weight, value.shape))
-            if node.outputs and node.output in self.gradients and node.output in self._wanted:
-                node.op.differentiate(self, node, self.gradients[node.output])
+        for layer, nodes in itertools.groupby(reversed(forward), lambda node: node.layer):
+            self._layer = layer
+            for node in nodes:
+                for value in node.writes():
+                    self._join_parts(value)
+                    if value in weights:
+                        self.send(value, ops.Fill(weights[value], value.size))
+                reached = any(value in self.gradients for value in node.outputs[: node.op.differentiable_outputs])
+                if reached and node.output in self._wanted:
+                    node.op.differentiate(self, node, self.gradient(node.output))
+            for value in list(self._parts):
+                self._join_parts(value)
+
+    def gradient(self, value: Value) -> Value:
+        return self.gradients.get(value) or self._zeros(value.shape)
 
     def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
         self.nodes.append(Node(op, tuple(inputs), outputs, self._layer))
@@ -61,6 +72,27 @@ class BackwardPass:
             self.send(target, ops.Copy(), gradient)
         else:
             self._add(target, gradient)
+
+    def pass_part(self, target: Value, axis: int, start: int, gradient: Value) -> None:
+        self._parts.setdefault(target, []).append((axis, start, gradient))
+
+    def _join_parts(self, target: Value) -> None:
+        if target not in self._parts:
+            return
+        parts, pieces, done = sorted(self._parts.pop(target), key=lambda part: part[1]), [], 0
+        axis = parts[0][0]
+        for _, start, gradient in *parts, (axis, target.shape[axis], None):
+            if start > done:
+                pieces.append(self._zeros((*target.shape[:axis], start - done, *target.shape[axis + 1 :])))
+            if gradient:
+                pieces.append(gradient)
+                done = start + gradient.shape[axis]
+        self.send(target, ops.Concat(axis), *pieces)
+
+    def _zeros(self, shape: Shape) -> Value:
+        zeros = Value(shape)
+        self.emit(ops.Fill(0.0, zeros.size), (), zeros)
+        return zeros
 
     def _add(self, target: Value, part: Value) -> None:
         if target in self.gradients:

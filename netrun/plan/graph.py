@@ -32,6 +32,7 @@ class Op:
     """A kind of computation; a subclass's fields are its attributes."""
 
     changes_inputs: ClassVar[bool] = False  # works on its inputs in place, and must run exactly once a pass
+    differentiable_outputs: ClassVar[int] = 1
 
     def compute(self, xp: Any, /, *inputs: Array) -> Any:
         """The definition of the op, in code that NumPy and CuPy (`xp`) both run.
@@ -55,6 +56,12 @@ class Tape(Protocol):
 
     def pass_on(self, target: Value | None, gradient: Value) -> None:
         """Add an existing value to the gradient of `target`."""
+
+    def pass_part(self, target: Value, axis: int, start: int, gradient: Value) -> None:
+        """Like `pass_on`, for a stretch of one axis. One layer's stretches of a value must not overlap."""
+
+    def gradient(self, value: Value) -> Value:
+        """Of a further output; zeros if nothing has reached it."""
 
 
 @dataclass(frozen=True)

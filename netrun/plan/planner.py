@@ -28,7 +28,8 @@ class Request:
     external: dict[Value, Order]  # stored outside the plan: parameters, their gradients and the loss
     visible: list[Value]  # readable after a pass
     # For the backward pass; see BackwardPass.
-    seeds: dict[Value, Value | float] = field(default_factory=dict)
+    seeds: dict[Value, Value] = field(default_factory=dict)
+    weights: dict[Value, float] = field(default_factory=dict)
     wanted: set[Value] = field(default_factory=set)
     parameters: dict[Value, Value] = field(default_factory=dict)
     visible_gradients: list[list[Value]] = field(default_factory=list)  # of the first in each list that has one
@@ -50,15 +51,16 @@ class Plan:
 
 
 def make_plan(request: Request, target: Target) -> Plan:
-    cuts, seeded = request.cuts, [*request.seeds]
+    cuts, seeded = request.cuts, [*request.seeds, *request.weights]
     forward = fusion.fuse(request.nodes, fusion.scale_after_norm, {*request.visible, *seeded}, cuts)
-    derived = BackwardPass(forward, request.seeds, request.wanted, request.parameters, separate=bool(cuts))
+    derived = BackwardPass(
+        forward, request.seeds, request.weights, request.wanted, request.parameters, separate=bool(cuts)
+    )
     gradients = derived.gradients
     choices = (*request.visible_gradients, *([parameter] for parameter in request.parameters))
     results = [
         found[0] for values in choices if (found := [gradients[value] for value in values if value in gradients])
     ]
-    given_seeds = {value: seed for value, seed in request.seeds.items() if isinstance(seed, Value)}
     backward = fusion.prune(derived.nodes, results)
 
     rule, pinned = fusion.epilogues(target.absorbs), {*request.visible, *read_by(backward)}
@@ -71,7 +73,7 @@ def make_plan(request: Request, target: Target) -> Plan:
     nodes = forward + backward
     made = written_by(nodes)
     given = [value for node in nodes for value in node.reads() if value not in made]
-    lasting = [*given, *request.visible, *results, *given_seeds.values()]
+    lasting = [*given, *request.visible, *results, *request.seeds.values()]
     if cuts:
         lasting += (value for node in nodes for value in node.writes())
     elif request.repeatable:
@@ -79,4 +81,6 @@ def make_plan(request: Request, target: Target) -> Plan:
         lasting += (value for node in backward for value in node.reads() if value in saved)
     storage = {value: Storage(plain(value.shape)) for value in lasting} | layout.storage
     offsets, size = memory.place(nodes, lasting, request.external, lambda v: target.size_of(v, storage[v].narrow))
-    return Plan(forward, backward, gradients, storage, offsets, frozenset(lasting), size, frozenset(given_seeds), cuts)
+    return Plan(
+        forward, backward, gradients, storage, offsets, frozenset(lasting), size, frozenset(request.seeds), cuts
+    )

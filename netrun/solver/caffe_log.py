@@ -40,8 +40,9 @@ class CaffeLog(Listener):
         log.info("Iteration %d, lr = %g", iteration, rate)
 
     def saved(self, weights: Path, state: Path) -> None:
-        log.info("Snapshotting to binary proto file %s", weights)
-        log.info("Snapshotting solver state to binary proto file %s", state)
+        kind = "HDF5" if weights.suffix == ".h5" else "binary proto"
+        log.info("Snapshotting to %s file %s", kind, weights)
+        log.info("Snapshotting solver state to %s file %s", kind, state)
 
     def final_loss(self, iteration: int, loss: float) -> None:
         log.info("Iteration %d, loss = %g", iteration, loss)

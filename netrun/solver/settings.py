@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from netrun.errors import DefinitionError, located, suggestion
+from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.files import resolve
 from netrun.formats.prototxt import NetDefinition, SolverDefinition, read_net
 from netrun.formats.schema import Message
+from netrun.plan.ops import Rule
 from netrun.solver.schedule import POLICIES
 
-CAFFE_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")
 _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
 
 
@@ -21,23 +21,32 @@ class NetChoice(NamedTuple):
     stages: list[str]
 
 
-def check(solver: SolverDefinition) -> None:
-    for fields, message in _faults(solver.message):
+def rule_of(solver: SolverDefinition) -> Rule:
+    p, known = solver.message, Rule.__members__
+    with located(solver.place("type")):
+        require(p.type in known, f"unknown solver type {p.type!r}{suggestion(p.type, known, listing=True)}")
+    return Rule(p.solver_type) if p.HasField("solver_type") else Rule[p.type]
+
+
+def check(solver: SolverDefinition, rule: Rule) -> None:
+    for fields, message in _faults(solver.message, rule):
         raise DefinitionError(f"{solver.place(*fields.split())}: {message}")
 
 
-def _faults(p: Message) -> Iterator[tuple[str, str]]:
+def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
     """(the fields at fault, what is wrong)"""
     if sum(map(p.HasField, _TRAIN_NETS)) != 1:
         yield " ".join(reversed(_TRAIN_NETS)), f"give exactly one of {', '.join(_TRAIN_NETS)}"
     if p.HasField("type") and p.HasField("solver_type"):
         yield "solver_type", "give either type or the old solver_type, not both"
-    if p.type not in CAFFE_TYPES:
-        yield "type", f"unknown solver type {p.type!r}{suggestion(p.type, CAFFE_TYPES, listing=True)}"
-    if p.type != "SGD" or schema.enum_name(p, "solver_type") != "SGD":
-        yield "type solver_type", "netrun has only the SGD solver so far"
-    if schema.enum_name(p, "snapshot_format") == "HDF5":
-        yield "snapshot_format", "netrun cannot write HDF5 snapshots yet; remove snapshot_format"
+    if rule in (Rule.AdaGrad, Rule.RMSProp) and p.momentum:
+        yield "momentum", f"{rule.name} takes no momentum"
+    if rule == Rule.RMSProp and not 0 <= p.rms_decay < 1:
+        yield "rms_decay", "rms_decay must be at least 0 and less than 1"
+    if rule == Rule.Adam and not (0 <= p.momentum < 1 and 0 <= p.momentum2 < 1):
+        yield "momentum momentum2", "Adam's momentum and momentum2 must be at least 0 and less than 1"
+    if rule not in (Rule.SGD, Rule.Nesterov) and p.delta <= 0:
+        yield "delta", "delta must be above 0"
     if p.lr_policy not in POLICIES:
         yield "lr_policy", f"unknown lr_policy {p.lr_policy!r}{suggestion(p.lr_policy, POLICIES, listing=True)}"
     if p.lr_policy == "step" and p.stepsize < 1:

@@ -5,6 +5,7 @@ import re
 import tempfile
 from pathlib import Path
 
+from netrun.formats import schema
 from netrun.formats.files import accessing
 from netrun.formats.prototxt import SolverDefinition
 from netrun.log import log
@@ -20,6 +21,7 @@ class SnapshotFiles:
             self.prefix = Path(prefix, solver.path.stem)
         else:
             self.prefix = Path(prefix)
+        self.hdf5 = schema.enum_name(solver.message, "snapshot_format") == "HDF5"
         self.resumed = False
         self._own: set[Path] = set()
 
@@ -33,7 +35,9 @@ class SnapshotFiles:
     def claim(self, iteration: int) -> tuple[Path, Path]:
         """The caffemodel and solverstate for this iteration, free to be written."""
         self.prepare()
-        weights, state = (Path(f"{self.prefix}_iter_{iteration}.{kind}") for kind in ("caffemodel", "solverstate"))
+        weights, state = (
+            Path(f"{self.prefix}_iter_{iteration}.{kind}" + ".h5" * self.hdf5) for kind in ("caffemodel", "solverstate")
+        )
         if not self.resumed and any(path.exists() and path not in self._own for path in (weights, state)):
             self._move_others()
         self._own |= {weights, state}

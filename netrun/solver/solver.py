@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,8 +18,10 @@ from netrun.formats.files import PathLike, resolve
 from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.solverstate import SolverState, read_state, write_state
 from netrun.layer_types.source import Source
+from netrun.log import log
 from netrun.net import Net
 from netrun.net.report import Report
+from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.caffe_log import CaffeLog
 from netrun.solver.events import Listener, Scores
@@ -27,8 +30,10 @@ from netrun.solver.snapshots import SnapshotFiles
 from netrun.solver.update import Update
 
 
-class SGDSolver:
-    """Stochastic gradient descent with momentum. `keep` is as for a Net, and names blobs of the training net."""
+class Solver:
+    """Trains by the rule that the file names, or by a subclass's own. `keep` is as for the training Net."""
+
+    own_rule: ClassVar[Rule | None] = None
 
     def __init__(
         self,
@@ -38,8 +43,13 @@ class SGDSolver:
         backend: Backend | None = None,
     ) -> None:
         definition = solver_file if isinstance(solver_file, SolverDefinition) else read_solver(solver_file)
-        settings.check(definition)
         self.param = p = definition.message
+        asked = settings.rule_of(definition)
+        self.rule = asked if self.own_rule is None else self.own_rule
+        if self.rule != asked and (p.HasField("type") or p.HasField("solver_type")):
+            log.warning("%s asks for %s, but %sSolver runs its own rule", definition.path, asked.name, self.rule.name)
+        settings.check(definition, self.rule)
+        keep = None if p.debug_info else keep
         self.iter = 0
         self.seed = p.random_seed if p.random_seed >= 0 else randomness.new_seed()
         self.stop_requested = self.snapshot_requested = False  # for signal handlers and listeners to set
@@ -58,9 +68,10 @@ class SGDSolver:
 
         self.listeners: list[Listener] = [CaffeLog(p, self.net)]
         self._schedule, self._files = Schedule(p), SnapshotFiles(definition)
-        self._update = Update(p, self.net.parameters, leave_update=keep is None)
+        self._update = Update(p, self.rule, self.net.parameters, leave_update=keep is None)
         self._losses: deque[float] = deque(maxlen=p.average_loss)
         self._pending: deque[tuple[int, float, list[Report]]] = deque()  # (iteration, rate, its passes)
+        self._callbacks: list[tuple[Callable[[], None], Callable[[], None]]] = []
         self._saved_at: int | None = None
 
     def load_weights(self, *paths: PathLike) -> None:
@@ -69,6 +80,16 @@ class SGDSolver:
         for net, path in itertools.product(self.test_nets, paths):
             if net.params.keys() - self.net.params.keys():
                 net.parameters.load(read_weights(path), str(path))
+
+    def add_callback(self, on_start: Callable[[], None], on_gradients_ready: Callable[[], None]) -> None:
+        """Call these in every iteration: before its passes, and between them and the update."""
+        self._callbacks.append((on_start, on_gradients_ready))
+
+    def apply_update(self) -> None:
+        """Finish an iteration whose passes the caller has run, from the parameters' diffs."""
+        with self.net.synchronised():
+            self._update.apply(self._schedule.advance(self.iter), self.iter)
+        self.iter += 1
 
     def step(self, iters: int) -> None:
         """Run this many iterations, with the tests and snapshots that fall due."""
@@ -91,7 +112,8 @@ class SGDSolver:
         if resume_file is not None:
             self.restore(resume_file)
         if p.snapshot or p.snapshot_after_train:
-            self.net.check_saveable(p.snapshot_diff)
+            if not self._files.hdf5:
+                self.net.check_saveable(p.snapshot_diff)
             self._files.prepare()
         for listener in self.listeners:
             listener.started(self.iter)
@@ -119,21 +141,22 @@ class SGDSolver:
             if not np.isfinite(parameter.values.read()).all():
                 raise DivergenceError(_diverged(f"{parameter.owner.place}: its weights are not finite", self.iter))
         weights, path = self._files.claim(self.iter)
-        self.net.save(weights, self.param.snapshot_diff)
+        (self.net.save_hdf5 if self._files.hdf5 else self.net.save)(weights, self.param.snapshot_diff)
         history = [StoredArray(backend.read(array), four_axes=False) for array in self._update.history]
         places = {key: layer.loader.place for key, layer in self._sources()}
-        write_state(path, SolverState(self.iter, weights, history, self._schedule.steps, "SGD", self.seed, places))
+        write_state(
+            path, SolverState(self.iter, weights, history, self._schedule.steps, self.rule.name, self.seed, places)
+        )
         self._saved_at = self.iter
         for listener in self.listeners:
             listener.saved(weights, path)
 
     def restore(self, path: PathLike) -> None:
         """Continue from a solverstate, netrun's or Caffe's."""
-        state, owned = read_state(path), self.net.parameters.owned
-        shapes = [parameter.value.shape for parameter in owned]
-        if state.solver_type not in (None, "SGD"):
-            raise FileError(f"{path} is from a solver of the type {state.solver_type}, not SGD")
-        if len(state.history) != len(owned) or not all(map(StoredArray.fits, state.history, shapes)):
+        state, shapes = read_state(path), [array.shape for array in self._update.history]
+        if state.solver_type not in (None, self.rule.name):
+            raise FileError(f"{path} is from a solver of the type {state.solver_type}, not {self.rule.name}")
+        if len(state.history) != len(shapes) or not all(map(StoredArray.fits, state.history, shapes)):
             raise FileError(f"{path} is from another net or type of solver: its history does not match the weights")
         with located(str(path)):
             self.net.copy_from(state.weights)
@@ -156,13 +179,19 @@ class SGDSolver:
 
     def _iterate(self) -> None:
         executor, reports = self.net.executor, []
-        with self.net.synchronised():
+        for on_start, _ in self._callbacks:
+            on_start()
+        with self.net.synchronised(self.param.debug_info and self._due(self.param.display)):
             executor.moment = self.iter, 0
             for batch in range(self.param.iter_size):
                 reports.append(executor.forward(executor.all_layers))
                 executor.backward(executor.all_layers, accumulate=batch > 0)
+            for _, on_gradients_ready in self._callbacks:
+                self.net.parameters.leave()
+                on_gradients_ready()
+                self.net.parameters.enter()
             rate = self._schedule.advance(self.iter)
-            self._update.apply(rate)
+            self._update.apply(rate, self.iter)
         self._pending.append((self.iter, rate, reports))
         # A display reads the net's outputs, so it cannot come late.
         self._settle(0 if self._due(self.param.display) else executor.backend.lag)
@@ -179,7 +208,7 @@ class SGDSolver:
     def _checked(self, report: Report, iteration: int) -> float:
         loss = report.wait()
         if not math.isfinite(loss):  # the update has left the weights as they were
-            place = self.net.executor.program().first_not_finite() or self.net.path
+            place = self.net.executor.first_not_finite() or self.net.path
             raise DivergenceError(
                 _diverged(f"{place}: its output is not finite, which makes the loss {loss}", iteration)
             )
@@ -214,8 +243,3 @@ class SGDSolver:
 
 def _diverged(what: str, iteration: int) -> str:
     return f"{what} at iteration {iteration}; try a lower base_lr, or check the data's scale"
-
-
-def get_solver(solver_file: PathLike, *, keep: Collection[str] | None = None) -> SGDSolver:
-    """The solver of the type that the file asks for."""
-    return SGDSolver(solver_file, keep=keep)

@@ -1,6 +1,7 @@
 """Applies the gradients to a net's parameters."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,14 +15,15 @@ from netrun.plan.memory import ALIGNMENT, aligned
 
 
 class Update:
-    def __init__(self, param: Message, parameters: Parameters, leave_update: bool) -> None:
+    def __init__(self, param: Message, rule: ops.Rule, parameters: Parameters, leave_update: bool) -> None:
         self._backend = backend = parameters.backend
-        history = backend.allocate(parameters.size)
-        self.history = [parameters.view(history, parameter) for parameter in parameters.owned]
+        self._param, self._rule = param, rule
+        histories = [backend.allocate(parameters.size) for _ in range(rule.histories)]
+        self.history = [parameters.view(memory, parameter) for memory in histories for parameter in parameters.owned]
         self._arrays = {parameters.loss: parameters.loss_array}
         buffers = [
             self._value(Value((parameters.size // backend.real.itemsize,)), memory)
-            for memory in (parameters.value_memory, parameters.gradient_memory, history)
+            for memory in (parameters.value_memory, parameters.gradient_memory, *histories)
         ]
         table = np.array([(p.lr_mult, param.weight_decay * p.decay_mult) for p in parameters.owned]).reshape(-1, 2)
         table = table.repeat([aligned(backend.size_of(p.value)) // ALIGNMENT for p in parameters.owned], 0)
@@ -31,10 +33,17 @@ class Update:
         squares = self._value(Value(())) if param.clip_gradients >= 0 else None
         self._nodes = [Node(ops.SumOfSquares(), (buffers[1],), (squares,))] if squares else []
         l1 = param.regularization_type == "L1"
-        op = ops.MomentumUpdate(1 / param.iter_size, param.clip_gradients, l1, param.momentum, leave_update)
-        self._nodes.append(Node(op, (self._rate, parameters.loss, squares, multipliers, *buffers), ()))
+        momentum = param.rms_decay if rule == ops.Rule.RMSProp else param.momentum
+        op = ops.Update(
+            rule, 1 / param.iter_size, param.clip_gradients, l1, momentum, param.momentum2, param.delta, leave_update
+        )
+        absent = [None] * (2 - rule.histories)
+        self._nodes.append(Node(op, (self._rate, parameters.loss, squares, multipliers, *buffers, *absent), ()))
 
-    def apply(self, rate: float) -> None:
+    def apply(self, rate: float, iteration: int) -> None:
+        if self._rule == ops.Rule.Adam:
+            p, steps = self._param, iteration + 1
+            rate *= math.sqrt(1 - p.momentum2**steps) / (1 - p.momentum**steps)
         self._backend.upload(self._arrays[self._rate], rate)
         self._call()
 

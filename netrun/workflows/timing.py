@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from netrun.backends import Backend, default_backend
@@ -10,6 +10,8 @@ from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.log import log
 from netrun.net import Net
+from netrun.net.executor import Executor, Stage
+from netrun.net.segment import Segment
 
 
 @dataclass(frozen=True)
@@ -45,12 +47,8 @@ def time_net(
             executor.backward(everything, accumulate=False)
 
     whole = _mean_times(executor.backend, [forward, backward], iterations)
-    program = executor.program()
-    steps = [
-        (direction, layer, executor.backend.bind(list(nodes), program.arrays))
-        for direction, sequence in enumerate([program.plan.forward, program.plan.backward])
-        for layer, nodes in itertools.groupby(sequence, lambda node: node.layer)
-    ]
+    order = [(stage, 0) for stage in executor.stages] + [(stage, 1) for stage in reversed(executor.stages)]
+    steps = [step for stage, direction in order for step in _steps(executor, stage, direction)]
     by_layer = [[0.0, 0.0] for _ in everything]
     for (direction, layer, _), mean in zip(
         steps, _mean_times(executor.backend, [call for *_, call in steps], iterations), strict=True
@@ -61,7 +59,21 @@ def time_net(
     return Timing(layers, whole[0], whole[1], iterations)
 
 
-def _mean_times(backend: Backend, calls: Sequence[Callable[[], None]], rounds: int) -> list[float]:
+def _steps(executor: Executor, stage: Stage, direction: int) -> Iterator[tuple[int, int, Callable[[], object]]]:
+    """(direction, layer, call), in the order of the forward pass (0) or the backward one (1)."""
+    if isinstance(stage, Segment):
+        program = stage.program()
+        for layer, nodes in itertools.groupby(
+            program.plan.backward if direction else program.plan.forward, lambda node: node.layer
+        ):
+            yield direction, layer, executor.backend.bind(list(nodes), program.arrays)
+    elif not direction:
+        yield direction, stage.layers.start, lambda: stage.forward(stage.layers, executor.moment)
+    elif executor.has_backward:
+        yield direction, stage.layers.start, lambda: stage.backward(stage.layers, True, set(executor.blobs))
+
+
+def _mean_times(backend: Backend, calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:
     for call in [*calls, *calls]:  # compiles, touches the memory, and captures graphs
         call()
     backend.synchronize()

@@ -12,7 +12,7 @@ from netrun.formats.prototxt import read_solver
 from netrun.layer_types.source import Source
 from netrun.log import log
 from netrun.net import Net
-from netrun.solver import SGDSolver
+from netrun.solver import Solver
 
 
 def prepare(
@@ -22,7 +22,7 @@ def prepare(
     level: int | None = None,
     stages: Sequence[str] = (),
     gpu: int | None = None,
-) -> SGDSolver:
+) -> Solver:
     """A solver that is ready to `solve`: afresh, resuming from `snapshot`, or fine-tuning `weights`.
 
     It runs on the GPU numbered `gpu`, or else where its solver_mode says.
@@ -42,7 +42,7 @@ def prepare(
         set_mode_gpu(quiet=not param.HasField("solver_mode"))
     else:
         set_mode_cpu()
-    solver = SGDSolver(definition, keep=())
+    solver = Solver(definition, keep=())
     log.info("Using %s", solver.net.parameters.backend)
     for path in weights:
         log.info("Finetuning from %s", path)
@@ -57,7 +57,7 @@ def prepare(
 
 
 @contextmanager
-def signals(solver: SGDSolver, sigint: str = "stop", sighup: str = "snapshot") -> Iterator[None]:
+def signals(solver: Solver, sigint: str = "stop", sighup: str = "snapshot") -> Iterator[None]:
     """Give signals their effects: "stop" (with a snapshot), "snapshot" or "none". A second stop does not wait."""
 
     def handler(effect: str) -> Callable[..., None]:
@@ -87,11 +87,18 @@ def _describe(net: Net) -> None:
     )
 
 
-def _likely_mistakes(solver: SGDSolver) -> Iterator[str]:
+def _likely_mistakes(solver: Solver) -> Iterator[str]:
     for p in solver.net.parameters.owned:
-        if p.lr_mult and len(p.value.shape) > 1 and not p.filled and p.filler.type == "constant" and not p.filler.value:
+        if (
+            p.lr_mult
+            and len(p.value.shape) > 1
+            and not p.filled
+            and p.filler
+            and p.filler.type == "constant"
+            and not p.filler.value
+        ):
             yield f"{p.owner.place}: its weights start as zeros, which may never learn; give it a weight_filler"
-    if not solver.net.executor.trace.losses:
+    if not solver.net.executor.has_loss:
         yield f"{solver.net.path}: the training net has no loss, so it will learn nothing"
     for index, (net, batches) in enumerate(zip(solver.test_nets, solver.param.test_iter, strict=True)):
         for layer in net.wiring.of_type(Source):

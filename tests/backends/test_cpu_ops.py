@@ -27,11 +27,11 @@ def test_layer(name):
 def test_the_layer_cases_reach_every_tuned_op():
     seen = set()
     for text in [*LAYERS.values(), conv("x", "y", 2)]:
-        plan = build("force_backward: true\n" + source("x", 2, 3, 5, 7) + text).executor.program().plan
+        plan = build("force_backward: true\n" + source("x", 2, 3, 5, 7) + text).executor.programs()[0].plan
         seen |= {type(node.op) for node in plan.forward + plan.backward}
     elsewhere = {
         "PrepareImages",
-        "MomentumUpdate",
+        "Update",
         "SumOfSquares",
         "Copy",
         "StopGradient",

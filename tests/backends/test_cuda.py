@@ -274,10 +274,12 @@ def test_the_cases_reach_every_tuned_op():
     seen = set()
     for text in [*LAYERS.values(), conv("x", "y", 2)]:
         plan = (
-            build("force_backward: true\n" + source("x", 2, 3, 5, 7) + text, backend=Watched()).executor.program().plan
+            build("force_backward: true\n" + source("x", 2, 3, 5, 7) + text, backend=Watched())
+            .executor.programs()[0]
+            .plan
         )
         seen |= {type(node.op) for node in plan.forward + plan.backward}
-    elsewhere = {"PrepareImages", "MomentumUpdate", "SumOfSquares", "Copy", "StopGradient"}  # training, reference cases
+    elsewhere = {"PrepareImages", "Update", "SumOfSquares", "Copy", "StopGradient"}  # training, reference cases
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 
 

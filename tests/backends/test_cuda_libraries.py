@@ -17,6 +17,7 @@ from netrun.backends import Backend
 from netrun.backends.cuda import binding, convolution, cudnn_plans, driver
 from netrun.backends.formulas import Formula
 from netrun.formats.prototxt import read_net
+from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
 from netrun.net.trace import Trace
 from netrun.net.wiring import Wiring
@@ -37,7 +38,7 @@ H100 = {
     "supportCoopLaunch": 1, "pciDeviceId": 0, "isTccDriver": 0, "cudaDeviceId": 0, "driverVer": 13000,
     "smCountOrigin": 0, "memoryBusWidth": 5120, "deviceName": "H100",
 }  # fmt: skip
-VARIANTS = {"elementwise": list(map(int, Formula)), "pooling": [0, 1], "lrn": [0, 2, 8]}
+VARIANTS = {"elementwise": list(map(int, Formula)), "update": range(6), "pooling": [0, 1], "lrn": [0, 2, 8]}
 GPU_BATCHES = json.loads((ROOT / "tools/benchmark/gpu_batches.json").read_text())
 
 
@@ -77,8 +78,9 @@ def test_cudnn_has_h100_plans_for_the_benchmark(name, precision):
     definition.message.force_backward = True
     for shape in definition.message.layer[0].input_param.shape:
         shape.dim[0] = GPU_BATCHES[name]
-    trace = Trace(Wiring(definition, netrun.TRAIN, 0, (), 0), Parameters(Backend()), {})
-    plan = make_plan(trace.request(["data"], frozenset(), backward=True, repeatable=False), Backend())
+    wiring, parameters = Wiring(definition, netrun.TRAIN, 0, (), 0), Parameters(Backend())
+    trace = Trace(wiring, parameters, range(len(wiring.layers)), {})
+    plan = make_plan(trace.request(["data"], frozenset(), Flow(wiring, parameters), repeatable=False), Backend())
     nodes = [node for node in plan.forward + plan.backward if isinstance(node.op, convolution.KINDS)]
     problems = {convolution.problem_of(node, precision, deterministic=True) for node in nodes}
     assert {problem.result for problem in problems} == {cudnn_plans.X, cudnn_plans.W, cudnn_plans.Y}

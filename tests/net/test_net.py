@@ -36,7 +36,7 @@ def test_reshaping_keeps_the_other_inputs_and_reuses_plans():
     net = build(NET + source("z", 3) + layer("TanH", "z", "t"), netrun.TEST)
     net.blobs["z"].data[...] = 1
     net.blobs["x"].data[...] = X
-    first, program = net.forward()["y"].copy(), net.executor.program()
+    first, program = net.forward()["y"].copy(), net.executor.programs()[0]
     net.blobs["x"].reshape(1, 3, 5, 4)
     net.reshape()
     assert net.blobs["a"].shape == (1, 4, 3, 2)
@@ -44,7 +44,7 @@ def test_reshaping_keeps_the_other_inputs_and_reuses_plans():
     net.blobs["x"].reshape(*X.shape)
     net.blobs["x"].data[...] = X
     np.testing.assert_array_equal(net.forward()["y"], first)
-    assert net.executor.program() is program
+    assert net.executor.programs()[0] is program
 
 
 def test_a_refused_shape_can_be_put_right():

@@ -54,21 +54,21 @@ def test_passes_in_pieces_equal_whole_ones(seed):
 
 
 def test_a_residual_block_is_fused_in_both_passes():
-    plan = build(BLOCK, keep=()).executor.program().plan
+    plan = build(BLOCK, keep=()).executor.programs()[0].plan
     assert not {"ReLU", "ReLUGradient", "Sum"} & set(kinds(plan.forward[:-1]))  # the last adds up the losses
     assert kinds(plan.forward).count("ChannelAffine") == 1
     assert not {"ReLUGradient", "Sum"} & set(kinds(plan.backward))
 
 
 def test_layouts_change_only_at_the_ends():
-    plan = build(BLOCK).executor.program().plan
+    plan = build(BLOCK).executor.programs()[0].plan
     assert kinds(plan.forward).count("Reorder") == 2
     assert kinds(plan.backward).count("ConvolutionInputGradient") == 1  # none for the data
 
 
 def test_keep_reuses_memory():
     chain = source("b0", 4, 16, 32, 32) + "".join(layer("TanH", f"b{i}", f"b{i + 1}") for i in range(20))
-    full, lean = (build(chain, netrun.TEST, keep=keep).executor.program().plan.size for keep in (None, ()))
+    full, lean = (build(chain, netrun.TEST, keep=keep).executor.programs()[0].plan.size for keep in (None, ()))
     assert lean < full / 5
 
 

@@ -6,14 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.backends.cpu import (  # noqa: F401 (each registers its ops)
+    broadcasts,
     channels,
     convolution,
     elementwise,
     gemm,
     images,
+    lookup,
     lrn,
     movement,
     pooling,
+    recurrent,
     scores,
     update,
 )
@@ -40,7 +43,7 @@ class CpuBackend(TunedBackend):
         return f"CPU ({self.threads} thread{'s' * (self.threads > 1)}, {VECTORS}, float32)"
 
     def parameter_order(self, shape: Shape) -> Order:
-        return convolution.FILTER_ORDER if len(shape) == 4 else plain(shape)
+        return convolution.filter_order(shape) if len(shape) > 2 else plain(shape)
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
         binder = Binder(arrays, self.threads, address(self._workspace))

@@ -1,7 +1,8 @@
 """What an implementation of an op is given to make its launches with."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,13 @@ class Binder:
         self._used += round_up(floats, LINE)
         self.workspace_size = max(self.workspace_size, self._used)
         return start
+
+    @contextmanager
+    def reusing(self) -> Iterator[None]:
+        """The temporaries taken inside are free again afterwards."""
+        used = self._used
+        yield
+        self._used = used
 
     def need_scratch(self, floats: int) -> None:
         """Ask for this much memory of its own for each running task."""

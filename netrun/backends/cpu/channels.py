@@ -12,9 +12,7 @@ from netrun.backends.cpu.machine import AHEAD, LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, Vector, finish, get, load, prefetch, put, splat, sqrt, store
 from netrun.backends.tuning import (
-    all_plain,
     has_channels,
-    plain_column_sums,
     sums_apply,
 )
 from netrun.plan import ops
@@ -118,7 +116,7 @@ def _combine_moments(arguments: int, _: int, __: int) -> None:
 def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
     node, (dy, x, mean, variance) = binder.node, binder.inputs
     if len(node.outputs) == 1 or not node.outputs[1]:
-        yield from _column_sums(binder, *_matrix(node.inputs[0]))
+        yield from column_sums(binder, *_matrix(node.inputs[0]))
         return
     launch, sums = _launch_sums(binder, *_matrix(node.inputs[0]), dy, x, mean)
     total, weighted = map(binder.at, node.outputs)
@@ -126,14 +124,10 @@ def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
     yield Launch(_combine_sums, _Combine(sums, launch.tasks, variance, op.eps, total, weighted), 1)
 
 
-@tuned(ops.ProductSum, applies=plain_column_sums, orders=all_plain)
-def product_sum(op: ops.ProductSum, binder: Binder) -> Launches:
-    return _column_sums(binder, *op.sizes[:2])
-
-
-def _column_sums(binder: Binder, rows: int, channels: int) -> Launches:
-    launch, sums = _launch_sums(binder, rows, channels, binder.inputs[0], 0, 0)
-    return launch, launch_total(binder, sums.sums, launch.tasks, channels, binder.output)
+def column_sums(binder: Binder, rows: int, channels: int, factor: int = 0) -> Launches:
+    """Of the node's first input, times a factor if there is one."""
+    launch, sums = _launch_sums(binder, rows, channels, binder.inputs[0], factor, 0)
+    return launch, launch_total(binder, sums.products if factor else sums.sums, launch.tasks, channels, binder.output)
 
 
 @Kernel

@@ -22,11 +22,11 @@ from netrun.backends.cpu import codegen, machine
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
 from netrun.formats.files import cache_folder
 from netrun.log import log
-from netrun.plan.ops import scores
+from netrun.plan.ops import scores, update
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_CONSTANTS = randomness, formulas, scores  # the other modules whose constants are compiled in
+_CONSTANTS = randomness, formulas, scores, update  # the other modules whose constants are compiled in
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 

@@ -1,4 +1,4 @@
-"""Two-dimensional convolution and its gradients: chooses a method by shape, and holds the direct ones."""
+"""Convolution and its gradients: chooses a method by shape, and holds the direct ones."""
 
 import math
 from typing import Any, NamedTuple
@@ -11,30 +11,48 @@ from netrun.backends.cpu.geometry import Geometry
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, load, splat, store
+from netrun.backends.cpu.volumes import Planar, W, X, Y, in_slices
 from netrun.backends.tuning import (
     all_channels_last,
 )
 from netrun.plan import ops
-from netrun.plan.graph import Node, Order
+from netrun.plan.graph import Node, Order, Shape
 
-FILTER_ORDER = (2, 3, 1, 0)  # rows, columns, inputs, outputs: the matrix that the windows are multiplied by
 COLUMN_FLOATS = 1 << 20  # how much of an input gradient's per-tap products to hold at once, if an image is less
 
 
-def _planar(node: Any) -> bool:
-    return len(node.op.windows.kernel) == 2
+def filter_order(shape: Shape) -> Order:
+    """Taps, inputs, outputs: the matrix that the windows are multiplied by."""
+    return *range(2, len(shape)), 1, 0
 
 
 def _orders(node: Node) -> list[Order | None]:
-    orders = all_channels_last(node)
-    orders[-1 if isinstance(node.op, ops.ConvolutionWeightGradient) else 1] = FILTER_ORDER
+    orders, slot = all_channels_last(node), -1 if isinstance(node.op, ops.ConvolutionWeightGradient) else 1
+    orders[slot] = filter_order(node.output.shape)
     return orders
 
 
-@tuned(ops.Convolution, applies=_planar, orders=_orders)
-def forward(op: ops.Convolution, binder: Binder) -> Launches:
-    g = Geometry.of(op, binder.node.inputs[0], binder.node.output)
-    (x, weights, bias), y = binder.inputs, binder.output
+@tuned(
+    ops.Convolution,
+    ops.ConvolutionInputGradient,
+    ops.ConvolutionWeightGradient,
+    applies=lambda node: len(node.op.windows.kernel) <= 3,
+    orders=_orders,
+)
+def convolution(op: Any, binder: Binder) -> Launches:
+    planar, roles = _PASSES[type(op)]
+    values = dict(zip(roles, [*binder.node.inputs[:2], binder.node.output], strict=True))
+    g, (first, second, bias, *_) = Geometry.of(op, values[X], values[Y]), [*binder.inputs, 0]
+    if len(g.windows.kernel) == 3:
+        return in_slices(binder, g, planar, roles, bias)
+    return (
+        _forward(binder, g, first, second, binder.output, bias)
+        if bias
+        else planar(binder, g, first, second, binder.output)
+    )
+
+
+def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
     if g.depthwise:
         yield stencil.launch_stencil(
             binder, stencil.FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias
@@ -50,10 +68,7 @@ def forward(op: ops.Convolution, binder: Binder) -> Launches:
         yield from launch_product(binder, product)
 
 
-@tuned(ops.ConvolutionWeightGradient, applies=_planar, orders=_orders)
-def weight_gradient(op: ops.ConvolutionWeightGradient, binder: Binder) -> Launches:
-    g = Geometry.of(op, *binder.node.inputs)
-    (x, dy), dw = binder.inputs, binder.output
+def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
     if tile := winograd.best_tile(g):
         yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
         return
@@ -73,10 +88,8 @@ def weight_gradient(op: ops.ConvolutionWeightGradient, binder: Binder) -> Launch
         )
 
 
-@tuned(ops.ConvolutionInputGradient, applies=_planar, orders=_orders)
-def input_gradient(op: ops.ConvolutionInputGradient, binder: Binder) -> Launches:
-    g = Geometry.of(op, binder.node.output, binder.node.inputs[0])
-    (dy, weights), dx, w = binder.inputs, binder.output, g.windows
+def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
+    w = g.windows
     if g.depthwise:
         yield stencil.launch_stencil(
             binder, stencil.FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights
@@ -96,6 +109,13 @@ def input_gradient(op: ops.ConvolutionInputGradient, binder: Binder) -> Launches
             yield stencil.launch_stencil(
                 binder, stencil.SUM, w, images, g.inputs, products, part, backward=True, per_tap=True
             )
+
+
+_PASSES: dict[Any, tuple[Planar, tuple[int, int, int]]] = {
+    ops.Convolution: (_forward, (X, W, Y)),
+    ops.ConvolutionWeightGradient: (_weight_gradient, (X, Y, W)),
+    ops.ConvolutionInputGradient: (_input_gradient, (Y, W, X)),
+}
 
 
 def _tap_products(binder: Binder, g: Geometry, images: int, dy: int, weights: int, y: Output) -> Launches:

@@ -3,7 +3,7 @@
 import math
 
 from netrun.backends.cpu.compiler import inline
-from netrun.backends.cpu.simd import Vector, from_bits, splat, to_bits, where
+from netrun.backends.cpu.simd import Vector, from_bits, splat, sqrt, to_bits, where
 
 LN2 = math.log(2)
 LN2_HEAD = 0.693359375  # few enough bits that its product with an exponent is exact
@@ -29,9 +29,26 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
+def sigmoid(x: Vector) -> Vector:
+    return 1 / (1 + exp(0 - x))
+
+
+@inline
+def exp_or_infinity(x: Vector) -> Vector:
+    """Right over the whole range, where `exp` stops rising at 88."""
+    root = exp(x * 0.5)
+    return root * root
+
+
+@inline
+def expm1(x: Vector) -> Vector:
+    scale, series = _split_exp(x)
+    return scale * series + (scale - 1)
+
+
+@inline
 def tanh(x: Vector) -> Vector:
-    scale, series = _split_exp(where(x > 20, splat(20), x) * 2)
-    less_one = scale * series + (scale - 1)
+    less_one = expm1(where(x > 20, splat(20), x) * 2)
     return less_one / (less_one + 2)
 
 
@@ -41,6 +58,37 @@ def log(x: Vector) -> Vector:
     exponent = (to_bits(x) - ROOT_HALF_BITS) & 0xFF800000
     mantissa = from_bits(to_bits(x) - exponent)
     n = from_bits(((exponent + (128 << 23)) >> 23) | 0x4B000000) - (2**23 + 128)
-    s = (mantissa - 1) / (mantissa + 1)
+    return n * LN2 + _log_ratio((mantissa - 1) / (mantissa + 1))
+
+
+@inline
+def _log_ratio(s: Vector) -> Vector:
+    """log((1 + s) / (1 - s)), for s up to 0.18 in size."""
     q = s * s
-    return n * LN2 + s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))
+    return s * (2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9)))))
+
+
+@inline
+def log1p(x: Vector) -> Vector:
+    """For x of 0 or more."""
+    return where(x < 0.4, _log_ratio(x / (x + 2)), log(x + 1))
+
+
+@inline
+def any_log(x: Vector) -> Vector:
+    return where(x > 0, where(x < math.inf, log(x), x), where(x == 0, splat(-math.inf), splat(math.nan)))
+
+
+@inline
+def absolute(x: Vector) -> Vector:
+    return from_bits(to_bits(x) & 0x7FFFFFFF)
+
+
+@inline
+def power(x: Vector, exponent: float) -> Vector:
+    if exponent == 0 or exponent == 1 or exponent == 2:
+        return x * x if exponent == 2 else x if exponent == 1 else splat(1)
+    if exponent == -1 or exponent == 0.5:
+        return 1 / x if exponent == -1 else sqrt(x)
+    size = exp_or_infinity(any_log(absolute(x)) * exponent)
+    return where(x < 0, size * (1 if exponent % 2 == 0 else -1 if exponent % 2 == 1 else math.nan), size)

@@ -1,6 +1,6 @@
-"""The sizes of a two-dimensional convolution."""
+"""The sizes of a convolution."""
 
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
 from netrun.plan.graph import Value
@@ -17,7 +17,15 @@ class Geometry:
 
     @classmethod
     def of(cls, op: Any, x: Value, y: Value) -> Self:
-        return cls(op.windows, x.shape[0], x.shape[1], y.shape[1], op.groups)
+        """Fewer than two axes are filled up to two."""
+        missing = max(0, 2 - len(op.windows.kernel))
+        windows = Windows(
+            *(
+                (neutral,) * missing + sizes
+                for neutral, sizes in zip((1, 1, 1, 1, 0, 1), astuple(op.windows), strict=True)
+            )
+        )
+        return cls(windows, x.shape[0], x.shape[1], y.shape[1], op.groups)
 
     @property
     def group_inputs(self) -> int:

@@ -1,5 +1,6 @@
 """The solver's update, in one pass over the parameters."""
 
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -8,16 +9,17 @@ from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import launch_total
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import get, load, splat, store, total, where
+from netrun.backends.cpu.simd import get, load, splat, sqrt, store, total, where
 from netrun.backends.tuning import (
     all_plain,
 )
 from netrun.plan import ops
+from netrun.plan.ops import Rule
 
 SQUARES_PER_TASK = 1 << 16  # few enough to keep the rounding of a float32 sum low
 
 
-class _Momentum(NamedTuple):
+class _Update(NamedTuple):
     rate: int
     loss: int
     squares: int
@@ -25,28 +27,32 @@ class _Momentum(NamedTuple):
     weights: int
     gradient: int
     history: int
+    second_history: int
+    rule: int
     factor: float
     clip: float
     l1: int
     momentum: float
+    momentum2: float
+    delta: float
     leave_update: int
     block: int
     blocks: int
     each: int
 
 
-@tuned(ops.MomentumUpdate, orders=all_plain, epilogue=False)
-def momentum_update(op: ops.MomentumUpdate, binder: Binder) -> Launches:
+@tuned(ops.Update, orders=all_plain, epilogue=False)
+def update(op: ops.Update, binder: Binder) -> Launches:
     blocks = binder.node.inputs[3].shape[0]
     block = binder.node.inputs[4].size // blocks
     each, tasks = binder.share(blocks, 3 * block)
-    settings = op.factor, op.clip, op.l1, op.momentum, op.leave_update
-    yield Launch(_momentum, _Momentum._make([*binder.inputs, *settings, block, blocks, each]), tasks)
+    settings = dataclasses.astuple(op)
+    yield Launch(_update, _Update._make([*binder.inputs, *settings, block, blocks, each]), tasks)
 
 
 @Kernel
-def _momentum(arguments: int, task: int, _: int) -> None:
-    p = unpack(_Momentum, arguments)
+def _update(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Update, arguments)
     norm = math.sqrt(get(p.squares)) if p.squares else p.clip
     factor = splat(p.factor * p.clip / norm if norm > p.clip else p.factor)
     for block in range(task * p.each, min((task + 1) * p.each, p.blocks) if math.isfinite(get(p.loss)) else 0):
@@ -55,9 +61,24 @@ def _momentum(arguments: int, task: int, _: int) -> None:
         for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
             weights = load(p.weights + i, LANES)
             decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
-            total = load(p.gradient + i, LANES) * factor + decayed * decay
-            update = load(p.history + i, LANES) * p.momentum + total * rate
-            store(p.history + i, update, LANES)
+            g, past, m = load(p.gradient + i, LANES) * factor + decayed * decay, load(p.history + i, LANES), p.momentum
+            if p.rule <= Rule.Nesterov:
+                first = past * m + g * rate
+                update = first if p.rule == Rule.SGD else first * (1 + m) - past * m
+            elif p.rule == Rule.Adam:
+                first = past * m + g * (1 - m)
+                second = load(p.second_history + i, LANES) * p.momentum2 + g * g * (1 - p.momentum2)
+                store(p.second_history + i, second, LANES)
+                update = first * rate / (sqrt(second) + p.delta)
+            elif p.rule == Rule.AdaDelta:
+                first, second = past * m + g * g * (1 - m), load(p.second_history + i, LANES)
+                move = g * sqrt((second + p.delta) / (first + p.delta))
+                store(p.second_history + i, second * m + move * move * (1 - m), LANES)
+                update = move * rate
+            else:
+                first = past + g * g if p.rule == Rule.AdaGrad else past * m + g * g * (1 - m)
+                update = g * rate / (sqrt(first) + p.delta)
+            store(p.history + i, first, LANES)
             store(p.weights + i, weights - update, LANES)
             if p.leave_update:
                 store(p.gradient + i, update, LANES)

@@ -26,7 +26,15 @@ from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
 from netrun.plan.layout import channels_last
 
 # With bfloat16 these still work in float32, as do all vectors: statistics, biases and labels.
-_ALWAYS_SINGLE = ops.Softmax, ops.SoftmaxGradient, ops.Labelled, ops.PrepareImages
+_ALWAYS_SINGLE = (
+    ops.Softmax,
+    ops.SoftmaxGradient,
+    ops.Labelled,
+    ops.PrepareImages,
+    ops.BroadcastScale,
+    ops.LSTMStep,
+    ops.LSTMStepGradient,
+)
 _REDUCTIONS = ops.Moments, ops.ChannelSums, ops.ProductSum  # from bfloat16 data to float32 vectors
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from netrun.backends.cuda.binding import Binder, Calls, Output, Pointer, lanes, tuned
 from netrun.backends.reference import Call
-from netrun.backends.tuning import all_plain, has_channels, plain_column_sums, sums_apply
+from netrun.backends.tuning import broadcast_orders, has_channels, sums_apply
 from netrun.plan import ops
 
 SUM_THREADS = 1 << 16  # enough loads in flight to fill a large GPU's memory bus, and few partial sums
@@ -25,12 +25,13 @@ def fold(binder: Binder, x: Pointer, parts: int, step: int, length: int, output:
 def _sums(
     binder: Binder, channels: int, dy: Any, x: Any, mean: Any, total: Output | None = None
 ) -> Generator[Call, None, Pointer]:
-    """Returns where partial_sums' two rows end up. With `total`, only the first is wanted, and it goes there."""
+    """Returns where partial_sums' two rows end up. With `total`, only one goes there: the second if x is given."""
     rows, width = binder.node.inputs[0].size // channels, lanes(dy or x, channels)
     packs = channels // width
     parts = max(1, min(SUM_THREADS // packs, rows // 4))
     partial, result = binder.temporary(2 * parts * channels), binder.temporary(2 * channels)
     yield binder.launch("channels.partial_sums", parts * packs, dy, x, mean, rows, packs, partial, width=width)
+    partial = partial.moved(channels) if total and x else partial
     yield from fold(binder, partial, parts, 2 * channels, channels if total else 2 * channels, total or Output(result))
     return result
 
@@ -42,12 +43,19 @@ def moments(op: ops.Moments, binder: Binder) -> Calls:
     yield binder.launch("channels.moments", channels, sums, x, binder.node.inputs[0].size // channels, *binder.outputs)
 
 
-@tuned(ops.ProductSum, applies=plain_column_sums, orders=all_plain)
+@tuned(ops.ProductSum, applies=lambda node: node.op.sizes[2] == 1, orders=broadcast_orders)
 @tuned(ops.ChannelSums, applies=sums_apply)
 def channel_sums(op: Any, binder: Binder) -> Calls:
     channels = binder.node.output.size
     if not any(binder.node.outputs[1:]):
-        yield from _sums(binder, channels, binder.inputs[0], None, None, binder.output)
+        yield from _sums(
+            binder,
+            channels,
+            binder.inputs[0],
+            binder.inputs[1] if isinstance(op, ops.ProductSum) else None,
+            None,
+            binder.output,
+        )
         return
     dy, x, mean, variance = binder.inputs
     sums = yield from _sums(binder, channels, dy, x, mean)

@@ -6,20 +6,31 @@ from typing import Any
 import numpy as np
 
 from netrun.backends.cuda.binding import Binder, Calls, Output, Pointer, lanes, tuned
-from netrun.backends.formulas import FORMULAS, formula_of
+from netrun.backends.formulas import KINDS, formula_of, has_formula
 from netrun.backends.reference import Call
-from netrun.backends.tuning import copy_orders, image_orders, mean_steps, stretches
+from netrun.backends.tuning import broadcast_orders, copy_orders, image_orders, mean_steps, stretches
 from netrun.plan import ops
 from netrun.plan.graph import REAL
 from netrun.plan.layout import same_storage, steps
 
 
-@tuned(*FORMULAS, applies=lambda node: len(node.inputs) <= 2)
+@tuned(*KINDS, applies=has_formula)
 def elementwise(op: Any, binder: Binder) -> Calls:
-    (formula, first, second), (x, z, *_) = formula_of(op), [*binder.inputs, None, None]
+    (formula, *constants), (x, z, *_) = formula_of(op), [*binder.inputs, None, None]
     output, size = binder.output, binder.node.output.size
     width = lanes(output.y, size)
-    yield binder.launch("elementwise.map", size // width, x, z, first, second, output, width=width, variant=formula)
+    yield binder.launch("elementwise.map", size // width, x, z, *constants, output, width=width, variant=formula)
+
+
+@tuned(ops.BroadcastScale, orders=broadcast_orders)
+def broadcast_scale(op: ops.BroadcastScale, binder: Binder) -> Calls:
+    yield binder.launch("elementwise.broadcast", binder.node.output.size, *binder.inputs, *op.sizes[1:], binder.output)
+
+
+@tuned(ops.LSTMStep, ops.LSTMStepGradient, epilogue=False)
+def lstm_step(op: ops.LSTMStep | ops.LSTMStepGradient, binder: Binder) -> Calls:
+    cell, inputs = binder.node.inputs[0], [*binder.inputs, None, None][:5]
+    yield binder.launch("recurrent.lstm_step", cell.size, *inputs, cell.shape[1], *binder.outputs)
 
 
 @tuned(ops.Dropout, applies=lambda node: len(node.output.shape) >= 2)

@@ -6,12 +6,12 @@ from netrun.backends.tuning import all_plain
 from netrun.plan import ops
 
 
-@tuned(ops.MomentumUpdate, orders=all_plain, epilogue=False)
-def momentum_update(op: ops.MomentumUpdate, binder: Binder) -> Calls:
+@tuned(ops.Update, orders=all_plain, epilogue=False)
+def update(op: ops.Update, binder: Binder) -> Calls:
     blocks, size = binder.node.inputs[3].shape[0], binder.node.inputs[4].size
     width = lanes(binder.inputs[4], size // blocks)
-    settings = size // blocks // width, op.factor, op.clip, op.l1, op.momentum, op.leave_update
-    yield binder.launch("update.momentum_update", size // width, *binder.inputs, *settings, width=width)
+    settings = size // blocks // width, op.factor, op.clip, op.l1, op.momentum, op.momentum2, op.delta, op.leave_update
+    yield binder.launch("update.update", size // width, *binder.inputs, *settings, width=width, variant=int(op.rule))
 
 
 @tuned(ops.SumOfSquares)

@@ -42,6 +42,12 @@ class ConvolutionInputGradient(_Filtering):
         matrices, grouped = self.by_tap(weights).swapaxes(2, 3), self.by_group(dy)
         return self.windows.scatter(xp, lambda t: (matrices[t] @ grouped).reshape(len(dy), -1, *self.windows.outputs))
 
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        """As a forward op, this is deconvolution."""
+        x, weights = node.inputs
+        tape.send(weights, ConvolutionWeightGradient(self.windows, self.groups), dy, x)
+        tape.send(x, Convolution(self.windows, self.groups), dy, weights, None)
+
 
 class ConvolutionWeightGradient(_Filtering):
     def compute(self, xp: Any, x: Array, dy: Array) -> Array:

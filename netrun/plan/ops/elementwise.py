@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from netrun import randomness
-from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
+from netrun.plan.graph import Array, Node, Op, Tape, Value
 
 
 @dataclass(frozen=True)
 class Fill(Op):
     value: float
-    shape: Shape
+    size: int
 
     def compute(self, xp: Any) -> Array:
-        return xp.full(self.shape, self.value)
+        return xp.full(self.size, self.value)
 
 
 @dataclass(frozen=True)
@@ -67,29 +67,6 @@ class TanH(Op):
 class TanHGradient(Op):
     def compute(self, xp: Any, dy: Array, y: Array) -> Array:
         return dy * (1 - y * y)
-
-
-@dataclass(frozen=True)
-class _Power(Op):
-    power: float
-    scale: float
-    shift: float
-
-
-class Power(_Power):
-    """y = (shift + scale * x) ** power"""
-
-    def compute(self, xp: Any, x: Array) -> Array:
-        return (self.shift + self.scale * x) ** self.power
-
-    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
-        tape.send(node.inputs[0], PowerGradient(self.power, self.scale, self.shift), dy, node.inputs[0])
-
-
-class PowerGradient(_Power):
-    def compute(self, xp: Any, dy: Array, x: Array) -> Array:
-        slope = self.power * self.scale
-        return dy * slope * (self.shift + self.scale * x) ** (self.power - 1) if slope else xp.zeros_like(dy)
 
 
 @dataclass(frozen=True)

@@ -44,19 +44,26 @@ def around(shape: Shape, start: int, stop: int) -> tuple[int, int, int]:
 
 @dataclass(frozen=True)
 class BroadcastScale(Op):
-    """y[i, j, k] = x[i, j, k] * scale[j] + bias[j], with x's values, in C order, taken as shaped by `sizes`."""
+    """y[i, j, k] = x[i, j, k] * scale[j] + bias[j], with the values, in C order, taken as shaped by `sizes`.
+
+    An absent x or scale counts as 1, and an absent bias as 0.
+    """
 
     sizes: tuple[int, int, int]
 
-    def compute(self, xp: Any, x: Array, scale: Array, bias: Array | None) -> Array:
-        y = x.reshape(self.sizes) * scale.reshape(-1, 1)
-        return y if bias is None else y + bias.reshape(-1, 1)
+    def compute(self, xp: Any, x: Array | None, scale: Array | None, bias: Array | None) -> Array:
+        y = 1 if x is None else x.reshape(self.sizes)
+        y = y if scale is None else y * scale.reshape(-1, 1)
+        return xp.broadcast_to(y if bias is None else y + bias.reshape(-1, 1), self.sizes)
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         x, scale, bias = node.inputs
         tape.send(bias, ProductSum(self.sizes), dy, None)
         tape.send(scale, ProductSum(self.sizes), dy, x)
-        tape.send(x, self, dy, scale, None)
+        if scale:
+            tape.send(x, self, dy, scale, None)
+        else:
+            tape.pass_on(x, dy)
 
 
 @dataclass(frozen=True)
@@ -67,3 +74,8 @@ class ProductSum(Op):
 
     def compute(self, xp: Any, x: Array, factor: Array | None) -> Array:
         return (x if factor is None else x * factor).reshape(self.sizes).sum((0, 2), "float64")
+
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        x, factor = node.inputs
+        tape.send(x, BroadcastScale(self.sizes), factor, dy, None)
+        tape.send(factor, BroadcastScale(self.sizes), x, dy, None)

@@ -57,3 +57,6 @@ class Slice(Op):
 
     def compute(self, xp: Any, x: Array) -> Array:
         return x[(slice(None),) * self.axis + (slice(self.start, self.stop),)]
+
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        tape.pass_part(node.inputs[0], self.axis, self.start, dy)

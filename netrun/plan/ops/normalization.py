@@ -67,6 +67,10 @@ class ChannelAffine(Op):
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         x, mean, variance, scale, bias = node.inputs
+        if not (mean or scale):
+            tape.send(bias, ChannelSums(), dy, None, None, None)
+            tape.pass_on(x, dy)
+            return
         total, weighted = (mean or scale).like(), (mean or scale).like()
         tape.emit(ChannelSums(self.eps), (dy, x, mean, variance), total, weighted)
         tape.pass_on(bias, total)
@@ -77,7 +81,7 @@ class ChannelAffine(Op):
             zero = None
             if mean:
                 zero = mean.like()
-                tape.emit(Fill(0.0, mean.shape), (), zero)
+                tape.emit(Fill(0.0, mean.size), (), zero)
             tape.send(x, ChannelAffine(self.eps), dy, zero, variance, scale, None)
 
 

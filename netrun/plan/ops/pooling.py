@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from netrun import randomness
 from netrun.plan.graph import Array, Node, Op, Tape, Value
 from netrun.plan.ops.windows import Windows
 
@@ -60,3 +61,23 @@ class AveragePoolGradient(_Averaging):
     def compute(self, xp: Any, dy: Array) -> Array:
         part = dy * xp.asarray(self.shares(), dy.dtype)
         return self.windows.scatter(xp, lambda _: part)
+
+
+class StochasticPool(_Pooling):
+    """A tap of each window, drawn with odds in proportion to its value, and its number. Keys are as Dropout's."""
+
+    def compute(self, xp: Any, x: Array, keys: Array) -> tuple[Array, Array]:
+        taps = xp.stack(list(self.windows.gather(xp, x)))
+        sums = xp.cumsum(taps, 0)
+        draws = randomness.draw(keys[:, None], xp.arange(sums[0].size // len(keys), dtype="uint32"))
+        winners = (sums >= sums[-1] * ((draws.reshape(sums[0].shape) + 0.5) / 2**32)).argmax(0)
+        return xp.take_along_axis(taps, winners[None], 0), winners
+
+    differentiate = MaxPool.differentiate
+
+
+class ExpectedPool(_Pooling):
+    """What StochasticPool gives on average: each window's sum of squares over its sum."""
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return sum(self.windows.gather(xp, x * x)) / (sum(self.windows.gather(xp, x)) + float(np.finfo("f").tiny))

@@ -1,7 +1,7 @@
 """Ops on class scores."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -42,17 +42,28 @@ class Labelled(Op):
     axis: int
     ignore_label: int | None
 
-    def unpack(self, xp: Any, scores: Array, labels: Array) -> tuple[Array, Array, Array, Array]:
-        """Scores and one-hot labels as outer x classes x inner, which labels count, and the fault."""
-        outer, classes, inner = around(scores.shape, self.axis, self.axis + 1)
-        labels = labels.reshape(outer, 1, inner)
+    nouns: ClassVar[tuple[str, str]] = "label", "classes"
+
+    def classes(self, xp: Any, labels: Array, count: int) -> tuple[Array, Array, Array]:
+        """The labels as integers, which of them count, and the fault. The others become 0."""
+        labels = labels.ravel()
         ignored = labels == (xp.nan if self.ignore_label is None else self.ignore_label)
-        chosen = (labels == xp.arange(classes)[:, None]) & ~ignored
-        counted = chosen.any(1, keepdims=True)
-        wrong = (~counted & ~ignored).ravel()
+        counted = (labels >= 0) & (labels < count) & (labels == xp.floor(labels)) & ~ignored
+        wrong = ~(counted | ignored)
         first = wrong.argmax()
-        fault = xp.where(wrong[first], xp.stack([first + 1.0, labels.ravel()[first]]), 0)
-        return scores.reshape(chosen.shape), chosen, counted, fault
+        fault = xp.where(wrong[first], xp.stack([first + 1.0, labels[first]]), 0)
+        return xp.where(counted, labels, 0).astype(int), counted, fault
+
+    def unpack(self, xp: Any, scores: Array, labels: Array) -> tuple[Array, Array, Array, Array]:
+        """The scores as outer x classes x inner, then `classes`, with its two arrays as outer x 1 x inner."""
+        outer, count, inner = around(scores.shape, self.axis, self.axis + 1)
+        classes, counted, fault = self.classes(xp, labels, count)
+        return (
+            scores.reshape(outer, count, inner),
+            classes.reshape(outer, 1, inner),
+            counted.reshape(outer, 1, inner),
+            fault,
+        )
 
 
 @dataclass(frozen=True)
@@ -65,8 +76,8 @@ class LogLoss(Labelled):
     divisor: int | None
 
     def compute(self, xp: Any, scores: Array, probabilities: Array, labels: Array) -> tuple[Array, Array, Array]:
-        probabilities, chosen, counted, fault = self.unpack(xp, probabilities, labels)
-        likelihoods = xp.where(chosen, probabilities, 0).sum(1, keepdims=True)
+        probabilities, classes, counted, fault = self.unpack(xp, probabilities, labels)
+        likelihoods = xp.take_along_axis(probabilities, classes, 1)
         losses = xp.where(counted, -xp.log(xp.maximum(likelihoods, SMALLEST_PROBABILITY)), 0)
         divisor = xp.maximum(counted.sum() if self.divisor is None else xp.asarray(self.divisor), 1)
         return losses.sum(dtype="float64") / divisor, fault, divisor
@@ -78,7 +89,8 @@ class LogLoss(Labelled):
 
 class LogLossGradient(Labelled):
     def compute(self, xp: Any, dy: Array, probabilities: Array, labels: Array, divisor: Array) -> Array:
-        probabilities, chosen, counted, _ = self.unpack(xp, probabilities, labels)
+        probabilities, classes, counted, _ = self.unpack(xp, probabilities, labels)
+        chosen = classes == xp.arange(probabilities.shape[1])[:, None]
         return xp.where(counted, probabilities - chosen, 0) * (dy / divisor)
 
 
@@ -92,9 +104,9 @@ class Accuracy(Labelled):
     top_k: int
 
     def compute(self, xp: Any, scores: Array, labels: Array) -> tuple[Array, Array, Array]:
-        scores, chosen, counted, fault = self.unpack(xp, scores, labels)
-        own = xp.where(chosen, scores, 0).sum(1, keepdims=True)
-        higher_class = xp.cumsum(chosen, 1) > chosen
-        rank = ((scores > own) | ((scores == own) & higher_class)).sum(1, keepdims=True)
-        hits = (chosen & (rank < self.top_k) & (own == own)).sum((0, 2))
-        return hits.sum() / xp.maximum(counted.sum(), 1), fault, hits / xp.maximum(chosen.sum((0, 2)), 1)
+        scores, classes, counted, fault = self.unpack(xp, scores, labels)
+        own, numbers = xp.take_along_axis(scores, classes, 1), xp.arange(scores.shape[1], dtype="int32")[:, None]
+        ahead = (scores > own) | ((scores == own) & (numbers > classes.astype("int32")))
+        hits = counted & (ahead.sum(1, "int32", keepdims=True) < self.top_k) & (own == own)
+        right, seen = (xp.bincount(classes.ravel(), flags.ravel(), len(numbers)) for flags in (hits, counted))
+        return right.sum() / xp.maximum(seen.sum(), 1), fault, right / xp.maximum(seen, 1)

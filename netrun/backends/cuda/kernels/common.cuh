@@ -28,6 +28,8 @@ INLINE void narrow(float x, bfloat16& stored) {  // to the nearest, and in a tie
   stored.bits = x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
 
+INLINE float sigmoid(float x) { return 1.f / (1.f + expf(-x)); }
+
 struct Lanes {
   float values[V];
   INLINE float& operator[](int v) { return values[v]; }

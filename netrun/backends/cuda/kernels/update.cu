@@ -10,21 +10,46 @@ KERNEL squares(unsigned threads, const float* x, unsigned packs, float* parts) {
   parts[i] = total;
 }
 
-KERNEL momentum_update(unsigned threads, const float* rate, const float* loss, const float* squares,
-                       const float* multipliers, float* weights, float* gradient, float* history, unsigned block_packs,
-                       float factor, float clip, int l1, float momentum, int leave_update) {
+enum { SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM };
+
+// The update by the rule VARIANT, which also moves the histories on.
+INLINE float apply_rule(float g, float step, float& first, float& second, float m, float m2, float delta) {
+  const float past = first;
+  if (VARIANT == SGD || VARIANT == NESTEROV) {
+    first = m * past + step * g;
+    return VARIANT == SGD ? first : (1.f + m) * first - m * past;
+  } else if (VARIANT == ADAM) {
+    first = m * past + (1.f - m) * g;
+    second = m2 * second + (1.f - m2) * g * g;
+    return step * first / (sqrtf(second) + delta);
+  } else if (VARIANT == ADADELTA) {
+    first = m * past + (1.f - m) * g * g;
+    const float move = g * sqrtf((second + delta) / (first + delta));
+    second = m * second + (1.f - m) * move * move;
+    return step * move;
+  } else {
+    first = VARIANT == ADAGRAD ? past + g * g : m * past + (1.f - m) * g * g;
+    return step * g / (sqrtf(first) + delta);
+  }
+}
+
+KERNEL update(unsigned threads, const float* rate, const float* loss, const float* squares, const float* multipliers,
+              float* weights, float* gradient, float* history, float* second_history, unsigned block_packs,
+              float factor, float clip, int l1, float momentum, float momentum2, float delta, int leave_update) {
   EACH_THREAD(i);
   const float lr_mult = multipliers[2 * (i / block_packs)], decay = multipliers[2 * (i / block_packs) + 1];
-  if (lr_mult == 0.f || *loss - *loss != 0.f) return;
+  if (lr_mult == 0.f || *loss - *loss != 0.f) return;  // the second test is true of NaN and the infinities
   if (squares && sqrtf(*squares) > clip) factor *= clip / sqrtf(*squares);
-  Lanes values = load(weights, i), update = load(history, i);
-  const Lanes slope = load(gradient, i);
+  Lanes values = load(weights, i), change = load(gradient, i);
+  Lanes first = load(history, i), second = load_or(second_history, i, 0.f);
   EACH_LANE(v) {
     const float decayed = l1 ? (values[v] > 0.f) - (values[v] < 0.f) : values[v];
-    update[v] = momentum * update[v] + *rate * lr_mult * (slope[v] * factor + decay * decayed);
-    values[v] -= update[v];
+    const float g = change[v] * factor + decay * decayed;
+    change[v] = apply_rule(g, *rate * lr_mult, first[v], second[v], momentum, momentum2, delta);
+    values[v] -= change[v];
   }
-  store(history, i, update);
   store(weights, i, values);
-  if (leave_update) store(gradient, i, update);
+  store(history, i, first);
+  if (second_history) store(second_history, i, second);
+  if (leave_update) store(gradient, i, change);
 }

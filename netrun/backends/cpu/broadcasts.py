@@ -1,0 +1,89 @@
+"""Scaling by, and summing down to, the middle axes of an array."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
+from netrun.backends.cpu.channels import column_sums
+from netrun.backends.cpu.compiler import Kernel, unpack
+from netrun.backends.cpu.gemm import launch_total
+from netrun.backends.cpu.machine import AHEAD, LANES
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, finish, get, load, prefetch, splat, store, total
+from netrun.backends.tuning import broadcast_orders
+from netrun.plan import ops
+
+STRETCH = 4096  # the most floats of a row that are one piece of work
+
+
+class _Rows(NamedTuple):
+    x: int
+    factor: int
+    bias: int
+    y: Output
+    middle: int  # 0 if the middle axes run along each row
+    length: int
+    pieces: int
+    each: int
+
+
+def _launch(binder: Binder, kernel: Kernel, sizes: tuple[int, int, int], inputs: list[int], y: Output) -> Launch:
+    outer, middle, inner = sizes
+    rows, length = (1, outer * inner) if middle == 1 else (outer, middle) if inner == 1 else (outer * middle, inner)
+    pieces = rows * ceil_div(length, STRETCH)
+    each, tasks = binder.share(pieces, min(length, STRETCH))
+    x, factor, bias, *_ = *inputs, 0
+    return Launch(kernel, _Rows(x, factor, bias, y, 0 if inner == 1 < middle else middle, length, pieces, each), tasks)
+
+
+def launch_broadcast(binder: Binder, sizes: tuple[int, int, int], values: int, y: Output) -> Launch:
+    """Fill y with the values along its middle axes, or with zeros if there are none."""
+    return _launch(binder, _scale, sizes, [0, values or binder.keep(np.zeros(sizes[1], np.float32))], y)
+
+
+@tuned(ops.BroadcastScale, orders=broadcast_orders)
+def broadcast_scale(op: ops.BroadcastScale, binder: Binder) -> Launches:
+    yield _launch(binder, _scale, op.sizes, binder.inputs, binder.output)
+
+
+@Kernel
+def _scale(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Rows, arguments)
+    for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
+        row, part = divmod(piece, -(-p.length // STRETCH))
+        scale = splat(get(p.factor + row % p.middle) if p.factor and p.middle else 1)
+        bias = splat(get(p.bias + row % p.middle) if p.bias and p.middle else 0)
+        for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
+            at, count = row * p.length + i, p.length - i
+            if not p.middle:
+                scale, bias = (
+                    load(p.factor + i, count) if p.factor else scale,
+                    load(p.bias + i, count) if p.bias else bias,
+                )
+            finish(p.y, at, (load(p.x + at, count) * scale if p.x else scale) + bias, count)
+
+
+@tuned(ops.ProductSum, orders=broadcast_orders)
+def product_sum(op: Any, binder: Binder) -> Launches:
+    outer, middle, inner = op.sizes
+    if inner == 1 < middle:
+        return column_sums(binder, outer, middle, binder.inputs[1])
+    count = ceil_div(outer * inner, STRETCH) if middle == 1 else outer * ceil_div(inner, STRETCH)
+    parts = binder.temporary(count * middle)
+    return _launch(binder, _sum, op.sizes, binder.inputs, Output(parts)), launch_total(
+        binder, parts, count, middle, binder.output
+    )
+
+
+@Kernel
+def _sum(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Rows, arguments)
+    parts = -(-p.length // STRETCH)
+    for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
+        (row, part), sums = divmod(piece, parts), splat(0)
+        for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
+            at, count = row * p.length + i, p.length - i
+            prefetch(p.x + at + AHEAD)
+            sums += load(p.x + at, count) * load(p.factor + at, count) if p.factor else load(p.x + at, count)
+        store(p.y.address + (row // p.middle * parts + part) * p.middle + row % p.middle, total(sums), 1)

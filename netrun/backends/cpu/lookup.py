@@ -1,0 +1,78 @@
+"""Picks rows of a table, and adds gradients back into them. An index that is no row touches no memory."""
+
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, tuned
+from netrun.backends.cpu.compiler import Kernel, inline, unpack
+from netrun.backends.cpu.gemm import launch_total
+from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import get, load, put, splat, store
+from netrun.backends.tuning import all_plain
+from netrun.plan import ops
+from netrun.plan.graph import Epilogue
+
+
+class _Lookup(NamedTuple):
+    table: int
+    indices: int
+    picked: int
+    fault: int
+    rows: int
+    picks: int
+    length: int
+    each: int
+
+
+@inline
+def _row(p: _Lookup, pick: int) -> int:
+    index = get(p.indices + pick)
+    return int(index) if 0 <= index < p.rows and index == int(index) else -1
+
+
+@tuned(ops.Gather, orders=all_plain, epilogue=False)
+def gather(op: ops.Gather, binder: Binder) -> Launches:
+    (table, indices), (y, fault) = binder.node.inputs, binder.node.outputs
+    length = y.size // indices.size
+    each, tasks = binder.share(indices.size, length)
+    addresses = map(binder.at, (table, indices, y, fault))
+    yield Launch(_gather, _Lookup._make([*addresses, table.shape[0], indices.size, length, each]), tasks)
+
+
+@Kernel
+def _gather(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Lookup, arguments)
+    if task == 0:
+        wrong = 0
+        while wrong < p.picks and _row(p, wrong) >= 0:
+            wrong += 1
+        put(p.fault, wrong + 1 if wrong < p.picks else 0)
+        put(p.fault + 1, get(p.indices + wrong) if wrong < p.picks else 0)
+    for pick in range(task * p.each, min((task + 1) * p.each, p.picks)):
+        source = p.table + max(_row(p, pick), 0) * p.length
+        for i in range(0, p.length, LANES):
+            store(p.picked + pick * p.length + i, load(source + i, p.length - i), p.length - i)
+
+
+@tuned(ops.GatherGradient, orders=all_plain)
+def gather_gradient(op: ops.GatherGradient, binder: Binder) -> Launches:
+    (dy, indices), size, direct = binder.inputs, binder.node.output.size, binder.node.epilogue == Epilogue()
+    table, length = binder.output.address if direct else binder.temporary(size), size // op.rows
+    each, tasks = binder.share(op.rows, length)
+    yield Launch(_scatter, _Lookup(table, indices, dy, 0, op.rows, binder.node.inputs[1].size, length, each), tasks)
+    if not direct:
+        yield launch_total(binder, table, 1, size, binder.output)
+
+
+@Kernel
+def _scatter(arguments: int, task: int, _: int) -> None:
+    """A task owns some of the table's rows."""
+    p = unpack(_Lookup, arguments)
+    first, stop = task * p.each, min((task + 1) * p.each, p.rows)
+    for at in range(first * p.length, stop * p.length, LANES):
+        store(p.table + at, splat(0), stop * p.length - at)
+    for pick in range(p.picks):
+        row = _row(p, pick)
+        for i in range(0, p.length if first <= row < stop else 0, LANES):
+            at, count = p.table + row * p.length + i, p.length - i
+            store(at, load(at, count) + load(p.picked + pick * p.length + i, count), count)

@@ -1,0 +1,99 @@
+"""The HDF5 forms of a caffemodel and a solverstate."""
+
+import io
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from netrun.errors import FileError
+from netrun.formats import blobs, schema
+from netrun.formats.blobs import Floats, StoredArray
+from netrun.formats.files import PathLike, accessing, write_whole
+from netrun.formats.schema import Message
+
+
+def is_hdf5(path: PathLike) -> bool:
+    with accessing(path), open(path, "rb") as file:  # noqa: PTH123
+        return file.read(4) == b"\x89HDF"
+
+
+@contextmanager
+def _reading(path: PathLike, description: str) -> Iterator[Any]:
+    import h5py  # slow to import
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except (OSError, KeyError, ValueError, TypeError, AttributeError):
+        raise FileError(f"{path} is not a {description}, or is cut short") from None
+
+
+def _write(path: PathLike, groups: list[str], datasets: Mapping[str, Any]) -> None:
+    import h5py
+
+    content = io.BytesIO()
+    with h5py.File(content, "w") as file:
+        for name in groups:
+            file.require_group(name)
+        file.update(datasets)
+    write_whole(path, content.getvalue())
+
+
+def read_weights(path: PathLike) -> dict[str, list[StoredArray | None]]:
+    """A shared blob is stored only with its first layer, and is None or missing elsewhere."""
+    slots: dict[str, dict[int, StoredArray]] = defaultdict(dict)
+
+    def visit(name: str, item: Any) -> None:
+        if hasattr(item, "dtype"):
+            layer, _, slot = name.rpartition("/")
+            slots[layer][int(slot)] = StoredArray(np.asarray(item, np.float32), four_axes=False)
+
+    with _reading(path, "caffemodel") as file:
+        file["data"].visititems(visit)
+    return {layer: [arrays.get(slot) for slot in range(min(max(arrays), 99) + 1)] for layer, arrays in slots.items()}
+
+
+def write_weights(
+    path: PathLike, data: Mapping[tuple[str, int], Floats], diffs: Mapping[tuple[str, int], Floats]
+) -> None:
+    for layer, _ in data:
+        if {"", "."} & set(layer.split("/")):
+            raise FileError(f"cannot write {path}: HDF5 cannot hold the layer name {layer!r}")
+    sides = {"data": data, "diff": diffs}
+    _write(
+        path,
+        ["data"],
+        {
+            f"{side}/{layer}/{slot}": np.float32(x)
+            for side, arrays in sides.items()
+            for (layer, slot), x in arrays.items()
+        },
+    )
+
+
+def read_state(path: PathLike) -> Message:
+    with _reading(path, "solverstate") as file:
+        state = schema.StoredState(learned_net=file["learned_net"][()].decode())
+        state.iter, state.current_step = (int(file[name][0]) for name in ("iter", "current_step"))
+        for slot in range(len(file["history"])):
+            blobs.store(state.history.add(), np.asarray(file["history"][str(slot)]))
+        if "netrun" in file:
+            state.run.ParseFromString(file["netrun"][()].tobytes())
+    return state
+
+
+def write_state(path: PathLike, state: Message) -> None:
+    datasets = {
+        "iter": np.array([state.iter], np.int32),
+        "current_step": np.array([state.current_step], np.int32),
+        "learned_net": np.array(state.learned_net.encode(), f"S{len(state.learned_net.encode()) + 1}"),
+        "netrun": np.frombuffer(state.run.SerializeToString(), np.uint8),
+    }
+    _write(
+        path,
+        ["history"],
+        datasets | {f"history/{i}": blobs.to_array(blob).values for i, blob in enumerate(state.history)},
+    )

@@ -1,0 +1,96 @@
+"""Layers that run as Python on the host. They split a net's plan, so their tops' shapes may depend on the data."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from netrun.errors import require, shape_text
+from netrun.formats.files import accessing
+from netrun.layer_types.base import ANY, LayerType
+from netrun.log import log
+
+Blobs = Sequence[Any]  # with pycaffe's Blob interface; they are the layer's own, and keep their values between calls
+
+
+class HostLayer(LayerType, abstract=True):
+    def start(self, bottom: Blobs, top: Blobs, new_blob: Callable[[], Any]) -> None:
+        """Once, when the net is built."""
+
+    def learned(self) -> Blobs:
+        """The blobs from `new_blob` that are its parameters."""
+        return []
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        """Before every forward pass, and when only shapes are wanted."""
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        raise NotImplementedError
+
+    def backward(self, top: Blobs, propagate_down: list[bool], bottom: Blobs) -> None:
+        """The bottoms' diffs start as zeros."""
+
+
+class Filter(HostLayer):
+    """Keeps the samples of each bottom for which the last bottom is not zero."""
+
+    bottoms, tops = (2, ANY), (1, ANY)
+
+    def setup(self) -> None:
+        require(
+            len(self.definition.top) == len(self.definition.bottom) - 1, "give one top for each bottom but the last"
+        )
+        require(not set(self.definition.top) & set(self.definition.bottom), "it cannot work in place")
+        self._kept: Any = None
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        selector = bottom[-1]
+        require(
+            selector.shape[:1] == (selector.count,), f"the selector is {shape_text(selector.shape)}, not one per sample"
+        )
+        require(all(x.shape[:1] == (selector.count,) for x in bottom), "the bottoms must have equally many samples")
+        for x, y in zip(bottom, top, strict=False):
+            y.reshape(x.shape[0] if self._kept is None else len(self._kept), *x.shape[1:])
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        self._kept = np.flatnonzero(bottom[-1].data)
+        self.reshape(bottom, top)
+        for x, y in zip(bottom, top, strict=False):
+            x.data.take(self._kept, 0, y.data, "clip")
+
+    def backward(self, top: Blobs, propagate_down: list[bool], bottom: Blobs) -> None:
+        for x, y in itertools.compress(zip(bottom, top, strict=False), propagate_down):
+            x.diff[self._kept] = y.diff
+
+
+class HDF5Output(HostLayer):
+    """Appends each pass's two bottoms to the datasets "data" and "label" of a new file."""
+
+    bottoms, tops = (2, 2), (0, 0)
+    options = ("hdf5_output_param",)
+
+    def setup(self) -> None:
+        require(self.param.file_name, "hdf5_output_param has no file_name")
+        self._started = False
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        import h5py  # slow to import
+
+        path = Path(self.param.file_name)
+        require(bottom[0].num == bottom[1].num, "the bottoms must have equally many samples")
+        with accessing(path, "write"):
+            if not self._started and path.exists():
+                aside = next(other for n in itertools.count(1) if not (other := Path(f"{path}.previous-{n}")).exists())
+                log.warning("Moved the earlier %s to %s", path, path.rename(aside))
+            self._started = True
+            with h5py.File(path, "a") as file:
+                for name, blob in zip(("data", "label"), bottom, strict=True):
+                    sides = blob.channels, blob.height, blob.width
+                    if name not in file:
+                        file.create_dataset(name, (0, *sides), "f", maxshape=(None, *sides))
+                    dataset, done = file[name], len(file[name])
+                    require(dataset.shape[1:] == sides, f"its samples have changed shape, to {shape_text(sides)}")
+                    dataset.resize(done + blob.num, 0)
+                    dataset[done:] = blob.data.reshape(-1, *sides)

@@ -1,0 +1,117 @@
+"""Recurrent layers, unrolled over time. Inside them every value is a matrix, with a row for each step and stream."""
+
+from netrun.errors import require, shape_text
+from netrun.layer_types.base import Builder, LayerType, reshaped
+from netrun.layer_types.shapes import sliced
+from netrun.plan import ops
+from netrun.plan.graph import Value
+
+ADD = ops.Sum((1.0, 1.0))
+
+
+class Recurrent(LayerType, abstract=True):
+    """The bottoms are x (steps x streams x ...), cont (steps x streams) and maybe a static input (streams x ...).
+
+    A stream's state carries over from its last step, in the previous pass too, wherever cont is 1. With expose_hidden
+    the first state is given by further bottoms, and the last is further tops.
+    """
+
+    bottoms, tops = (2, 5), (1, 3)
+    options = ("recurrent_param",)
+    states: int
+    gates: int
+
+    def emit(self, net: Builder, x: Value, cont: Value, *rest: Value) -> list[Value]:
+        units, exposed = self.param.num_output, self.states * self.param.expose_hidden
+        require(units, "num_output is missing or zero")
+        require(len(rest) - exposed in (0, 1), f"the number of bottoms must be {2 + exposed} or {3 + exposed}")
+        require(len(self.definition.top) == 1 + exposed, f"the number of tops must be {1 + exposed}")
+        require(
+            len(x.shape) >= 2 and cont.shape == x.shape[:2] and cont.size,
+            f"x is {shape_text(x.shape)}, so cont must have its first two axes, not be {shape_text(cont.shape)}",
+        )
+        (steps, streams), width = cont.shape, self.gates * units
+        inputs = self.project(net, x, steps * streams, width, bias=True)
+        static = None
+        if len(rest) > exposed:
+            require(rest[0].shape[:1] == (streams,), f"the static input must have {streams} streams on its first axis")
+            static = self.project(net, rest[0], streams, width, bias=False)
+        weights = net.parameter((width, units), self.param.weight_filler)
+
+        first = rest[len(rest) - exposed :]
+        require(
+            all(value.shape == (1, streams, units) for value in first), f"a first state must be 1 x {streams} x {units}"
+        )
+        carried = [] if exposed else [net.state((streams, units)) for _ in range(self.states)]
+        state = [reshaped(net, value, (streams, units)) for value in first]
+        state += [net.apply(ops.StopGradient(), value) for value in carried]
+        flags, outputs = net.apply(ops.StopGradient(), cont, shape=(cont.size,)), []
+        for start in range(0, steps * streams, streams):
+            flag, given = (sliced(net, value, 0, start, start + streams) for value in (flags, inputs))
+            given = net.apply(ADD, given, static) if static else given
+            previous = net.apply(ops.BroadcastScale((1, streams, units)), state[0], flag, None)
+            product = ops.MatrixProduct(streams, units, width, transposed_b=True)
+            gates = net.apply(ADD, given, net.apply(product, previous, weights, None, shape=given.shape))
+            state = self.step(net, gates, flag, state)
+            outputs.append(state[0])
+        for value, store in zip(state, carried, strict=False):
+            net.emit(ops.StopGradient(), [value], store)
+        y = self.read_out(net, net.apply(ops.Concat(0), *outputs, shape=(steps * streams, units)))
+        return [
+            reshaped(net, y, (steps, streams, units)),
+            *(reshaped(net, value, (1, streams, units)) for value in state),
+        ]
+
+    def project(self, net: Builder, x: Value, rows: int, width: int, bias: bool) -> Value:
+        depth = x.size // rows
+        weights = net.parameter((width, depth), self.param.weight_filler)
+        shift = net.parameter((width,), self.param.bias_filler) if bias else None
+        return net.apply(
+            ops.MatrixProduct(rows, depth, width, transposed_b=True), x, weights, shift, shape=(rows, width)
+        )
+
+    def step(self, net: Builder, gates: Value, cont: Value, state: list[Value]) -> list[Value]:
+        """The next state, h first."""
+        raise NotImplementedError
+
+    def read_out(self, net: Builder, h: Value) -> Value:
+        return h
+
+
+class RNN(Recurrent):
+    """h = tanh(W x + b + U (cont * h)); y = tanh(V h + c). The blobs are W, b, the static input's W, U, V and c."""
+
+    states = gates = 1
+
+    def step(self, net: Builder, gates: Value, cont: Value, state: list[Value]) -> list[Value]:
+        return [net.apply(ops.TanH(), gates)]
+
+    def read_out(self, net: Builder, h: Value) -> Value:
+        return net.apply(ops.TanH(), self.project(net, h, h.shape[0], h.shape[1], bias=True))
+
+
+class LSTM(Recurrent):
+    """(i, f, o, g) = W x + b + U (cont * h), then as LSTMUnit. The blobs are W, b, the static input's W, and U."""
+
+    states, gates = 2, 4
+
+    def step(self, net: Builder, gates: Value, cont: Value, state: list[Value]) -> list[Value]:
+        result = [value.like() for value in state]
+        net.emit(ops.LSTMStep(), [state[1], gates, cont], *result)
+        return result
+
+
+class LSTMUnit(LayerType):
+    """c = cont * sigmoid(f) * c + sigmoid(i) * tanh(g); h = sigmoid(o) * tanh(c), from c, the gates and cont."""
+
+    bottoms, tops = (3, 3), (2, 2)
+
+    def emit(self, net: Builder, previous: Value, gates: Value, cont: Value) -> list[Value]:
+        _, streams, units, *_ = *previous.shape, 0, 0, 0
+        require(
+            (previous.shape, gates.shape, cont.shape) == ((1, streams, units), (1, streams, 4 * units), (1, streams)),
+            "the bottoms must be 1 x N x D, 1 x N x 4D and 1 x N",
+        )
+        h, c = Value((streams, units)), Value((streams, units))
+        net.emit(ops.LSTMStep(), [reshaped(net, x, x.shape[1:]) for x in (previous, gates, cont)], h, c)
+        return [reshaped(net, value, previous.shape) for value in (c, h)]

@@ -1,0 +1,39 @@
+"""Runs any number of samples through a net, a batch at a time."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from netrun.errors import require
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def in_batches(
+    given: Mapping[str, ArrayLike], batch_size: int, run: Callable[[Arrays], tuple[Arrays, ...]]
+) -> list[Arrays]:
+    """Joins what `run` returns for each batch. The last is filled up with zeros, whose results are left out."""
+    arrays = {name: np.asarray(values) for name, values in given.items()}
+    counts = {len(array) for array in arrays.values()}
+    require(len(counts) == 1 and 0 not in counts, "give arrays that have equally many samples, and at least one")
+    count = counts.pop()
+    collected: dict[tuple[int, str], list[NDArray[Any]]] = defaultdict(list)
+    for start in range(0, count, batch_size):
+        size = min(batch_size, count - start)
+        batch = {
+            name: np.pad(x[start : start + size], [(0, batch_size - size)] + [(0, 0)] * (x.ndim - 1))
+            for name, x in arrays.items()
+        }
+        results = run(batch)
+        for group, outputs in enumerate(results):
+            for name, output in outputs.items():
+                collected[group, name].append(
+                    np.array(output[:size] if output.shape[:1] == (batch_size,) else output, ndmin=1)
+                )
+    return [
+        {name: np.concatenate(parts) for (at, name), parts in collected.items() if at == group}
+        for group in range(len(results))
+    ]

@@ -1,0 +1,68 @@
+"""debug_info: logs the mean magnitude of every blob as a pass goes, in the words of Caffe's log."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+
+from netrun.log import log
+from netrun.net.executor import Executor
+from netrun.net.tensor import Tensor
+
+
+def _magnitude(tensor: Tensor) -> float:
+    values = tensor.read()
+    return float(np.abs(values).sum(dtype=float)) / max(values.size, 1)
+
+
+@contextmanager
+def debugging(executor: Executor) -> Iterator[None]:
+    layers, parameters = executor.wiring.layers, executor.parameters
+
+    def forward(index: int) -> None:
+        wired = layers[index]
+        for top in wired.layer.definition.top:
+            log.info(
+                "    [Forward] Layer %s, top blob %s data: %g",
+                wired.layer.name,
+                top,
+                _magnitude(executor.blobs[top].values),
+            )
+        for slot, (parameter, _) in enumerate(parameters.of(wired)):
+            log.info(
+                "    [Forward] Layer %s, param blob %d data: %g", wired.layer.name, slot, _magnitude(parameter.values)
+            )
+
+    def backward(index: int) -> None:
+        wired, flow = layers[index], executor.flow
+        if flow and flow.runs[index]:
+            for name, down in zip(wired.bottoms, flow.down[index], strict=True):
+                if down:
+                    log.info(
+                        "    [Backward] Layer %s, bottom blob %s diff: %g",
+                        wired.layer.name,
+                        name,
+                        _magnitude(executor.blobs[name].gradient),
+                    )
+            for slot, (parameter, _) in enumerate(parameters.of(wired)):
+                if parameter.lr_mult:
+                    log.info(
+                        "    [Backward] Layer %s, param blob %d diff: %g",
+                        wired.layer.name,
+                        slot,
+                        _magnitude(parameter.gradient),
+                    )
+        if not index:
+            sides = [[p.values.read() for p in parameters.owned], [p.gradient.read() for p in parameters.owned]]
+            norms = [
+                sum((np.abs(x, dtype=float) ** n).sum() for x in side) ** (1 / n) for n in (1, 2) for side in sides
+            ]
+            log.info("    [Backward] All net params (data, diff): L1 norm = (%g, %g); L2 norm = (%g, %g)", *norms)
+
+    executor.forward_hooks.after.append(forward)
+    executor.backward_hooks.after.append(backward)
+    try:
+        yield
+    finally:
+        executor.forward_hooks.after.remove(forward)
+        executor.backward_hooks.after.remove(backward)
