@@ -1,0 +1,143 @@
+"""Writes nets as Python expressions.
+
+    net = NetSpec()
+    net.data = layers.Input(shape={"dim": [1, 3, 8, 8]})
+    net.pool = layers.Pooling(net.data, kernel_size=2, pool=params.Pooling.MAX)
+    print(net.to_proto())
+"""  # fmt: skip
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from netrun.errors import located, require, suggestion
+from netrun.formats import schema
+from netrun.formats.schema import Message
+from netrun.pycaffe.fields import layer_message
+from netrun.pycaffe.proto import caffe_pb2
+
+
+@dataclass(eq=False)
+class Top:
+    """Top number `n` of the layer `fn`."""
+
+    fn: "Function"
+    n: int
+
+    def to_proto(self) -> Message:
+        return to_proto(self)
+
+
+class Function:
+    """A layer. Besides its fields, `params` may give `ntop`, the number of tops, and `in_place`."""
+
+    def __init__(self, type_name: str, inputs: Sequence[Top], params: Mapping[str, Any]) -> None:
+        for slot, bottom in enumerate(inputs):
+            require(isinstance(bottom, Top), f"bottom {slot} of a {type_name} layer must be one top, not {bottom!r}")
+        self.type_name, self.inputs, self.params = type_name, inputs, dict(params)
+        self.ntop, self.in_place = self.params.pop("ntop", 1), self.params.pop("in_place", False)
+        require(
+            not self.in_place or self.ntop <= len(inputs), f"an in-place {type_name} layer needs a bottom for each top"
+        )
+        self.tops = tuple(Top(self, slot) for slot in range(self.ntop))
+
+    def __repr__(self) -> str:
+        return f"<{self.type_name} layer>"
+
+
+Part = Top | Function  # a layer with no tops stands for itself
+
+
+class NetSpec:
+    """Assigning a top to an attribute or item names it, and names its layer if it is that layer's first."""
+
+    tops: dict[str, Part]
+
+    def __init__(self) -> None:
+        vars(self)["tops"] = OrderedDict()
+
+    def __setitem__(self, name: str, top: Part) -> None:
+        self.tops[name] = top
+
+    __setattr__ = __setitem__
+
+    def __getitem__(self, name: str) -> Part:
+        return self.tops[name]
+
+    def __getattr__(self, name: str) -> Any:
+        tops = vars(self).get("tops", {})  # an object that is being copied has none yet
+        if name not in tops:
+            raise AttributeError(f"the NetSpec has no top {name!r}{suggestion(name, tops)}")
+        return tops[name]
+
+    def to_proto(self) -> Message:
+        """The NetParameter of the named tops and all that they need."""
+        for name, top in self.tops.items():
+            require(isinstance(top, Part), f"{name!r} must name one top, or a layer without any, not {top!r}")
+        return _write(self.tops.values(), {top: name for name, top in self.tops.items()})
+
+
+def to_proto(*tops: Part) -> Message:
+    """The NetParameter of all that these tops need. Names are made from the types: ReLU1, ReLU2..."""
+    for top in tops:
+        require(isinstance(top, Part), f"to_proto takes tops, not {top!r}")
+    return _write(tops, {})
+
+
+def _write(wanted: Iterable[Part], names: dict[Part, str]) -> Message:
+    net, counts = schema.NetParameter(), Counter[str]()
+    written: dict[Function, Message] = {}
+
+    def name_of(part: Part, kind: str) -> str:
+        while part not in names:
+            counts[kind] += 1
+            if (name := f"{kind}{counts[kind]}") not in given:
+                names[part] = name
+        return names[part]
+
+    given = set(names.values())
+    for fn in in_order(wanted):
+        bottoms = [written[top.fn].top[top.n] for top in fn.inputs]
+        tops = bottoms if fn.in_place else [name_of(top, fn.type_name) for top in fn.tops]
+        name = name_of(fn if fn in names or not fn.tops else fn.tops[0], fn.type_name)
+        with located(f"layer {name!r}"):
+            written[fn] = layer_message(fn.type_name, fn.params, name=name, bottom=bottoms, top=tops)
+    net.layer.extend(written.values())
+    return net
+
+
+def in_order(wanted: Iterable[Part]) -> Iterator[Function]:
+    """Each layer that is needed, once, after the layers that it reads. A net may be too deep for recursion."""
+    done: set[Function] = set()
+    pending = [part.fn if isinstance(part, Top) else part for part in wanted][::-1]
+    while pending:
+        if waiting := [top.fn for top in reversed(pending[-1].inputs) if top.fn not in done]:
+            pending += waiting
+        elif (fn := pending.pop()) not in done:
+            done.add(fn)
+            yield fn
+
+
+class Layers:
+    """`layers.Type(*bottoms, **fields)` gives a new layer's top, a tuple of several, or the layer if it has none."""
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        if kind.startswith("_"):
+            raise AttributeError(kind)
+
+        def make(*bottoms: Top, **fields: Any) -> Any:
+            fn = Function(kind, bottoms, fields)
+            return fn.tops[0] if len(fn.tops) == 1 else fn.tops or fn
+
+        return make
+
+
+class Parameters:
+    """`params.Pooling` is the class PoolingParameter, which holds constants such as MAX."""
+
+    def __getattr__(self, kind: str) -> Any:
+        return getattr(caffe_pb2, f"{kind}Parameter")
+
+
+layers, params = Layers(), Parameters()
