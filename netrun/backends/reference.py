@@ -30,7 +30,7 @@ class Backend:
     def absorbs(self, node: Node) -> bool:
         return False
 
-    def demands(self, node: Node) -> Sequence[Order | None]:
+    def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         return [None] * (len(node.inputs) + len(node.outputs))
 
     def parameter_order(self, shape: Shape) -> Order:

@@ -6,12 +6,25 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
+from netrun.backends import formulas
 from netrun.backends.reference import Arrays, Backend, Call, in_turn
 from netrun.plan import ops
 from netrun.plan.graph import Epilogue, Node, Op, Order
 from netrun.plan.layout import channels_last, plain, steps
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Iterable[Any]])
+
+# Every implementation of these works in C order too, so data that arrives that way is left that way.
+_EITHER_ORDER = (
+    *formulas.KINDS,
+    ops.Copy,
+    ops.StopGradient,
+    ops.Concat,
+    ops.Slice,
+    ops.Dropout,
+    ops.BroadcastScale,
+    ops.ProductSum,
+)
 
 
 def all_channels_last(node: Node) -> list[Order | None]:
@@ -62,9 +75,11 @@ class TunedBackend(Backend):
         found = self.tuned(node)
         return found is not None and found.epilogue
 
-    def demands(self, node: Node) -> Sequence[Order | None]:
+    def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         found = self.tuned(node)
-        return found.orders(node) if found else super().demands(node)
+        if found is None:
+            return super().demands(node, plain_inputs)
+        return all_plain(node) if plain_inputs and isinstance(node.op, _EITHER_ORDER) else found.orders(node)
 
     def bind(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
         calls: list[Call] = []
@@ -125,7 +140,7 @@ def mean_steps(node: Node) -> tuple[int, int, int]:
 
 
 class Stretch(NamedTuple):
-    """Where a part lies in a whole, both channels-last: in each of `rows`, `step` apart, from `start` on."""
+    """Where a part lies in a whole: in each of `rows`, `step` apart, from `start` on."""
 
     rows: int
     step: int
@@ -133,12 +148,20 @@ class Stretch(NamedTuple):
     length: int
 
 
-def stretches(op: ops.Concat | ops.Slice, node: Node) -> Iterator[Stretch]:
+def stretches(op: ops.Concat | ops.Slice, node: Node, arrays: Arrays) -> Iterator[Stretch]:
     """Of a Concat's inputs, or of a Slice's output."""
-    joins = isinstance(op, ops.Concat)
-    whole, parts = (node.output.shape, node.inputs) if joins else (node.inputs[0].shape, node.outputs)
-    inner = steps(whole, channels_last(whole))[op.axis]
+    value, parts = (node.output, node.inputs) if isinstance(op, ops.Concat) else (node.inputs[0], node.outputs)
+    whole, in_c_order = value.shape, all(arrays[each].flags.c_contiguous for each in (value, *parts))
+    inner = steps(whole, (plain if in_c_order else channels_last)(whole))[op.axis]
     step, start = whole[op.axis] * inner, op.start if isinstance(op, ops.Slice) else 0
     for part in parts:
         yield Stretch(math.prod(whole) // step, step, start * inner, part.shape[op.axis] * inner)
         start += part.shape[op.axis]
+
+
+def dropout_sizes(node: Node, arrays: Arrays) -> tuple[int, int, int]:
+    """(samples, channels, pixels) of channels-last data. In C order a sample is one pixel of many channels."""
+    samples, channels, *sides = node.output.shape
+    if arrays[node.output].flags.c_contiguous:
+        return samples, channels * math.prod(sides), 1
+    return samples, channels, math.prod(sides)

@@ -9,6 +9,8 @@ from netrun.plan import ops
 from netrun.plan.graph import Value
 from netrun.plan.ops.linear import around
 
+FEW_TILES = 16  # up to this many, Tile is a Concat, which is tuned but makes a pass for each
+
 
 def sliced(net: Builder, x: Value, axis: int, start: int, stop: int) -> Value:
     return net.apply(ops.Slice(axis, start, stop), x, shape=(*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))
@@ -92,10 +94,11 @@ class Tile(LayerType):
     def emit(self, net: Builder, x: Value) -> Value:
         axis, tiles = axis_of(x, self.param.axis), self.param.tiles
         require(tiles >= 1, "tiles must be at least 1")
+        shape = *x.shape[:axis], tiles * x.shape[axis], *x.shape[axis + 1 :]
+        if tiles <= FEW_TILES:
+            return net.apply(ops.Concat(axis), *[x] * tiles, shape=shape)
         outer, inner, _ = around(x.shape, axis, len(x.shape))
-        return net.apply(
-            ops.Tile((outer, tiles, inner)), x, shape=(*x.shape[:axis], tiles * x.shape[axis], *x.shape[axis + 1 :])
-        )
+        return net.apply(ops.Tile((outer, tiles, inner)), x, shape=shape)
 
 
 class Split(LayerType):

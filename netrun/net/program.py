@@ -68,7 +68,7 @@ class Program:
                 before, after = self.trace.held(name, layers.start), self.trace.held(name, layers.stop)
                 if name in self.trace.inputs and self.trace.inputs[name].layer in layers:
                     before = self.trace.inputs[name].value
-                if before in read:
+                if before in read or before in self.plan.viewed:
                     entries.append((blob.values, self.arrays[before]))
                 if after and after is not before:
                     exits.append((blob.values, self.arrays[after]))

@@ -17,8 +17,8 @@ class Storage(NamedTuple):
 class Demands(Protocol):
     """A backend's needs. Slots number a node's inputs and then its outputs."""
 
-    def demands(self, node: Node) -> Sequence[Order | None]:
-        """The order of axes needed in each slot; None where any will do."""
+    def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
+        """The order of axes needed in each slot; None where any will do. `plain_inputs` are all in C order as it is."""
 
     def narrowed(self, node: Node, narrow: Collection[Value]) -> Collection[int]:
         """The slots that must be narrow, given the values that are so far. The other slots must not be."""
@@ -59,7 +59,9 @@ class Layout:
         return self._arranged
 
     def _arrange(self, node: Node) -> None:
-        orders, narrowed = self._backend.demands(node), self._backend.narrowed(node, self._narrow)
+        given = [value for value in node.inputs if value]
+        plain_inputs = bool(given) and all(same_storage(v.shape, self._stored(v).order, plain(v.shape)) for v in given)
+        orders, narrowed = self._backend.demands(node, plain_inputs), self._backend.narrowed(node, self._narrow)
         wanted = [
             value and Storage(order or self._stored(value).order, slot in narrowed)
             for slot, (value, order) in enumerate(zip((*node.inputs, *node.outputs), orders, strict=True))

@@ -1,7 +1,7 @@
 """Packs values into one arena, reusing the space of those that are no longer needed."""
 
 import bisect
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from netrun.plan.graph import Node, Value
 
@@ -13,31 +13,34 @@ def aligned(size: int) -> int:
 
 
 def place(
-    nodes: Sequence[Node], lasting: Iterable[Value], external: Collection[Value], size_of: Callable[[Value], int]
+    nodes: Sequence[Node],
+    lasting: Iterable[Value],
+    external: Collection[Value],
+    views: Mapping[Value, Value],
+    size_of: Callable[[Value], int],
 ) -> tuple[dict[Value, int], int]:
     """Each value's offset in bytes, and the arena's size.
 
-    `lasting` values keep their space for good; `external` ones are stored elsewhere.
+    `lasting` values keep their space for good; `external` ones are stored elsewhere; `views` lie where others do.
     """
     offsets: dict[Value, int] = {}
     space = _Space()
-    for value in lasting:
-        if value not in external and value not in offsets:
-            offsets[value] = space.take(aligned(size_of(value)))
-    last_use = {
-        value: node
-        for node in nodes
-        for value in (*node.reads(), *node.writes())
-        if value not in offsets and value not in external
-    }
-    for node in nodes:
-        for value in node.writes():
-            if value in last_use and value not in offsets:
+
+    def owners(values: Iterable[Value]) -> list[Value]:
+        return [*dict.fromkeys(views.get(value, value) for value in values if value not in external)]
+
+    for value in owners(lasting):
+        offsets[value] = space.take(aligned(size_of(value)))
+    used = [owners((*node.reads(), *node.writes())) for node in nodes]
+    last_use = {value: index for index, values in enumerate(used) for value in values if value not in offsets}
+    for index, values in enumerate(used):
+        for value in values:
+            if value not in offsets:
                 offsets[value] = space.take(aligned(size_of(value)))
-        for value in dict.fromkeys((*node.reads(), *node.writes())):
-            if last_use.get(value) is node:
+        for value in values:
+            if last_use.get(value) == index:
                 space.release(offsets[value], aligned(size_of(value)))
-    return offsets, space.end
+    return offsets | {view: offsets[value] for view, value in views.items() if value in offsets}, space.end
 
 
 class _Space:

@@ -1,13 +1,13 @@
 """Runs the passes: from what the layers emitted to what a backend binds."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from netrun.plan import fusion, memory
+from netrun.plan import fusion, memory, ops
 from netrun.plan.gradients import BackwardPass
-from netrun.plan.graph import Node, Order, Value, read_by, written_by
-from netrun.plan.layout import Demands, Layout, Storage, plain
+from netrun.plan.graph import Epilogue, Node, Order, Value, read_by, written_by
+from netrun.plan.layout import Demands, Layout, Storage, plain, same_storage
 
 
 class Target(Demands, Protocol):
@@ -47,6 +47,7 @@ class Plan:
     lasting: frozenset[Value]  # values whose space is never reused
     size: int
     seeded: frozenset[Value]  # values whose gradients are given from outside
+    viewed: frozenset[Value]  # values that are read under other names
     cuts: frozenset[int]
 
 
@@ -70,17 +71,50 @@ def make_plan(request: Request, target: Target) -> Plan:
     layout = Layout(target, request.external)
     forward, backward = layout.arrange(forward, cuts), layout.arrange(backward, cuts)
 
+    # A pass that starts at a cut may be given one side of a copy and not the other, so there the copies stay.
+    views = {} if cuts else _views(forward + backward, layout.storage, request.external)
+    forward, backward = (
+        [node for node in nodes if not node.outputs or node.output not in views] for nodes in (forward, backward)
+    )
     nodes = forward + backward
     made = written_by(nodes)
-    given = [value for node in nodes for value in node.reads() if value not in made]
+    given = [value for node in nodes for value in node.reads() if views.get(value, value) not in made]
     lasting = [*given, *request.visible, *results, *request.seeds.values()]
     if cuts:
         lasting += (value for node in nodes for value in node.writes())
     elif request.repeatable:
         saved = written_by(forward)
-        lasting += (value for node in backward for value in node.reads() if value in saved)
-    storage = {value: Storage(plain(value.shape)) for value in lasting} | layout.storage
-    offsets, size = memory.place(nodes, lasting, request.external, lambda v: target.size_of(v, storage[v].narrow))
-    return Plan(
-        forward, backward, gradients, storage, offsets, frozenset(lasting), size, frozenset(request.seeds), cuts
+        lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
+    storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
+    offsets, size = memory.place(
+        nodes, lasting, request.external, views, lambda v: target.size_of(v, storage[v].narrow)
     )
+    return Plan(
+        forward,
+        backward,
+        gradients,
+        storage,
+        offsets,
+        frozenset(lasting),
+        size,
+        frozenset(request.seeds),
+        frozenset(views.values()),
+        cuts,
+    )
+
+
+def _views(nodes: Sequence[Node], storage: Mapping[Value, Storage], external: Collection[Value]) -> dict[Value, Value]:
+    """The outputs of plain copies, each with the value whose memory it can be instead."""
+    views: dict[Value, Value] = {}
+    for node in nodes:
+        if (
+            node.op == ops.Copy()
+            and node.epilogue == Epilogue()
+            and not any(v in external for v in (*node.inputs, node.output))
+        ):
+            [x], y = node.inputs, node.output
+            source = storage.get(x, Storage(plain(x.shape)))
+            in_c_order = all(same_storage(v.shape, s.order, plain(v.shape)) for v, s in ((x, source), (y, storage[y])))
+            if source.narrow == storage[y].narrow and (in_c_order or (x.shape, source) == (y.shape, storage[y])):
+                views[y] = views.get(x, x)
+    return views

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.helpers import conv, dense, in_place, layer, norm, pool, source
+from tests.helpers import RANDOM, conv, dense, in_place, layer, norm, pool, source
 
 SHAPES = [(1, 1, 1, 1), (2, 3, 5, 7), (3, 17, 4, 3), (1, 67, 9, 2), (5, 130, 13, 11)]
 LAYERS = {
@@ -26,6 +26,24 @@ LAYERS = {
     "loss": source("label", 1)
     + dense("x", "a", 21, "axis: 0")
     + layer("SoftmaxWithLoss", "a label", "y", "softmax_param { axis: 0 }"),
+    **{kind.lower(): layer(kind, "x", "y") for kind in ("AbsVal", "BNLL", "ELU", "Exp", "Swish", "PReLU", "Flatten")},
+    "clip": layer("Clip", "x", "y", "clip_param { min: -0.5 max: 0.75 }"),
+    "threshold": layer("Threshold", "x", "y", "threshold_param { threshold: 0.25 }"),
+    "log": layer("Log", "x", "y", "log_param { base: 2 scale: 0.5 shift: 4 }"),
+    **{
+        f"power {p}": layer("Power", "x", "y", f"power_param {{ power: {p} scale: -0.5 shift: {s} }}")
+        for p, s in [(3, 0), (2, 1), (-1, 4), (0.3, 4)]
+    },
+    "scale of the last axes": layer(
+        "Scale", "x", "y", 'scale_param { axis: 2 num_axes: 2 bias_term: true filler { type: "gaussian" } }'
+    ),
+    "euclidean loss": layer("TanH", "x", "a") + layer("EuclideanLoss", "x a", "y"),
+    "tile": layer("Tile", "x", "y", "tile_param { axis: 2 tiles: 3 }"),
+    "lstm": dense("x", "a", 5, "axis: 2")
+    + layer("Reduction", "x", "r", "reduction_param { axis: 2 }")
+    + layer("Threshold", "r", "cont")
+    + layer("LSTM", "a cont", "y", f"recurrent_param {{ num_output: 19 {RANDOM} }}"),
+    "mvn": layer("MVN", "x", "y", "mvn_param { normalize_variance: false }"),
     "inner loss": layer("TanH", "x", "a", "loss_weight: 0.3") + layer("Sigmoid", "a", "y"),
     **{f"softmax {axis}": layer("Softmax", "x", "y", f"softmax_param {{ axis: {axis} }}") for axis in (0, 1, 3)},
     **{
@@ -48,3 +66,8 @@ def random_convolution(seed):
     )
     text = source("x", int(random.integers(1, 5)), int(inputs), *sides.tolist())
     return text + conv("x", "y", outputs, f"{options} group: {groups}")
+
+
+def after_pooling(text):
+    """The same layers, on data that is channels-last already."""
+    return pool("in", "x", "pool: AVE kernel_size: 1") + text

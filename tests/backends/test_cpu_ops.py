@@ -5,8 +5,8 @@ import pytest
 
 from netrun.backends.cpu import convolution, winograd
 from netrun.backends.cpu.binding import tuned
-from tests.backends.cases import LAYERS, SHAPES, random_convolution
-from tests.helpers import Poisoned, assert_close, build, conv, exact, in_place, layer, pool, run, source
+from tests.backends.cases import LAYERS, SHAPES, after_pooling, random_convolution
+from tests.helpers import RANDOM, Poisoned, assert_close, build, conv, exact, in_place, layer, pool, run, source
 
 
 def compare(text, threads=2, untuned=()):
@@ -21,7 +21,8 @@ def compare(text, threads=2, untuned=()):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     for threads, shape in enumerate(SHAPES, 1):
-        compare(source("x", *shape) + LAYERS[name], threads, ["Reorder"] * (name == "softmax 0"))
+        for text in source("x", *shape) + LAYERS[name], source("in", *shape) + after_pooling(LAYERS[name]):
+            compare(text, threads, ["Reorder"] * (name == "softmax 0"))
 
 
 def test_the_layer_cases_reach_every_tuned_op():
@@ -34,7 +35,8 @@ def test_the_layer_cases_reach_every_tuned_op():
         "Update",
         "SumOfSquares",
         "Copy",
-        "StopGradient",
+        "Gather",
+        "GatherGradient",
     }  # data, solver and net tests
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 
@@ -105,3 +107,31 @@ def test_moments_of_a_large_batch_far_from_zero():
     net = build(source("x", *x.shape) + layer("BatchNorm", "x", "y"))
     net.forward(x=x)
     np.testing.assert_allclose(net.params["y"][1].data, x.var((0, 2, 3), float, ddof=1), rtol=1e-5)
+
+
+@pytest.mark.parametrize("kind", ["Convolution", "Deconvolution"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ((3, 6), "group: 2"),
+        ((2, 6, 11), "kernel_size: 4 stride: 2 pad: 1 dilation: 2"),
+        ((2, 6, 5, 4, 7), "kernel_size: [2, 3, 1] stride: [2, 1, 2] pad: [1, 0, 0] dilation: [2, 1, 1] group: 2"),
+        ((2, 48, 4, 12, 12), "kernel_size: 3 pad: 1"),
+        ((2, 36, 3, 5, 5), "kernel_size: 3 pad: 1 group: 36"),
+        ((2, 36, 5, 6), "kernel_size: 4 stride: 2 pad: 1 group: 36"),
+    ],
+)
+def test_other_numbers_of_axes_and_deconvolution(kind, shape, options):
+    compare(
+        source("x", *shape) + conv("x", "y", 36, options).replace("Convolution", kind),
+        untuned=["Reorder"] * (len(shape) == 2),
+    )
+
+
+@pytest.mark.parametrize("units", [1, 37, 5000])
+def test_embed(units):
+    compare(
+        source("label", 9, 7)
+        + layer("Embed", "label", "y", f"embed_param {{ input_dim: 5 num_output: {units} {RANDOM} }}"),
+        3,
+    )

@@ -18,7 +18,7 @@ from netrun.backends.cuda.binding import tuned
 from netrun.cli import commands
 from netrun.solver import Listener, SGDSolver
 from tests.backends import stand_in
-from tests.backends.cases import LAYERS, SHAPES, random_convolution
+from tests.backends.cases import LAYERS, SHAPES, after_pooling, random_convolution
 from tests.conftest import REAL_GPU
 from tests.helpers import assert_close, build, conv, data, database, dense, exact, layer, project, run, source, weights
 from tests.plan.nets import random_net
@@ -54,7 +54,9 @@ def relative_errors(got, want):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     for shape in [*SHAPES, (3, 24, 23, 19)]:
-        compare(source("x", *shape) + LAYERS[name], ["LRN", "LRNGradient"] * (name == "wide lrn"))
+        untuned = {"wide lrn": ["LRN", "LRNGradient"], "mvn": ["ProductSum"], "lstm": ["ProductSum"]}.get(name, [])
+        for text in source("x", *shape) + LAYERS[name], source("in", *shape) + after_pooling(LAYERS[name]):
+            compare(text, untuned)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -99,7 +101,12 @@ def test_whole_nets(seed):
 
 
 @pytest.mark.parametrize(
-    "extra", ["weight_decay: 0.1", 'iter_size: 2 clip_gradients: 0.5 weight_decay: 0.01 regularization_type: "L1"']
+    "extra",
+    [
+        "weight_decay: 0.1",
+        'type: "Adam" base_lr: 0.001 delta: 0.001',
+        'iter_size: 2 clip_gradients: 0.5 weight_decay: 0.01 regularization_type: "L1"',
+    ],
 )
 @pytest.mark.parametrize("chosen", [None, *([[name] for name in options.OPTIONS] if not REAL_GPU else [])])
 def test_whole_nets_train(extra, chosen):

@@ -1,13 +1,19 @@
 """Every layer's gradients against finite differences, in float64."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
+from netrun.formats import blobs, schema
 from netrun.layer_types import LayerType
-from tests.helpers import build, conv, dense, exact, in_place, layer, norm, pool, source
+from tests.helpers import RANDOM, build, conv, dense, exact, in_place, layer, norm, pool, source
 
 X, Z, LABEL = source("x", 2, 4, 5, 6), source("z", 2, 4, 5, 6), source("label", 2, 5, 6)
 FILLED = 'bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" }'
+ROWS = source("x", 9, 4) + source("label", 9)
+STEPS = source("x", 4, 2, 5) + source("label", 4, 2) + source("z", 2, 2) + source("h", 1, 2, 3)
+RECURRENT = f"recurrent_param {{ num_output: 3 expose_hidden: true {RANDOM} }}"
 CASES = {
     "convolution": X + conv("x", "y", 3),
     "convolution options": X
@@ -37,7 +43,60 @@ CASES = {
     "concat": X + Z + layer("Concat", "x z x", "y", "concat_param { axis: -2 }"),
     "softmax": X + layer("Softmax", "x", "y"),
     "softmax loss": X + LABEL + layer("SoftmaxWithLoss", "x label", "y", "loss_param { ignore_label: 1 }"),
+    **{kind: X + layer(kind, "x", "y") for kind in ("AbsVal", "BNLL", "ELU", "Exp", "PReLU", "MVN", "Flatten")},
+    "swish": X + layer("Swish", "x", "y", "swish_param { beta: 1.7 }"),
+    "clip": X + layer("Clip", "x", "y", "clip_param { min: -0.5 max: 0.8 }"),
+    "log": X + layer("Log", "x", "y", "log_param { base: 3 scale: 0.5 shift: 4 }"),
+    "bias": X + layer("Bias", "x", "y", "bias_param { axis: 2 }"),
+    "parameter": X + layer("Parameter", "", "p", "parameter_param { shape { dim: 4 } }") + layer("Scale", "x p", "y"),
+    "deconvolution": X
+    + conv("x", "y", 6, "kernel_size: 3 stride: 2 pad: 1 group: 2").replace("Convolution", "Deconvolution"),
+    "convolution 3-D": source("x", 2, 2, 4, 3, 5) + conv("x", "y", 2, "kernel_size: 2 stride: [2, 1, 1] pad: 1"),
+    "im2col": X + layer("Im2col", "x", "y", "convolution_param { kernel_size: 2 pad: 1 }"),
+    "spp": X + layer("SPP", "x", "y", "spp_param { pyramid_height: 2 }"),
+    "stochastic pooling": X + layer("Exp", "x", "a") + pool("a", "y", "pool: STOCHASTIC kernel_size: 3 stride: 2"),
+    "reshape": X + layer("Reshape", "x", "y", "reshape_param { shape { dim: [0, -1, 3] } }"),
+    "slice": X
+    + layer("Slice", "x", "a y b", "slice_param { slice_point: [1, 3] }")
+    + layer("Silence", "a b", "", name="s"),
+    "split": X + layer("Split", "x", "a b") + layer("Eltwise", "a b", "y", "eltwise_param { operation: PROD }"),
+    "crop": X + source("z", 2, 4, 3, 3) + layer("Crop", "x z", "y", "crop_param { offset: [1, 2] }"),
+    **{f"tile {n}": X + layer("Tile", "x", "y", f"tile_param {{ axis: 2 tiles: {n} }}") for n in (3, 17)},
+    **{
+        name: X + layer("Reduction", "x", "y", f"reduction_param {{ operation: {name} axis: 2 }}")
+        for name in ("ASUM", "SUMSQ", "MEAN")
+    },
+    "batch reindex": source("x", 4, 3) + source("label", 7) + layer("BatchReindex", "x label", "y"),
+    "embed": LABEL + layer("Embed", "label", "y", f"embed_param {{ input_dim: 5 num_output: 3 {RANDOM} }}"),
+    "filter": source("x", 7, 3) + source("label", 7) + layer("Filter", "x label", "y"),
+    "lstm unit": source("x", 1, 3, 2)
+    + source("z", 1, 3, 8)
+    + source("label", 1, 3)
+    + layer("LSTMUnit", "x z label", "c h")
+    + layer("Eltwise", "c h", "y"),
+    "euclidean loss": X + Z + layer("EuclideanLoss", "x z", "y"),
+    "hinge loss": ROWS + layer("HingeLoss", "x label", "y", "hinge_loss_param { norm: L2 }"),
+    "multinomial loss": ROWS + layer("Softmax", "x", "p") + layer("MultinomialLogisticLoss", "p label", "y"),
+    "infogain loss": ROWS + layer("InfogainLoss", "x label", "y", 'infogain_loss_param { source: "matrix" }'),
+    "cross-entropy loss": source("x", 2, 5, 6)
+    + LABEL
+    + layer("SigmoidCrossEntropyLoss", "x label", "y", "loss_param { ignore_label: 2 }"),
+    "contrastive loss": ROWS
+    + source("z", 9, 4)
+    + layer("ContrastiveLoss", "x z label", "y", "contrastive_loss_param { margin: 9 legacy_version: true }"),
     # Caffe gets the gradients of the rest wrong.
+    "rnn with its first state": STEPS
+    + layer("RNN", "x label z h", "a b", RECURRENT)
+    + layer("Concat", "a b", "y", "concat_param { axis: 0 }"),
+    "lstm with its first state": STEPS
+    + source("c", 1, 2, 3)
+    + layer("LSTM", "x label z h c", "a b d", RECURRENT)
+    + layer("Concat", "a b d", "y", "concat_param { axis: 0 }"),
+    "mvn then relu in place": X + layer("MVN", "x", "y") + in_place("ReLU", "y"),
+    "power in place": X + layer("TanH", "x", "y") + in_place("Power", "y", "power_param { power: 3 }"),
+    "a hinge loss that is only watched": ROWS
+    + layer("HingeLoss", "x label", "w", "loss_weight: 0")
+    + layer("SoftmaxWithLoss", "x label", "y"),
     "scale in place on a sigmoid": X
     + layer("Sigmoid", "x", "y")
     + in_place("Scale", "y", f"scale_param {{ {FILLED} }}"),
@@ -49,12 +108,15 @@ CASES = {
 
 
 def test_every_type_with_a_gradient_has_a_case():
-    missing = [kind for kind in LayerType.types if not any(f'type: "{kind}"' in text for text in CASES.values())]
-    assert sorted(missing) == ["Accuracy", "Data"]
+    kinds = [name for name, kind in LayerType.types.items() if kind.bottoms[1]]
+    missing = [kind for kind in kinds if not any(f'type: "{kind}"' in text for text in CASES.values())]
+    assert sorted(missing) == ["Accuracy", "ArgMax", "HDF5Output", "Python", "Threshold"]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_gradient(name):
+    blobs.store(matrix := schema.StoredBlob(), np.arange(16.0).reshape(4, 4))
+    Path("matrix").write_bytes(matrix.SerializeToString())
     net, random = build("force_backward: true\n" + CASES[name], backend=exact()), np.random.default_rng(0)
     for blob in net.inputs:
         shape = net.blobs[blob].shape
@@ -66,7 +128,8 @@ def test_gradient(name):
         return (net.forward()["y"] * direction).sum()
 
     objective()
-    net.backward(y=direction)
+    net.blobs["y"].diff[...] = direction
+    net.backward()
     learned = [blob for pairs in net.parameters.by_layer.values() for parameter, blob in pairs if parameter.learned]
     for blob in [net.blobs[blob] for blob in net.inputs if blob != "label"] + learned:
         values, gradient = blob.data.reshape(-1), blob.diff.ravel().copy()

@@ -80,7 +80,7 @@ def test_live_values_never_overlap(seed):
         Node(ops.Copy(), tuple(values[j] for j in random.integers(max(0, i - 9), i, 2)), (values[i],))
         for i in range(1, 60)
     ]
-    offsets, size = memory.place(nodes, values[:1], (), lambda value: value.size)
+    offsets, size = memory.place(nodes, values[:1], (), {}, lambda value: value.size)
     last = {value: i for i, node in enumerate(nodes, 1) for value in (node.output, *node.inputs)}
     for (_, first), (born, second) in itertools.combinations(enumerate(values), 2):
         if last[first] >= born and first.size and second.size:

@@ -6,7 +6,7 @@ Inputs named label or index hold whole numbers below 2, cont and flag hold 0 or 
 import random
 from collections.abc import Iterator
 
-FILLED = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" }'
+FILLED = 'weight_filler { type: "gaussian" } bias_filler { type: "gaussian" }'
 
 
 def net(kind: str, inputs: dict[str, tuple[int, ...]], options: str = "", tops: str = "y") -> str:
@@ -35,7 +35,8 @@ def cases(n: int, c: int, h: int, w: int, draw: random.Random) -> Iterator[tuple
         return f"convolution_param {{ num_output: {2 * c} group: {pick([1, 1, 2])} {listed} {FILLED} }}"
 
     def normalised() -> str:
-        return f"loss_param {{ normalization: {pick(['FULL', 'VALID', 'BATCH_SIZE', 'NONE'])} {pick(['', 'ignore_label: 1'])} }}"
+        mode, ignoring = pick(["FULL", "VALID", "BATCH_SIZE", "NONE"]), pick(["", "ignore_label: 1"])
+        return f"loss_param {{ normalization: {mode} {ignoring} }}"
 
     def broadcast(extra: str) -> str:
         axis = between(0, 3)
@@ -55,12 +56,15 @@ def cases(n: int, c: int, h: int, w: int, draw: random.Random) -> Iterator[tuple
         "MVN": f"mvn_param {{ across_channels: {flag()} normalize_variance: {flag()} }}",
         "Scale": "scale_param " + broadcast(f"bias_term: {flag()}"),
         "Bias": "bias_param " + broadcast(""),
-        "Reduction": f"reduction_param {{ operation: {pick(['SUM', 'ASUM', 'SUMSQ', 'MEAN'])} axis: {between(0, 3)} coeff: 0.5 }}",
+        "Reduction": f"reduction_param {{ operation: {pick(['SUM', 'ASUM', 'SUMSQ', 'MEAN'])} "
+        f"axis: {between(0, 3)} coeff: 0.5 }}",
         "Flatten": f"flatten_param {{ axis: {between(0, 2)} end_axis: {between(2, 3)} }}",
         "Reshape": "reshape_param { shape { dim: [0, 2, -1] } }",
         "Tile": f"tile_param {{ axis: {between(0, 3)} tiles: {between(1, 3)} }}",
-        "ArgMax": f"argmax_param {{ top_k: {between(1, 2)} out_max_val: {flag()} {pick(['', 'axis: 1', 'axis: -1'])} }}",
-        "Pooling": f"pooling_param {{ pool: {pick(['MAX', 'AVE'])} kernel_size: {between(2, 3)} stride: {between(1, 2)} pad: {between(0, 1)} }}",
+        "ArgMax": f"argmax_param {{ top_k: {between(1, 2)} out_max_val: {flag()} "
+        f"{pick(['', 'axis: 1', 'axis: -1'])} }}",
+        "Pooling": f"pooling_param {{ pool: {pick(['MAX', 'AVE'])} kernel_size: {between(2, 3)} "
+        f"stride: {between(1, 2)} pad: {between(0, 1)} }}",
         "SPP": f"spp_param {{ pyramid_height: 2 pool: {pick(['MAX', 'AVE'])} }}",
         "InnerProduct": f"inner_product_param {{ num_output: {c} transpose: {flag()} axis: {between(1, 2)} {FILLED} }}",
         "Convolution": window(2),
@@ -112,3 +116,24 @@ def cases(n: int, c: int, h: int, w: int, draw: random.Random) -> Iterator[tuple
     yield "SigmoidCrossEntropyLoss", net("SigmoidCrossEntropyLoss", x | {"flag": x["x"]}, normalised())
     options = f"contrastive_loss_param {{ margin: {8 * c} legacy_version: {flag()} }}"
     yield "ContrastiveLoss", net("ContrastiveLoss", rows | {"z": rows["x"], "flag": (n * h,)}, options)
+
+
+def branching_net(n: int, c: int, h: int, w: int, draw: random.Random) -> str:
+    """Ten layers that keep the shape, each on recent blobs, and a loss.
+
+    No layer subtracts a mean, as a bias before one has a gradient of zero, which is all rounding.
+    """
+    choices = [
+        (kind, 1, "") for kind in ("ReLU", "TanH", "ELU", "BNLL", "AbsVal", "LRN", "Scale", "Bias", "PReLU", "Softmax")
+    ]
+    choices += [("Eltwise", 2, f"eltwise_param {{ operation: {name} }}") for name in ("SUM", "SUM", "PROD")]
+    choices += [("Pooling", 1, "pooling_param { pool: AVE kernel_size: 3 pad: 1 }")]
+    for kind, k in ("Convolution", 1), ("Convolution", 3), ("Convolution", 5), ("Deconvolution", 3):
+        choices += [(kind, 1, f"convolution_param {{ num_output: {c} kernel_size: {k} pad: {k // 2} {FILLED} }}")]
+    text, blobs = net("TanH", {"x": (n, c, h, w)}, tops="b0"), ["x", "b0"]
+    for index in range(1, 11):
+        kind, count, options = draw.choice(choices)
+        bottoms = " ".join(f'bottom: "{name}"' for name in draw.choices(blobs[-3:], k=count))
+        blobs.append(f"b{index}")
+        text += f'layer {{ name: "{blobs[-1]}" type: "{kind}" {bottoms} top: "{blobs[-1]}" {options} }}\n'
+    return text + 'layer { name: "loss" type: "EuclideanLoss" bottom: "b10" bottom: "b7" top: "loss" loss_weight: 0.5 }'

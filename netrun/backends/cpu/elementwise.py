@@ -1,6 +1,5 @@
 """Elementwise ops."""
 
-import math
 from typing import Any, NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
@@ -10,6 +9,7 @@ from netrun.backends.cpu.machine import LANES, LINE
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, Vector, finish, get_word, lane_numbers, load, splat, where
 from netrun.backends.formulas import KINDS, Formula, formula_of, has_formula
+from netrun.backends.tuning import dropout_sizes
 from netrun.plan import ops
 from netrun.randomness import GOLDEN, MIX_FIRST, MIX_SECOND
 
@@ -128,8 +128,7 @@ class _Dropout(NamedTuple):
 
 @tuned(ops.Dropout, applies=lambda node: len(node.output.shape) >= 2)
 def dropout(op: ops.Dropout, binder: Binder) -> Launches:
-    samples, channels, *sides = binder.node.output.shape
-    pixels, (x, keys) = math.prod(sides), binder.inputs
+    (samples, channels, pixels), (x, keys) = dropout_sizes(binder.node, binder.arrays), binder.inputs
     each, tasks = binder.share(samples * pixels, channels)
     scale = 1 / (1 - op.ratio)
     yield Launch(

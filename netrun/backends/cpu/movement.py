@@ -46,7 +46,7 @@ def _rows(arguments: int, task: int, _: int) -> None:
 
 @tuned(ops.Concat, ops.Slice)
 def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
-    for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node), strict=True):
+    for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node, binder.arrays), strict=True):
         if isinstance(op, ops.Concat):
             yield _copy_rows(binder, x, length, binder.output.moved(start), step, rows, length)
         else:

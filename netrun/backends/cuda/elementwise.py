@@ -1,6 +1,5 @@
 """Elementwise ops, and those that only move values."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from netrun.backends.cuda.binding import Binder, Calls, Output, Pointer, lanes, tuned
 from netrun.backends.formulas import KINDS, formula_of, has_formula
 from netrun.backends.reference import Call
-from netrun.backends.tuning import broadcast_orders, copy_orders, image_orders, mean_steps, stretches
+from netrun.backends.tuning import broadcast_orders, copy_orders, dropout_sizes, image_orders, mean_steps, stretches
 from netrun.plan import ops
 from netrun.plan.graph import REAL
 from netrun.plan.layout import same_storage, steps
@@ -36,8 +35,9 @@ def lstm_step(op: ops.LSTMStep | ops.LSTMStepGradient, binder: Binder) -> Calls:
 @tuned(ops.Dropout, applies=lambda node: len(node.output.shape) >= 2)
 def dropout(op: ops.Dropout, binder: Binder) -> Calls:
     (x, keys), value = binder.inputs, binder.node.output
-    width = lanes(x, value.shape[1])
-    settings = op.threshold, 1 / (1 - op.ratio), value.shape[1] // width, math.prod(value.shape[2:])
+    _, channels, pixels = dropout_sizes(binder.node, binder.arrays)
+    width = lanes(x, channels)
+    settings = op.threshold, 1 / (1 - op.ratio), channels // width, pixels
     yield binder.launch("elementwise.dropout", value.size // width, x, keys, *settings, binder.output, width=width)
 
 
@@ -52,7 +52,7 @@ def _copy_rows(
 
 @tuned(ops.Concat, ops.Slice)
 def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Calls:
-    for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node), strict=True):
+    for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node, binder.arrays), strict=True):
         if isinstance(op, ops.Concat):
             yield _copy_rows(binder, x, length, binder.output.moved(start), step, rows, length, start)
         else:
