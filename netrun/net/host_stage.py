@@ -76,6 +76,8 @@ class HostStage:
                 top.diff[...] = self._blobs[name].gradient.read() if from_diff else weight
             else:
                 top.diff[...] = weight + (self._blobs[name].gradient.read() if name in given else 0)
+            if weight:
+                self._blobs[name].gradient.replace(top.diff)
         with self._calling():
             self._layer.backward(self._top, list(self.flow.down[index]), self._bottom)
         current.intersection_update(self.flow.reached[index + 1])

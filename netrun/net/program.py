@@ -96,13 +96,14 @@ class Program:
                 continue
             if last in read:
                 saved.append((blob.values, self.arrays[last]))
-            seed = self.plan.gradients.get(last)
-            if seed in self.arrays and seed not in written and (self.plan.cuts or last in self.plan.seeded):
-                entries.append((blob.gradient, self.arrays[seed]))
+            # From the end, a pass is given the seeds; from a cut, the gradients of what the blobs hold there.
+            given = (self.plan.seeds if layers.stop == self.trace.layers.stop else self.plan.gradients).get(last)
+            if given in self.arrays and given not in written:
+                entries.append((blob.gradient, self.arrays[given]))
             # As in Caffe, an in-place chain's diff ends as the gradient of the earliest value reached.
             gradients = (self.plan.gradients.get(value) for _, value in self.trace.versions[name])
             results = [g for g in gradients if g in self.plan.lasting and (g in written or not self.plan.cuts)]
-            if results and (results[0] in written or results[0] is not seed or last not in self.plan.seeded):
+            if results and (results[0] in written or results[0] is not given):
                 exits.append((blob.gradient, self.arrays[results[0]]))
         return Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits, saved)
 

@@ -46,7 +46,7 @@ class Plan:
     offsets: Mapping[Value, int]
     lasting: frozenset[Value]  # values whose space is never reused
     size: int
-    seeded: frozenset[Value]  # values whose gradients are given from outside
+    seeds: Mapping[Value, Value]
     viewed: frozenset[Value]  # values that are read under other names
     cuts: frozenset[int]
 
@@ -97,7 +97,7 @@ def make_plan(request: Request, target: Target) -> Plan:
         offsets,
         frozenset(lasting),
         size,
-        frozenset(request.seeds),
+        request.seeds,
         frozenset(views.values()),
         cuts,
     )

@@ -121,7 +121,7 @@ def test_gradient(name):
     for blob in net.inputs:
         shape = net.blobs[blob].shape
         net.blobs[blob].data[...] = random.integers(0, 4, shape) if blob == "label" else random.standard_normal(shape)
-    direction = random.standard_normal(net.blobs["y"].shape)
+    direction = random.standard_normal(net.forward()["y"].shape)
 
     def objective():
         net.executor.moment = 0, 0

@@ -78,7 +78,9 @@ class CudaBackend(TunedBackend):
             return ()
         values = enumerate((*node.inputs, *node.outputs))
         data = [slot for slot, value in values if value and value.dtype == REAL and len(value.shape) >= 2]
-        return data if {0, len(node.inputs)} <= set(data) or isinstance(node.op, _REDUCTIONS) else ()
+        if isinstance(node.op, _REDUCTIONS):
+            return [slot for slot in data if slot < len(node.inputs)]
+        return data if {0, len(node.inputs)} <= set(data) else ()
 
     def parameter_order(self, shape: Shape) -> Order:
         return channels_last(shape)
