@@ -70,4 +70,4 @@ class Blob:
     def _export(self, tensor: Tensor) -> NDArray[Any]:
         if not self.kept:
             raise NetrunError(f"blob {self.name!r} is not stored; add its name to `keep` to read it")
-        return tensor.export().reshape(self.shape)
+        return tensor.export() if self._fixed_shape is None else tensor.export().reshape(self._fixed_shape)

@@ -101,7 +101,7 @@ class Program:
             if given in self.arrays and given not in written:
                 entries.append((blob.gradient, self.arrays[given]))
             # As in Caffe, an in-place chain's diff ends as the gradient of the earliest value reached.
-            gradients = (self.plan.gradients.get(value) for _, value in self.trace.versions[name])
+            gradients = (self.plan.gradients.get(value) for value in self.trace.alike(name, layers.stop))
             results = [g for g in gradients if g in self.plan.lasting and (g in written or not self.plan.cuts)]
             if results and (results[0] in written or results[0] is not given):
                 exits.append((blob.gradient, self.arrays[results[0]]))

@@ -61,6 +61,7 @@ class Tensor:
 
     def enter(self, array: Array) -> None:
         """Before a pass that reads the values from `array`."""
+        self.reshape(array.shape)
         if self.mirror is not None:
             self.backend.write(array, self.mirror)
             self._drop_idle_mirror()

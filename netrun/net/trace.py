@@ -126,6 +126,11 @@ class Trace:
         """What the blob holds just before this layer runs."""
         return next((value for layer, value in reversed(self.versions[blob]) if layer < before), None)
 
+    def alike(self, blob: str, before: int) -> list[Value]:
+        """The blob's versions, in order, that have the shape of the one that it holds before this layer."""
+        held = self.held(blob, before)
+        return [value for _, value in self.versions[blob] if held and value.shape == held.shape]
+
     def request(self, kept: Collection[str], cuts: frozenset[int], flow: Flow | None, repeatable: bool) -> Request:
         """What to plan, so that the `kept` blobs hold Caffe's values after every pass. No flow means no backward."""
         visible = [value for _, value in self.inputs.values()] + [loss.value for loss in self.losses]
@@ -166,7 +171,7 @@ class Trace:
                 request.weights.pop(value, None)
             elif name in flow.reached[self.layers.stop]:
                 request.seeds[value] = value.like()
-        request.visible_gradients = [[value for _, value in self.versions[name]] for name in kept]
+        request.visible_gradients = [self.alike(name, self.layers.stop) for name in kept]
         request.visible_gradients += ([value] for value in at_cuts)
 
 

@@ -184,3 +184,14 @@ def test_set_random_seed_makes_nets_repeatable():
 
     assert first_weights() == first_weights()
     assert len(set(first_weights())) == 2
+
+
+def test_a_layer_that_changes_a_blobs_shape_in_place():
+    start = "force_backward: true\n" + source("x", 2, 3, 6, 6) + conv("x", "y", 4)
+    net, apart = (
+        build(start + in_place("Pooling", "y", "pooling_param { kernel_size: 2 }")),
+        build(start + pool("y", "z", "kernel_size: 2")),
+    )
+    for seed in 0, 1:
+        got, want = run(net, seed), run(apart, seed)
+        assert_close({"x.diff": got["x.diff"], "z.data": got["y.data"], "z.diff": got["y.diff"]}, want)
