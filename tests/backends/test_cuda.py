@@ -54,7 +54,12 @@ def relative_errors(got, want):
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     for shape in [*SHAPES, (3, 24, 23, 19)]:
-        untuned = {"wide lrn": ["LRN", "LRNGradient"], "mvn": ["ProductSum"], "lstm": ["ProductSum"]}.get(name, [])
+        untuned = {
+            "wide lrn": ["LRN", "LRNGradient"],
+            "mvn": ["ProductSum"],
+            "im2col": ["Unfold", "UnfoldGradient"],
+            "lstm": ["ProductSum"],
+        }.get(name, [])
         for text in source("x", *shape) + LAYERS[name], source("in", *shape) + after_pooling(LAYERS[name]):
             compare(text, untuned)
 

@@ -18,6 +18,7 @@ from netrun.backends.cpu import (  # noqa: F401 (each registers its ops)
     pooling,
     recurrent,
     scores,
+    unfold,
     update,
 )
 from netrun.backends.cpu.binding import Binder, tuned
