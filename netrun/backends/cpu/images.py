@@ -1,4 +1,4 @@
-"""Turns a batch of 8-bit records into a net's input."""
+"""Turns a batch of 8-bit or float records into a net's input."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,12 @@ from netrun.backends.tuning import (
     mean_steps,
 )
 from netrun.plan import ops
+from netrun.plan.graph import REAL
 
 
 class _Arguments(NamedTuple):
     images: int
+    floats: int
     views: int
     mean: int
     mean_channel: int
@@ -31,15 +33,16 @@ class _Arguments(NamedTuple):
     each: int
 
 
-@tuned(ops.PrepareImages, applies=lambda node: node.inputs[0].dtype == "uint8", orders=image_orders, epilogue=False)
+@tuned(ops.PrepareImages, orders=image_orders, epilogue=False)
 def prepare_images(op: ops.PrepareImages, binder: Binder) -> Launches:
     images, views, mean = binder.inputs
     samples, channels, height, width = binder.node.output.shape
     each, tasks = binder.share(samples * height, 4 * channels * width)
     sizes = channels, height, width, samples * height, each
+    floats = int(binder.node.inputs[0].dtype == REAL)
     yield Launch(
         _prepare,
-        _Arguments(images, views, mean, *mean_steps(binder.node), binder.output.address, op.scale, *sizes),
+        _Arguments(images, floats, views, mean, *mean_steps(binder.node), binder.output.address, op.scale, *sizes),
         tasks,
     )
 
@@ -57,5 +60,5 @@ def _prepare(arguments: int, task: int, _: int) -> None:
             source = p.images + ((sample * p.channels + c) * p.height + row) * p.width
             y, mean = p.y + (line * p.width + start) * p.channels + c, corner + c * p.mean_channel
             for column in range(p.width):
-                value = np.float32(get_byte(source + column))
+                value = get(source + column) if p.floats else np.float32(get_byte(source + column))
                 put(y + column * step, (value - get(mean + column * p.mean_column) if p.mean else value) * scale)
