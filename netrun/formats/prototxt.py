@@ -13,7 +13,7 @@ from netrun.errors import FileError, located, suggestion
 from netrun.formats import schema
 from netrun.formats.files import PathLike, read_bytes
 from netrun.formats.schema import Message
-from netrun.formats.upgrade import upgrade_net
+from netrun.formats.upgrade import upgrade_net, upgrade_solver
 
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}<>\n]""")
 _KINDS = {"NetParameter": "net", "SolverParameter": "solver"}
@@ -64,7 +64,17 @@ def read_net(path: PathLike) -> NetDefinition:
 
 def read_solver(path: PathLike) -> SolverDefinition:
     message, text = _read(path, schema.SolverParameter)
-    return SolverDefinition(message, Path(path), text)
+    solver = SolverDefinition(message, Path(path), text)
+    with located(solver.place("solver_type")):
+        upgrade_solver(message)
+    return solver
+
+
+def read_as_written(path: PathLike) -> Message:
+    """A net or a solver, not upgraded. The first field that only one of them has says which it is."""
+    net, solver = (set(kind.DESCRIPTOR.fields_by_name) for kind in (schema.NetParameter, schema.SolverParameter))
+    first = next((word for word in _TOKEN.findall(_read_text(path)) if word in net ^ solver), None)
+    return _read(path, schema.SolverParameter if first in solver else schema.NetParameter)[0]
 
 
 def _net_definition(message: Message, path: Path, lines: list[int]) -> NetDefinition:
@@ -73,8 +83,12 @@ def _net_definition(message: Message, path: Path, lines: list[int]) -> NetDefini
     return NetDefinition(upgraded, path, {i: lines[origin] for i, origin in enumerate(origins) if origin is not None})
 
 
+def _read_text(path: PathLike) -> str:
+    return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors="replace").read()
+
+
 def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
-    text = io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors="replace").read()
+    text = _read_text(path)
     if "\0" in text:
         raise FileError(f"{path} is not UTF-8 text, so it cannot be a {_KINDS[kind.__name__]} prototxt")
     try:

@@ -1,9 +1,9 @@
-"""Rewrites Caffe's older net syntaxes as today's, so that nothing above this module meets them."""
+"""Rewrites Caffe's older syntaxes of nets and solvers as today's, so that nothing above this module meets them."""
 
 from itertools import zip_longest
 
 from netrun.errors import require
-from netrun.formats import schema
+from netrun.formats import schema, v0
 from netrun.formats.schema import Message
 
 # V1 type names that do not follow from their enum's name.
@@ -21,6 +21,7 @@ _V1_TYPES = {
     "TANH": "TanH",
 }
 TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+_SOLVER_TYPES = {name.upper(): name for name in ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")}
 
 
 def upgrade_net(old: Message) -> tuple[Message, list[int | None]]:
@@ -34,9 +35,22 @@ def upgrade_net(old: Message) -> tuple[Message, list[int | None]]:
     if old.input:
         net.layer.append(_input_layer(old))
         origins.append(None)
-    net.layer.extend([*old.layer, *map(_from_v1, old.layers)])
-    origins += range(len(old.layer) + len(old.layers))
+    if any(layer.HasField("layer") for layer in old.layers):
+        layers = v0.upgrade_layers(old.layers)
+    else:
+        layers = enumerate(old.layer or map(_from_v1, old.layers))
+    for origin, layer in layers:
+        net.layer.add().CopyFrom(layer)
+        origins.append(origin)
     return net, origins
+
+
+def upgrade_solver(solver: Message) -> None:
+    """Rewrite the solver's own fields in place. The nets written inside it stay as they are."""
+    if solver.HasField("solver_type"):
+        require(not solver.HasField("type"), "give either type or the old solver_type, not both")
+        solver.type = _SOLVER_TYPES[schema.enum_name(solver, "solver_type")]
+        solver.ClearField("solver_type")
 
 
 def _input_layer(net: Message) -> Message:
@@ -52,7 +66,6 @@ def _input_layer(net: Message) -> Message:
 
 
 def _from_v1(old: Message) -> Message:
-    require(not old.HasField("layer"), "the net is in Caffe's first (V0) syntax, which netrun cannot read yet")
     kind = schema.enum_name(old, "type")
     special = {"type", "param", "blob_share_mode", "blobs_lr", "weight_decay"}
     same = {field.name: value for field, value in old.ListFields() if field.name not in special}

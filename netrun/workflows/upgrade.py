@@ -1,0 +1,70 @@
+"""`netrun upgrade`"""
+
+import itertools
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf import text_format
+
+from netrun.errors import FileError, located
+from netrun.formats import schema
+from netrun.formats.files import PathLike, accessing, read_binary, read_bytes, write_whole
+from netrun.formats.prototxt import read_as_written
+from netrun.formats.schema import Message
+from netrun.formats.upgrade import upgrade_net, upgrade_solver
+
+_NOT_TEXT = re.compile(rb"[\0-\x08\x0e-\x1f]")  # the tags of a binary net's layers are among these bytes
+
+
+class Upgraded(NamedTuple):
+    changed: bool
+    original: Path | None  # where it was kept, if it was replaced
+
+
+def upgrade(source: PathLike, target: PathLike | None = None) -> Upgraded:
+    """Write a net, solver or caffemodel in today's form to `target`, or else in its own place.
+
+    A file that has that form already stays as it is, comments included.
+    """
+    source, target = Path(source), Path(target or source)
+    content = read_bytes(source)
+    rewritten = None if content.startswith(b"\x89HDF") else _rewrite(source, binary=bool(_NOT_TEXT.search(content)))
+    with accessing(target, "write"):
+        in_place, original = target.exists() and target.samefile(source), None
+        if in_place and rewritten:
+            names = (f"{source.name}.old" + f"-{number}" * (number > 1) for number in itertools.count(1))
+            original = next(path for path in map(source.with_name, names) if not path.exists())
+            write_whole(original, content)
+    if rewritten or not in_place:
+        write_whole(target, rewritten or content)
+    return Upgraded(bool(rewritten), original)
+
+
+def _rewrite(path: Path, binary: bool) -> bytes | None:
+    """None if there is nothing to change."""
+    old = read_binary(path, schema.NetParameter, "caffemodel") if binary else read_as_written(path)
+    with located(str(path)):
+        new = _solver(old) if isinstance(old, schema.SolverParameter) else _net(old, binary)
+    if new == old:
+        return None
+    return new.SerializeToString() if binary else text_format.MessageToBytes(new, as_utf8=True)
+
+
+def _net(old: Message, binary: bool = False) -> Message:
+    if not (old.layer or old.layers or old.input):
+        raise FileError("it holds no layers, so it is not a net or a caffemodel")
+    new, _ = upgrade_net(old)
+    if binary and old.input and not (old.input_dim or old.input_shape):  # early caffemodels only name their inputs
+        del new.layer[0]
+    return new
+
+
+def _solver(old: Message) -> Message:
+    new = schema.SolverParameter()
+    new.CopyFrom(old)
+    upgrade_solver(new)
+    training = [getattr(new, name) for name in ("net_param", "train_net_param") if new.HasField(name)]
+    for net in *training, *new.test_net_param:
+        net.CopyFrom(upgrade_net(net)[0])
+    return new
