@@ -1,1 +1,1 @@
-"""Record sources, cropping and prefetching."""
+"""Record sources, their order, cropping and prefetching."""

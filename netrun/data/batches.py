@@ -1,86 +1,49 @@
-"""Turns stretches of a database's one sequence of records into cropped batches."""
+"""A data set is one endless sequence of records, epoch after epoch, and a batch is a stretch of it."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from netrun import randomness
-from netrun.data.database import Database
-from netrun.errors import DataError, shape_text
-from netrun.formats import datum
 
 
 class Place(NamedTuple):
     position: int  # records consumed, over all epochs
-    key: bytes  # of the next one
+    key: bytes  # of the next one, in a database
 
 
-@dataclass(frozen=True)
-class Batch:
-    images: NDArray[Any]
-    views: NDArray[np.int32]  # (top, left, mirrored) for each image
-    labels: NDArray[np.float32]
-    keys: list[bytes]
+class Batch(NamedTuple):
+    arrays: tuple[NDArray[Any], ...]  # each with a row for each sample
+    name: Callable[[int], str]  # where a sample came from
     end: Place
 
 
-@dataclass(frozen=True)
-class Batcher:
-    database: Database
-    crop: int  # 0 for none
-    random_crop: bool
-    mirror: bool
-    color: bool | None
-    shape: tuple[int, ...] | None  # that every record must have, to match a mean image
+class Batcher(Protocol):
+    @property
+    def size(self) -> int:
+        """The number of records in an epoch."""
 
-    def name(self, key: bytes) -> str:
-        return f"record {key.decode(errors='backslashreplace')!r} of {self.database.path}"
+    def place_at(self, position: int) -> Place: ...
 
-    def make(self, start: Place, count: int, seed: int, each: Callable[..., Iterable[Any]] = map) -> Batch:
-        """`each` is the `map` that decodes the records. An image's draws depend only on the seed and its position."""
-        records, next_key = self.database.read(start.key, count)
-        keys = [key for key, _ in records]
-        images, labels = zip(*each(self._decode, records), strict=True)
-        views = self._views(images, start.position, seed)
-        if self.crop:
-            corners = views[:, :2].tolist()
-            images = tuple(
-                x[:, i : i + self.crop, j : j + self.crop] for x, (i, j) in zip(images, corners, strict=True)
-            )
-        for key, image in zip(keys, images, strict=True):
-            if image.shape != images[0].shape:
-                raise DataError(
-                    f"{self.name(key)} is {shape_text(image.shape)}, but others in its batch are "
-                    f"{shape_text(images[0].shape)}; give the records one shape, or set crop_size or force_color"
-                )
-        return Batch(
-            np.array(images), views, np.array(labels, np.float32), keys, Place(start.position + count, next_key)
-        )
+    def make(self, start: Place, count: int, seed: int) -> Batch:
+        """What a sample holds depends only on the seed and its position."""
 
-    def _decode(self, record: tuple[bytes, bytes]) -> tuple[datum.Image, int]:
-        try:
-            image, label = datum.decode(record[1], self.color)
-            if self.shape and image.shape != self.shape:
-                raise DataError(f"it is {shape_text(image.shape)}, but the mean file is {shape_text(self.shape)}")
-            if self.crop and self.crop > min(image.shape[1:]):
-                raise DataError(f"it is {shape_text(image.shape)}, too small for a crop_size of {self.crop}")
-        except DataError as error:
-            raise DataError(f"{self.name(record[0])}: {error}") from None
-        return image, label
 
-    def _views(self, images: tuple[datum.Image, ...], position: int, seed: int) -> NDArray[np.int32]:
-        views = np.zeros((len(images), 3), np.int32)
-        if not (self.crop or self.mirror):
-            return views
-        positions = (position + np.arange(len(images))).astype(np.uint32)
-        keys = randomness.draw(np.uint32(seed % 2**32), positions)
-        draws = randomness.draw(keys[:, None], np.arange(3, dtype=np.uint32))
-        if self.crop:
-            slack = np.array([image.shape[1:] for image in images]) - self.crop
-            views[:, :2] = draws[:, :2] % (slack + 1) if self.random_crop else slack // 2
-        if self.mirror:
-            views[:, 2] = draws[:, 2] & 1
-        return views
+def draws(seed: int, position: int, count: int, each: int) -> NDArray[np.uint32]:
+    """A row of `each` random numbers for each of `count` records, from `position` on."""
+    keys = randomness.draw(np.uint32(seed % 2**32), (position + np.arange(count)).astype(np.uint32))
+    return randomness.draw(keys[:, None], np.arange(each, dtype=np.uint32))
+
+
+@functools.lru_cache(maxsize=8)
+def permutation(size: int, *seed: int) -> NDArray[np.intp]:
+    return np.argsort(draws(randomness.derive("order", *seed), 0, size, 1)[:, 0])
+
+
+def epochs(position: int, count: int, size: int) -> Iterator[tuple[int, int, int]]:
+    """(epoch, start, stop) for each epoch that `count` records from `position` on reach into."""
+    for epoch in range(position // size, (position + count - 1) // size + 1):
+        yield epoch, max(position - epoch * size, 0), min(position + count - epoch * size, size)

@@ -1,23 +1,59 @@
-"""LMDB databases."""
+"""LMDB and LevelDB databases. Reading one changes nothing on the disk, not even a lock file."""
 
+import functools
 import itertools
-import shutil
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import lmdb
 
-from netrun.errors import FileError
+from netrun.data.batches import Place
+from netrun.data.images import Images
+from netrun.errors import FileError, located
+from netrun.formats import datum, leveldb
+from netrun.formats.aside import aside
 from netrun.formats.files import accessing
+from netrun.formats.images import Image
+
+Record = tuple[bytes, bytes]  # key and value
+
+COMMIT_BYTES = 2**24  # how much a writer holds in memory
+LONGEST_KEY = 511  # LMDB's limit
 
 # lmdb refuses to open a database twice in one process, and nets often read one twice.
 _open: weakref.WeakValueDictionary[tuple[int, int], "Database"] = weakref.WeakValueDictionary()
 
 
 class Database:
-    """Read-only, with no lock file, so that it opens on a read-only disk. Any thread may read."""
+    """It is never empty, and any thread may read it."""
 
+    path: Path
+    known_size: int | None = None  # a LevelDB has to be read through to count its records
+
+    def items(self, start: bytes = b"") -> Iterator[Record]:
+        """In the order of their keys, from the key `start` to the end."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def size(self) -> int:
+        return self.known_size or sum(1 for _ in self.items())
+
+    def read(self, key: bytes, count: int) -> tuple[list[Record], bytes]:
+        """`count` records from `key` on, wrapping round at the end, and the key that comes next."""
+        records = list(itertools.islice(self.items(key), count + 1))
+        while len(records) <= count:
+            records += itertools.islice(self.items(), count + 1 - len(records))
+        return records[:-1], records[-1][0]
+
+    def key_at(self, position: int) -> bytes:
+        for key, _ in itertools.islice(self.items(), position, None):
+            return key
+        return self.key_at(position % self.size)
+
+
+class _Lmdb(Database):
     def __init__(self, path: Path, file: Path) -> None:
         try:
             self._environment = lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False)
@@ -28,24 +64,18 @@ class Database:
         pages = sum(statistics[kind] for kind in ("branch_pages", "leaf_pages", "overflow_pages"))
         if file.stat().st_size < (pages + 2) * statistics["psize"]:
             raise FileError(f"the LMDB {path} is cut short")
-        self.path, self.size = path, statistics["entries"]
-        if not self.size:
+        self.path, self.known_size = path, statistics["entries"]
+        if not self.known_size:
             raise FileError(f"the LMDB {path} is empty")
 
-    def read(self, key: bytes, count: int) -> tuple[list[tuple[bytes, bytes]], bytes]:
-        """`count` (key, value) records from `key` on, wrapping round at the end, and the key that comes next."""
-        records: list[tuple[bytes, bytes]] = []
+    def items(self, start: bytes = b"") -> Iterator[Record]:
         try:
             with self._environment.begin() as transaction:
                 cursor = transaction.cursor()
-                if not cursor.set_range(key):
-                    cursor.first()
-                while len(records) <= count:
-                    records += itertools.islice(cursor.iternext(), count + 1 - len(records))
-                    cursor.first()
+                if cursor.set_range(start):
+                    yield from cursor.iternext()
         except lmdb.Error as error:
             raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
-        return records[:-1], records[-1][0]
 
     def key_at(self, position: int) -> bytes:
         with self._environment.begin() as transaction:
@@ -53,29 +83,97 @@ class Database:
             return next(itertools.islice(keys, position % self.size, None))
 
 
+class _LevelDb(Database):
+    def __init__(self, path: Path) -> None:
+        self.path, self._reader = path, leveldb.Reader(path)
+        if not any(self.items()):
+            raise FileError(f"the LevelDB {path} is empty")
+
+    def items(self, start: bytes = b"") -> Iterator[Record]:
+        return self._reader.items(start)
+
+
 def open_database(path: Path) -> Database:
-    file = path / "data.mdb" if path.is_dir() else path
-    with accessing(file):
-        if not file.exists():
-            hint = "; it is a LevelDB, which netrun cannot read yet" if (path / "CURRENT").exists() else ""
-            raise FileError(f"{path} is not an LMDB, as it has no data.mdb{hint}")
+    """Its files say which kind it is."""
+    with accessing(path):
+        file = path / "data.mdb" if path.is_dir() else path
+        if file != path and not file.exists():
+            if (path / "CURRENT").exists():
+                return _LevelDb(path)
+            raise FileError(f"{path} is not a database: it has no data.mdb, as an LMDB has, nor a LevelDB's CURRENT")
         status = file.stat()
     identity = status.st_dev, status.st_ino
-    return _open.get(identity) or _open.setdefault(identity, Database(path, file))
+    return _open.get(identity) or _open.setdefault(identity, _Lmdb(path, file))
 
 
-def write_database(path: Path, values: Iterable[bytes], size: int) -> None:
-    """Make a new database, whole or not at all, of values that take `size` bytes at most. Keys count from 0."""
-    aside = path.with_name(f".{path.name}.partial")
-    with accessing(path, "write"):
+class DatabaseImages(Images[Record]):
+    """`color` forces encoded images to BGR (True) or grey (False)."""
+
+    def __init__(self, database: Database, color: bool | None = None) -> None:
+        self._database, self._color = database, color
+        first = next(database.items())
+        with located(self.name(first)):
+            self.encoded = datum.is_encoded(first[1])
+
+    @property
+    def size(self) -> int:
+        return self._database.size
+
+    def place_at(self, position: int) -> Place:
+        return Place(position, self._database.key_at(position))
+
+    def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
+        return self._database.read(start.key, count)
+
+    def load(self, record: Record) -> tuple[Image, int]:
+        return datum.decode(record[1], self._color)
+
+    def name(self, record: Record) -> str:
+        return f"record {record[0].decode(errors='backslashreplace')!r} of {self._database.path}"
+
+
+class Writer:
+    """Adds records to a new LMDB, in the order of their keys."""
+
+    def __init__(self, environment: lmdb.Environment) -> None:
+        self.folder, self.count = Path(environment.path()), 0
+        self._environment, self._held, self._held_bytes = environment, list[Record](), 0
+
+    def put(self, key: bytes, value: bytes) -> None:
+        self._held.append((key[:LONGEST_KEY], value))
+        self.count, self._held_bytes = self.count + 1, self._held_bytes + len(key) + len(value)
+        if self._held_bytes >= COMMIT_BYTES:
+            self.commit()
+
+    def commit(self) -> None:
+        while self._held:
+            try:
+                with self._environment.begin(write=True) as transaction:
+                    transaction.cursor().putmulti(self._held, append=True)
+                self._held, self._held_bytes = [], 0
+            except lmdb.MapFullError:
+                self._environment.set_mapsize(2 * self._environment.info()["map_size"])
+
+
+@contextmanager
+def new_database(path: Path, size: int = 0) -> Iterator[Writer]:
+    """An LMDB that appears whole or not at all. It grows as it must; `size` is the bytes expected."""
+    with aside(path) as folder:
+        if path.exists():
+            raise FileError(f"{path} exists already; remove it, or choose another name")
+        folder.mkdir()
         try:
-            with (
-                lmdb.open(str(aside), map_size=4 * size + 2**20) as environment,
-                environment.begin(write=True) as batch,
-            ):
-                batch.cursor().putmulti((b"%08d" % number, value) for number, value in enumerate(values))
-            aside.rename(path)
+            with lmdb.open(str(folder), map_size=2 * (size + COMMIT_BYTES), sync=False) as environment:
+                writer = Writer(environment)
+                yield writer
+                writer.commit()
+                environment.sync(True)
         except lmdb.Error as error:
             raise FileError(f"cannot write {path}: {error}") from None
-        finally:
-            shutil.rmtree(aside, ignore_errors=True)
+
+
+def write_database(path: Path, values: Iterable[bytes], size: int = 0) -> None:
+    """A new LMDB whose keys count from 0."""
+    with new_database(path, size) as writer:
+        for value in values:
+            writer.put(b"%08d" % writer.count, value)

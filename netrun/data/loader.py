@@ -1,63 +1,53 @@
-"""Makes batches ahead of their use, on other threads."""
+"""Makes batches ahead of their use, on another thread."""
 
-import functools
 import os
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
+from netrun.data import threads
 from netrun.data.batches import Batch, Batcher, Place
-
-DECODERS = 8  # threads, at most, for encoded images
-
-
-@functools.cache
-def _threads(role: str, count: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count, f"netrun-{role}")
-
-
-os.register_at_fork(after_in_child=_threads.cache_clear)
 
 
 class Loader:
-    """`place` is what the net has consumed; how far the prefetching has got never shows."""
+    """`place` is what the net has consumed; how far the prefetching has got never shows.
 
-    def __init__(self, batcher: Batcher, batch_size: int, depth: int, encoded: bool, seed: int) -> None:
-        self.batcher, self.batch_size = batcher, batch_size
-        self._depth, self._encoded = max(depth, 1), encoded
-        self._queue: deque[Future[Batch]] = deque()
+    It keeps `depth` batches ahead. With a depth of 0, the caller's thread makes each when it is asked for.
+    """
+
+    def __init__(self, batcher: Batcher, batch_size: int, depth: int, seed: int) -> None:
+        self.batcher, self.batch_size, self._depth = batcher, batch_size, depth
+        self._queue: deque[Future[Batch]] = deque()  # those after `_next`
         self.seek(Place(0, b""), seed)
 
     def seek(self, place: Place, seed: int, stop: int | None = None) -> None:
         """Go on from `place`. The batch that reaches the position `stop` ends there, even if it is short."""
         self.place, self.seed, self._stop = place, seed, stop
         self._process = os.getpid()
+        self._next: Batch | None = None
         self._queue.clear()
 
     def peek(self) -> Batch:
         """The next batch. An error met in making it is raised here."""
-        if self._process != os.getpid():  # the queue's threads stayed in the parent
+        if self._process != os.getpid():  # the queue's thread stayed in the parent
             self.seek(self.place, self.seed, self._stop)
-        if not self._queue:
-            self._queue.append(self._submit(self.place))
-        return self._queue[0].result()
+        if self._next is None and self._queue:
+            self._next = self._queue[0].result()
+            self._queue.popleft()
+        elif self._next is None:
+            self._next = self._make(self.place, self.seed, self._stop)
+        return self._next
 
     def take(self) -> Batch:
         batch = self.peek()
+        self.place, self._next = batch.end, None
         # Topping up several batches at once wakes the reader less often.
-        if len(self._queue) <= self._depth // 2 + 1:
-            while len(self._queue) <= self._depth:
-                self._queue.append(self._submit(self._queue[-1]))
-        self._queue.popleft()
-        self.place = batch.end
+        if len(self._queue) <= self._depth // 2:
+            while len(self._queue) < self._depth:
+                after = self._queue[-1] if self._queue else self.place
+                self._queue.append(threads.pool("reader", 1).submit(self._make, after, self.seed, self._stop))
         return batch
 
-    def _submit(self, after: Place | Future[Batch]) -> Future[Batch]:
-        batcher, size, seed, stop = self.batcher, self.batch_size, self.seed, self._stop
-        each = _threads("decoder", min(DECODERS, os.cpu_count() or 1)).map if self._encoded else map
-
-        def make() -> Batch:
-            start = after if isinstance(after, Place) else after.result().end
-            count = min(size, stop - start.position) if stop and start.position < stop else size
-            return batcher.make(start, count, seed, each)
-
-        return _threads("reader", 1).submit(make)
+    def _make(self, after: Place | Future[Batch], seed: int, stop: int | None) -> Batch:
+        start = after if isinstance(after, Place) else after.result().end
+        count = min(self.batch_size, stop - start.position) if stop and start.position < stop else self.batch_size
+        return self.batcher.make(start, count, seed)

@@ -1,22 +1,31 @@
 """Database records."""
 
-from typing import Any
-
 import numpy as np
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
 
 from netrun.errors import DataError, shape_text
-from netrun.formats import schema
+from netrun.formats import images, schema
+from netrun.formats.images import Image
 from netrun.formats.schema import Message
 
-Image = NDArray[Any]  # channels x height x width, uint8 or float32
+# float_data is stored as a tag before each value. NumPy handles that form many times faster than protobuf does.
+_TAGGED_FLOAT, _FLOAT_TAG = np.dtype([("tag", "u1"), ("value", "<f4")]), 6 << 3 | 5
 
 
-def encode(image: NDArray[np.uint8], label: int) -> bytes:
+def encode(image: Image, label: int | None = None) -> bytes:
     channels, height, width = image.shape
-    datum = schema.Datum(channels=channels, height=height, width=width, data=image.tobytes(), label=label)
-    return datum.SerializeToString()
+    datum = schema.Datum(channels=channels, height=height, width=width, label=label)
+    if image.dtype == np.uint8:
+        datum.data = image.tobytes()
+        return datum.SerializeToString()
+    floats = np.empty(image.shape, _TAGGED_FLOAT)
+    floats["tag"], floats["value"] = _FLOAT_TAG, image
+    return datum.SerializeToString() + floats.tobytes()
+
+
+def encode_file(content: bytes, label: int) -> bytes:
+    """A record that holds an image file."""
+    return schema.Datum(data=content, label=label, encoded=True).SerializeToString()
 
 
 def _parse(record: bytes) -> Message:
@@ -35,21 +44,9 @@ def decode(record: bytes, color: bool | None = None) -> tuple[Image, int]:
     datum = _parse(record)
     content = datum.data
     if datum.encoded:
-        return _decompress(content, color), datum.label
+        return images.decode(content, color), datum.label
     shape = channels, height, width = datum.channels, datum.height, datum.width
     values: Image = np.frombuffer(content, np.uint8) if content else np.array(datum.float_data, np.float32)
     if min(shape) < 1 or values.size != channels * height * width:
         raise DataError(f"its shape is {shape_text(shape)}, but it holds {values.size} values")
     return values.reshape(shape), datum.label
-
-
-def _decompress(content: bytes, color: bool | None) -> Image:
-    import cv2  # slow to import, and raw records do not need it
-
-    flags = {None: cv2.IMREAD_UNCHANGED, True: cv2.IMREAD_COLOR, False: cv2.IMREAD_GRAYSCALE}[color]
-    image = cv2.imdecode(np.frombuffer(content, np.uint8), flags) if content else None
-    if image is None:
-        raise DataError("its image cannot be decoded")
-    if image.dtype != np.uint8:
-        raise DataError("its image has more than 8 bits a channel; set force_color or force_gray to convert it")
-    return np.atleast_3d(image).transpose(2, 0, 1)

@@ -1,26 +1,26 @@
-"""Layers that bring data into the net."""
+"""Layers that bring arrays into the net."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from netrun import randomness
 from netrun.data.batches import Batcher
-from netrun.data.database import open_database
-from netrun.data.loader import Loader
-from netrun.errors import located, require
-from netrun.formats import datum
-from netrun.formats.blobs import Floats, read_mean
-from netrun.formats.files import resolve
-from netrun.formats.upgrade import TRANSFORM_FIELDS
+from netrun.data.hdf5 import Hdf5Batcher
+from netrun.errors import DataError, require, shape_text
+from netrun.formats import schema
 from netrun.layer_types.base import ANY, Builder, LayerType
-from netrun.layer_types.source import Source
-from netrun.plan import ops
-from netrun.plan.graph import REAL, Value
+from netrun.layer_types.fillers import check_filler, fill
+from netrun.layer_types.source import PREFETCHED, Source
+from netrun.plan.graph import Value
 
-MOST_PREFETCHED = 64  # batches
+
+def _for_each_top(given: Sequence[Any], tops: int, what: str) -> list[Any]:
+    require(len(given) in (1, tops), f"give one {what}, or one for each of the {tops} tops, not {len(given)}")
+    return [given[top % len(given)] for top in range(tops)]
 
 
 class Input(LayerType):
@@ -30,65 +30,95 @@ class Input(LayerType):
     options = ("input_param",)
 
     def emit(self, net: Builder) -> list[Value]:
-        shapes, count = [tuple(shape.dim) for shape in self.param.shape], len(self.definition.top)
-        require(len(shapes) in (1, count), f"give one shape, or one for each of the {count} tops, not {len(shapes)}")
-        return [net.input(top, shapes[top % len(shapes)]) for top in range(count)]
+        shapes = _for_each_top(self.param.shape, len(self.definition.top), "shape")
+        return [net.input(top, tuple(shape.dim)) for top, shape in enumerate(shapes)]
 
 
-class Data(Source):
-    """Images and labels from an LMDB, in the order of its keys: cropped, less the mean, scaled and mirrored."""
+class DummyData(LayerType):
+    """Tops that fillers make. The random ones are drawn anew for each pass."""
 
-    bottoms, tops = (0, 0), (1, 2)
-    options = ("data_param", "transform_param")
+    bottoms, tops = (0, 0), (1, ANY)
+    options = ("dummy_data_param",)
 
     def setup(self) -> None:
-        p, transform = self.param, self.definition.transform_param
-        require(p.source, "data_param has no source")
-        require(p.batch_size, "batch_size is missing or zero")
-        for name in filter(p.HasField, TRANSFORM_FIELDS):
-            require(
-                getattr(p, name) == getattr(transform, name),
-                f"Caffe ignores {name} in a `layer`'s data_param; move it to transform_param, or delete it",
-            )
-        require(not (transform.force_color and transform.force_gray), "give either force_color or force_gray, not both")
-        color = True if transform.force_color or p.force_encoded_color else False if transform.force_gray else None
-        self.mean = self._read_mean()
-        database = open_database(resolve(p.source, self.context.path))
-        shape = self.mean.shape if self.mean is not None and transform.mean_file else None
-        batcher = Batcher(database, transform.crop_size, self.training, transform.mirror, color, shape)
-        [(key, first)], _ = database.read(b"", 1)
-        with located(batcher.name(key)):
-            encoded = datum.is_encoded(first)
-        self.loader = Loader(batcher, p.batch_size, min(p.prefetch, MOST_PREFETCHED), encoded, self.context.seed)
-        if p.rand_skip:
-            self.skip_to(randomness.derive(self.context.seed, "skip") % p.rand_skip)
-
-    def _read_mean(self) -> Floats | None:
-        transform = self.definition.transform_param
-        require(not (transform.mean_file and transform.mean_value), "give either mean_file or mean_value, not both")
-        if transform.mean_file:
-            return read_mean(resolve(transform.mean_file, self.context.path))
-        return np.array(transform.mean_value).reshape(-1, 1, 1) if transform.mean_value else None
-
-    def upcoming(self) -> Hashable:
-        images = self.loader.peek().images
-        return images.shape, images.dtype
+        p, tops = self.param, len(self.definition.top)
+        sides = {name: getattr(p, name) for name in ("num", "channels", "height", "width")}
+        if any(sides.values()):
+            require(not p.shape, "give either shape or the old num, channels, height and width, not both")
+            shapes = list(zip(*(_for_each_top(given, tops, name) for name, given in sides.items()), strict=True))
+        else:
+            shapes = [tuple(shape.dim) for shape in _for_each_top(p.shape, tops, "shape")]
+        fillers = _for_each_top(p.data_filler or [schema.FillerParameter()], tops, "data_filler")
+        self._tops = list(zip(fillers, shapes, strict=True))
+        for filler, shape in self._tops:
+            require(min(shape, default=0) >= 0, f"a blob cannot have the shape {shape_text(shape)}")
+            check_filler(filler, shape)
 
     def emit(self, net: Builder) -> list[Value]:
-        batch, mean = self.loader.peek(), None
-        samples, channels = batch.images.shape[:2]
-        if self.mean is not None:
-            count = len(self.mean)
-            require(
-                count in (1, channels), f"give one mean_value, or one for each of the {channels} channels, not {count}"
-            )
-            mean = net.constant(np.broadcast_to(self.mean, (channels, *self.mean.shape[1:])))
-        images = net.feed(batch.images.shape, "uint8" if batch.images.dtype == np.uint8 else REAL)
-        views, labels = net.feed(batch.views.shape, "int32"), net.feed((samples,))
-        return [net.apply(ops.PrepareImages(self.definition.transform_param.scale), images, views, mean), labels]
+        return [
+            net.constant(np.broadcast_to(filler.value, shape)) if filler.type == "constant" else net.feed(shape)
+            for filler, shape in self._tops
+        ]
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
-        batch = self.loader.take()
-        name, keys = self.loader.batcher.name, batch.keys
-        self.name_sample = lambda sample: name(keys[sample])
-        return batch.images, batch.views, batch.labels
+        return [
+            np.broadcast_to(fill(filler, shape, randomness.derive(self.context.seed, top, *moment)), shape)
+            for top, (filler, shape) in enumerate(self._tops)
+            if filler.type != "constant"
+        ]
+
+
+class MemoryData(LayerType):
+    """Batch after batch of the arrays that `Net.set_input_arrays` was given, wrapping round at their end."""
+
+    bottoms, tops = (0, 0), (2, 2)
+    options = ("memory_data_param",)
+
+    def setup(self) -> None:
+        p = self.param
+        self._shape = p.batch_size, p.channels, p.height, p.width
+        require(all(self._shape), "memory_data_param needs a batch_size, channels, height and width above 0")
+        self._arrays: tuple[NDArray[Any], ...] = ()
+
+    def set_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
+        """Start on these. They are not copied, so what is written to them later reaches the net."""
+        data, labels, (batch_size, *sample) = np.asarray(data), np.asarray(labels), self._shape
+        problem = None
+        if data.dtype.kind not in "fiub" or labels.dtype.kind not in "fiub":
+            problem = f"the arrays must hold numbers, not {data.dtype} and {labels.dtype}"
+        elif list(data.shape[1:]) != sample:
+            problem = f"the data must be N x {shape_text(sample)}, not {shape_text(data.shape)}"
+        elif labels.shape[:1] != data.shape[:1] or labels.size != len(data):
+            problem = f"expected one label for each of {len(data)} samples, but got {shape_text(labels.shape)}"
+        elif not len(data) or len(data) % batch_size:
+            problem = f"{len(data)} samples do not make whole batches of {batch_size}"
+        if problem:
+            raise DataError(f"layer {self.name!r}: {problem}")
+        self._arrays, self._row = (data, labels.reshape(-1, 1, 1, 1)), 0
+
+    def emit(self, net: Builder) -> list[Value]:
+        return [net.feed(self._shape), net.feed((self._shape[0], 1, 1, 1))]
+
+    def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
+        if not self._arrays:
+            raise DataError(f"layer {self.name!r} has no data yet; call set_input_arrays first")
+        (data, labels), start = self._arrays, self._row
+        stop = start + self._shape[0]
+        self._row, self.name_sample = stop % len(data), lambda sample: f"sample {start + sample} of the input arrays"
+        return data[start:stop], labels[start:stop]
+
+
+class HDF5Data(Source):
+    """Rows from the HDF5 files that a text file lists. Each top is the data set of its name."""
+
+    tops = (1, ANY)
+    options = ("hdf5_data_param",)
+
+    def open(self, source: Path) -> tuple[Batcher, int]:
+        require(not self.definition.HasField("transform_param"), "an HDF5Data layer takes no transform_param")
+        batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
+        # Once a lone file is in memory, handing a batch over from another thread costs more than making it.
+        return batcher, PREFETCHED if len(batcher.files) > 1 else 0
+
+    def emit(self, net: Builder) -> list[Value]:
+        return [net.feed(array.shape) for array in self.loader.peek().arrays]

@@ -1,23 +1,69 @@
 """What the layers that read a data set in order have in common."""
 
-from netrun.data.batches import Place
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from netrun import randomness
+from netrun.data.batches import Batcher
 from netrun.data.loader import Loader
+from netrun.errors import require
+from netrun.formats.files import resolve
 from netrun.layer_types.base import LayerType
+from netrun.plan.graph import Value
+
+PREFETCHED = 4  # batches
 
 
 class Source(LayerType, abstract=True):
     """Snapshots store its loader's place, and `netrun test` stops its loader after one pass."""
 
-    loader: Loader
+    bottoms = (0, 0)
+
+    def setup(self) -> None:
+        require(self.param.source, f"{self.options[0]} has no source")
+        require(self.param.batch_size, "batch_size is missing or zero")
+        batcher, depth = self.open(resolve(self.param.source, self.context.path))
+        self.loader = Loader(batcher, self.param.batch_size, depth, self.context.seed)
+        if most := getattr(self.param, "rand_skip", 0):
+            self.skip_to(randomness.derive(self.context.seed, "skip") % most)
+
+    def open(self, source: Path) -> tuple[Batcher, int]:
+        """What makes the batches, and how many to make ahead."""
+        raise NotImplementedError
 
     @property
     def records(self) -> int:
         """How many one pass has."""
-        return self.loader.batcher.database.size
+        return self.loader.batcher.size
 
     def skip_to(self, position: int) -> None:
-        self.loader.seek(Place(position, self.loader.batcher.database.key_at(position)), self.context.seed)
+        self.loader.seek(self.loader.batcher.place_at(position), self.context.seed)
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)
         self.loader.seek(self.loader.place, seed)
+
+    def upcoming(self) -> Hashable:
+        first = self.loader.peek().arrays[0]
+        return first.shape, first.dtype
+
+    def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
+        batch = self.loader.take()
+        labels = batch.arrays[-1]
+        # A bad label is known by its place among the labels, which is its sample's only if each sample has one.
+        self.name_sample = batch.name if labels.size == len(labels) else None
+        return batch.arrays
+
+
+def stop_after_one_pass(sources: Sequence[Source]) -> int:
+    """Have the last batch of one pass end with it, even if that makes it short. Returns the number of batches."""
+    sizes = {(layer.loader.batch_size, layer.records) for layer in sources}
+    require(sources, "no layer reads a data set, so a pass has no end; give --iterations")
+    require(len(sizes) == 1, "the data layers differ in batch size or length; give --iterations")
+    [(batch_size, records)] = sizes
+    for layer in sources:
+        layer.loader.seek(layer.loader.place, layer.loader.seed, stop=layer.loader.place.position + records)
+    return -(-records // batch_size)

@@ -26,8 +26,7 @@ def write_project(folder: Path, data: Path | None = None) -> Path:
             folder = next(inner for n in itertools.count(2) if not (inner := folder / f"demo-{n}").exists())
         folder.mkdir(parents=True, exist_ok=True)
     for split, (images, labels) in splits.items():
-        records = [datum.encode(image[None], int(label)) for image, label in zip(images, labels, strict=True)]
-        write_database(folder / f"{split}_lmdb", records, sum(map(len, records)))
+        write_database(folder / f"{split}_lmdb", map(datum.encode, images[:, None], labels.tolist()), images.nbytes)
     settings = {
         "classes": 1 + max(int(labels.max()) for _, labels in splits.values()),
         "test_batch": TEST_BATCH,

@@ -9,7 +9,7 @@ import pytest
 import netrun
 from netrun import NetrunError
 from netrun.data.batches import Place
-from netrun.data.database import write_database
+from netrun.data.database import open_database, write_database
 from netrun.formats import blobs, datum, schema
 from tests.helpers import Poisoned, build, data, database, dense, exact, layer, write
 
@@ -43,6 +43,20 @@ def test_the_tuned_transform_matches_the_reference(mean):
         records(build(text, backend=backend), 3), records(build(text, backend=exact()), 3), atol=1e-4
     )
     assert not backend.untuned
+
+
+def test_float_records_take_the_tuned_path():
+    floats, backend = IMAGES / np.float32(7), Poisoned()
+    net = build(data(raw(*map(datum.encode, floats)), 7, "scale: 2 mean_value: 1"), backend=backend)
+    np.testing.assert_allclose(records(net, 1), (floats - 1) * 2, atol=1e-5)
+    assert not backend.untuned
+
+
+def test_a_database_grows_as_it_is_written(monkeypatch):
+    monkeypatch.setattr("netrun.data.database.COMMIT_BYTES", 2**14)
+    values = [bytes([number]) * 5000 for number in range(100)]
+    write_database(Path("db"), iter(values))
+    assert [value for _, value in open_database(Path("db")).items()] == values
 
 
 def test_the_sequence_does_not_depend_on_the_batch_size():

@@ -1,0 +1,40 @@
+"""Image files that a text file lists."""
+
+from pathlib import Path
+
+from netrun.data.batches import Place, epochs, permutation
+from netrun.data.images import Images
+from netrun.formats import images, lists
+from netrun.formats.images import Image
+from netrun.formats.lists import Listed
+
+
+class ListedImages(Images[Listed]):
+    """`root` goes before each path, and is written in the file `named_in`. Each epoch is shuffled anew."""
+
+    encoded = True
+
+    def __init__(
+        self, path: Path, root: str, named_in: Path, color: bool, resize: tuple[int, int], shuffle: bool
+    ) -> None:
+        self._path, self._listed = path, lists.read_images(path)
+        self._root = lists.find_root(root, self._listed[0].name, named_in if root else path)
+        self._color, self._resize, self._shuffle = color, resize, shuffle
+
+    @property
+    def size(self) -> int:
+        return len(self._listed)
+
+    def find(self, start: Place, count: int, seed: int) -> tuple[list[Listed], bytes]:
+        records: list[Listed] = []
+        for epoch, first, stop in epochs(start.position, count, self.size):
+            order = permutation(self.size, seed, epoch) if self._shuffle else range(self.size)
+            records += (self._listed[index] for index in order[first:stop])
+        return records, b""
+
+    def load(self, record: Listed) -> tuple[Image, int]:
+        image = images.decode(images.read(self._root + record.name), self._color)
+        return images.resize(image, *self._resize), record.label
+
+    def name(self, record: Listed) -> str:
+        return f"{self._root + record.name!r} ({self._path}:{record.line})"

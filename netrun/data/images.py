@@ -1,0 +1,106 @@
+"""Turns labelled images, from wherever they come, into cropped batches."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from netrun.data import threads
+from netrun.data.batches import Batch, Place, draws
+from netrun.errors import DataError, shape_text
+from netrun.formats.images import Image
+
+Record = TypeVar("Record")
+
+DECODERS = min(8, threads.CORES)  # threads for encoded images
+
+
+class Images(Protocol[Record]):
+    """Records are found in order, and may then be loaded on several threads."""
+
+    encoded: bool  # whether loading is worth those threads
+
+    @property
+    def size(self) -> int: ...
+
+    def place_at(self, position: int) -> Place:
+        return Place(position, b"")
+
+    def find(self, start: Place, count: int, seed: int) -> tuple[Sequence[Record], bytes]:
+        """The records, and the key that comes next."""
+
+    def load(self, record: Record) -> tuple[Image, int]:
+        """Its image and label."""
+
+    def name(self, record: Record) -> str: ...
+
+
+@dataclass(frozen=True)
+class ImageBatcher(Generic[Record]):
+    """A batch's arrays are the images, each one's (top, left, mirrored), and the labels."""
+
+    images: Images[Record]
+    crop: int = 0  # 0 for none
+    random_crop: bool = False
+    mirror: bool = False
+    shape: tuple[int, ...] | None = None  # that every record must have, to match a mean image
+
+    @property
+    def size(self) -> int:
+        return self.images.size
+
+    def place_at(self, position: int) -> Place:
+        return self.images.place_at(position)
+
+    def make(self, start: Place, count: int, seed: int) -> Batch:
+        records, next_key = self.images.find(start, count, seed)
+        images, labels = zip(*self.load(records, chunk=-(-count // (2 * DECODERS))), strict=True)
+        views = self._views(images, start.position, seed)
+        if self.crop:
+            corners = views[:, :2].tolist()
+            images = tuple(
+                x[:, i : i + self.crop, j : j + self.crop] for x, (i, j) in zip(images, corners, strict=True)
+            )
+        arrays = self._stack(records, images), views, np.array(labels, np.float32)
+        return Batch(arrays, lambda sample: self.images.name(records[sample]), Place(start.position + count, next_key))
+
+    def load(self, records: Iterable[Record], chunk: int = 16) -> Iterator[tuple[Image, int]]:
+        """Each one's uncropped image and its label."""
+        if self.images.encoded:
+            return threads.in_parallel(self._load, records, DECODERS, chunk)
+        return map(self._load, records)
+
+    def _load(self, record: Record) -> tuple[Image, int]:
+        try:
+            image, label = self.images.load(record)
+            if self.shape and image.shape != self.shape:
+                raise DataError(f"it is {shape_text(image.shape)}, but the mean file is {shape_text(self.shape)}")
+            if self.crop and self.crop > min(image.shape[1:]):
+                raise DataError(f"it is {shape_text(image.shape)}, too small for a crop_size of {self.crop}")
+        except DataError as error:
+            raise DataError(f"{self.images.name(record)}: {error}") from None
+        return image, label
+
+    def _views(self, images: Sequence[Image], position: int, seed: int) -> NDArray[np.int32]:
+        views = np.zeros((len(images), 3), np.int32)
+        if not (self.crop or self.mirror):
+            return views
+        drawn = draws(seed, position, len(images), 3)
+        if self.crop:
+            slack = np.array([image.shape[1:] for image in images]) - self.crop
+            views[:, :2] = drawn[:, :2] % (slack + 1) if self.random_crop else slack // 2
+        if self.mirror:
+            views[:, 2] = drawn[:, 2] & 1
+        return views
+
+    def _stack(self, records: Sequence[Record], images: Sequence[Image]) -> NDArray[Any]:
+        try:
+            return np.array(images)
+        except ValueError:
+            odd = next(sample for sample, image in enumerate(images) if image.shape != images[0].shape)
+            raise DataError(
+                f"{self.images.name(records[odd])} is {shape_text(images[odd].shape)}, but others in its batch are "
+                f"{shape_text(images[0].shape)}; give the records one shape, or set crop_size or force_color"
+            ) from None

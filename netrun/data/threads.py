@@ -1,0 +1,39 @@
+"""The threads that read and decode."""
+
+import functools
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+CORES = os.cpu_count() or 1
+
+
+@functools.cache
+def pool(role: str, threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(threads, f"netrun-{role}")
+
+
+os.register_at_fork(after_in_child=pool.cache_clear)
+
+
+def in_parallel(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int = CORES, chunk: int = 16
+) -> Iterator[Result]:
+    """Like `map`. A thread takes `chunk` items at a time, and only a few chunks wait in memory."""
+    rest, waiting = iter(items), deque[Future[list[Result]]]()
+    try:
+        while some := list(itertools.islice(rest, chunk)):
+            waiting.append(pool("decoder", threads).submit(list[Result], map(function, some)))
+            if len(waiting) > 2 * threads:
+                yield from waiting.popleft().result()
+        while waiting:
+            yield from waiting.popleft().result()
+    finally:
+        for future in waiting:
+            future.cancel()

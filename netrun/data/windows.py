@@ -1,0 +1,117 @@
+"""Boxes in images, drawn at random and warped to a square, as R-CNN trains on them."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from netrun.data.batches import Batch, Place, draws
+from netrun.data.images import ImageBatcher, Images
+from netrun.errors import DataError, require, shape_text
+from netrun.formats import images, lists
+from netrun.formats.blobs import Floats
+from netrun.formats.images import Image
+from netrun.formats.lists import Window
+from netrun.formats.schema import Message
+
+_real = np.float32  # the roundings below depend on it
+
+
+class Drawn(NamedTuple):
+    window: Window
+    mirrored: bool
+
+
+class _Span(NamedTuple):
+    """Along one axis: the pixels to take from the image, and where in the square they go."""
+
+    source: slice
+    target: slice
+
+
+class Windows(Images[Drawn]):
+    """`p` is a WindowDataParameter. Whatever lies beyond the image takes the values of `fill`, a square image."""
+
+    encoded = True
+
+    def __init__(self, path: Path, named_in: Path, p: Message, mirror: bool, fill: Floats) -> None:
+        self._path, self._mirror, self._fill, self._side = path, mirror, fill.astype(np.float32), fill.shape[-1]
+        self._context, self._square, self._batch_size = p.context_pad, p.crop_mode == "square", p.batch_size
+        self._backgrounds = p.batch_size - int(p.batch_size * _real(p.fg_fraction))  # in a batch
+        self._foreground: list[Window] = []
+        self._background: list[Window] = []
+        windows = lists.read_windows(path)
+        for window, overlap in zip(windows, np.array([w.overlap for w in windows], _real).tolist(), strict=True):
+            if overlap >= p.fg_threshold:
+                if window.label < 1:
+                    raise DataError(f"{path}:{window.line}: a window that reaches fg_threshold needs a label above 0")
+                self._foreground.append(window)
+            elif overlap < p.bg_threshold:
+                self._background.append(window._replace(label=0))
+        require(self._background or not self._backgrounds, f"no window in {path} has an overlap below bg_threshold")
+        require(self._foreground or self._backgrounds == p.batch_size, f"no window in {path} reaches fg_threshold")
+        self._root = lists.find_root(p.root_folder, windows[0].image, named_in if p.root_folder else path)
+
+    @property
+    def size(self) -> int:
+        return len(self._foreground) + len(self._background)
+
+    def find(self, start: Place, count: int, seed: int) -> tuple[list[Drawn], bytes]:
+        drawn = []
+        for position, (choice, flip) in enumerate(draws(seed, start.position, count, 2).tolist(), start.position):
+            windows = self._background if position % self._batch_size < self._backgrounds else self._foreground
+            drawn.append(Drawn(windows[choice % len(windows)], self._mirror and bool(flip & 1)))
+        return drawn, b""
+
+    def load(self, record: Drawn) -> tuple[Image, int]:
+        image = images.decode(images.read(self._root + record.window.image), color=True)
+        left, top, right, bottom = record.window.box
+        height, width = bottom - top + 1, right - left + 1
+        if min(height, width) < 1:
+            raise DataError("its x2 or y2 is below its x1 or y1")
+        longer = max(height, width) if self._square else 0
+        rows = self._span(top, height, longer, image.shape[1], mirrored=False)
+        columns = self._span(left, width, longer, image.shape[2], record.mirrored)
+        if not (rows and columns):
+            raise DataError(f"it lies outside its image, which is {shape_text(image.shape[1:])}")
+        square = self._fill.copy()
+        if (target := square[:, rows.target, columns.target]).size:
+            warped = images.resize(image[:, rows.source, columns.source], *target.shape[1:])
+            target[...] = warped[..., ::-1] if record.mirrored else warped
+        return square, record.window.label
+
+    def name(self, record: Drawn) -> str:
+        return f"a window in {self._root + record.window.image!r} ({self._path}:{record.window.line})"
+
+    def _span(self, start: int, length: int, least: int, limit: int, mirrored: bool) -> _Span | None:
+        side, stop = self._side, start + length
+        if self._context or self._square:
+            # The box grows about its centre, so that the context takes `context_pad` pixels of the square on each side.
+            reach = _real(max(length, least) / 2) * (_real(side) / _real(side - 2 * self._context))
+            centre = _real(start + length / 2)
+            start, stop = _round(centre - reach), _round(centre + reach) + 1
+        first, last = max(start, 0), min(stop, limit)
+        if first >= last:
+            return None
+        scale = _real(side) / _real(stop - start)
+        offset = _round((stop - last if mirrored else first - start) * scale)
+        return _Span(slice(first, last), slice(offset, offset + _round((last - first) * scale)))
+
+
+class WindowBatcher:
+    """Windows are warped rather than cropped, and mirrored before the mean is taken off: they all have one view."""
+
+    def __init__(self, windows: Windows, corner: tuple[int, int]) -> None:
+        self._batcher, self._corner = ImageBatcher(windows), corner
+        self.size, self.place_at = windows.size, windows.place_at
+
+    def make(self, start: Place, count: int, seed: int) -> Batch:
+        batch = self._batcher.make(start, count, seed)
+        batch.arrays[1][:, :2] = self._corner
+        return batch
+
+
+def _round(value: np.float32) -> int:
+    """Halves go away from zero."""
+    return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))
