@@ -12,6 +12,10 @@ from netrun.errors import FileError
 from netrun.formats.files import read_bytes
 
 
+def holds_mnist(folder: Path) -> bool:
+    return any(folder.glob("*-images[-.]idx3-ubyte*"))
+
+
 def read_split(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """The images and labels of the split "train" or "t10k"."""
     images, labels = _read(folder, f"{split}-images", 3), _read(folder, f"{split}-labels", 1)

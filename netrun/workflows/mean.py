@@ -1,0 +1,50 @@
+"""`netrun mean`"""
+
+import io
+from pathlib import Path
+
+import numpy as np
+
+from netrun.data.database import DatabaseImages, open_database
+from netrun.data.images import ImageBatcher
+from netrun.errors import DataError, shape_text
+from netrun.formats import schema
+from netrun.formats.blobs import Floats
+from netrun.formats.files import PathLike, write_whole
+from netrun.workflows.progress import Progress, silent
+
+
+def compute_mean(source: PathLike, target: PathLike | None = None, progress: Progress = silent) -> Floats:
+    """The mean image of an LMDB or LevelDB, as channels x height x width.
+
+    It is also written to `target`: as a mean file or, if the name ends in .npy, as an array.
+    """
+    database = open_database(Path(source))
+    images, total, count = DatabaseImages(database), np.zeros(()), 0
+    loaded = ImageBatcher(images).load(database.items())
+    for count, (record, (image, _)) in enumerate(zip(database.items(), loaded, strict=True), 1):
+        if count == 1:
+            total = np.zeros_like(image, np.float64)
+        if image.shape != total.shape:
+            raise DataError(
+                f"{images.name(record)} is {shape_text(image.shape)}, but those before it are "
+                f"{shape_text(total.shape)}; a mean image needs records of one shape"
+            )
+        total += image
+        progress(count, database.known_size)
+    mean = np.ascontiguousarray(total / count, np.float32)
+    if target:
+        write_whole(target, _as_npy(mean) if Path(target).suffix == ".npy" else _as_blob(mean))
+    return mean
+
+
+def _as_npy(mean: Floats) -> bytes:
+    np.save(content := io.BytesIO(), mean)
+    return content.getvalue()
+
+
+def _as_blob(mean: Floats) -> bytes:
+    """With the four old axes, which scripts read by name."""
+    channels, height, width = mean.shape
+    blob = schema.StoredBlob(num=1, channels=channels, height=height, width=width, data=[mean.astype("<f4").tobytes()])
+    return blob.SerializeToString()
