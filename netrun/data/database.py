@@ -3,11 +3,13 @@
 import functools
 import itertools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import lmdb
+from numpy.typing import NDArray
 
 from netrun.data.batches import Place
 from netrun.data.images import Images
@@ -20,6 +22,7 @@ from netrun.formats.images import Image
 Record = tuple[bytes, bytes]  # key and value
 
 COMMIT_BYTES = 2**24  # how much a writer holds in memory
+SMALL_RECORD = 2**14  # bytes; copying more takes longer than handling a record on its own
 LONGEST_KEY = 511  # LMDB's limit
 
 # lmdb refuses to open a database twice in one process, and nets often read one twice.
@@ -114,6 +117,8 @@ class DatabaseImages(Images[Record]):
         first = next(database.items())
         with located(self.name(first)):
             self.encoded = datum.is_encoded(first[1])
+            self._layout = None if self.encoded else datum.Layout(first[1])
+        self._small = len(first[1]) <= SMALL_RECORD
 
     @property
     def size(self) -> int:
@@ -126,7 +131,12 @@ class DatabaseImages(Images[Record]):
         return self._database.read(start.key, count)
 
     def load(self, record: Record) -> tuple[Image, int]:
+        if alike := self._layout and self._layout.decode([record[1]]):
+            return alike[0][0], alike[1][0]
         return datum.decode(record[1], self._color)
+
+    def load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
+        return self._layout.decode([value for _, value in records]) if self._layout and self._small else None
 
     def name(self, record: Record) -> str:
         return f"record {record[0].decode(errors='backslashreplace')!r} of {self._database.path}"

@@ -1,6 +1,6 @@
 """Turns labelled images, from wherever they come, into cropped batches."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from netrun.errors import DataError, shape_text
 from netrun.formats.images import Image
 
 Record = TypeVar("Record")
+Stack = Sequence[Image] | NDArray[Any]
 
 DECODERS = min(8, threads.CORES)  # threads for encoded images
 
@@ -33,6 +34,10 @@ class Images(Protocol[Record]):
 
     def load(self, record: Record) -> tuple[Image, int]:
         """Its image and label."""
+
+    def load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
+        """Their images and labels, where that is quicker than loading each."""
+        return None
 
     def name(self, record: Record) -> str: ...
 
@@ -56,7 +61,7 @@ class ImageBatcher(Generic[Record]):
 
     def make(self, start: Place, count: int, seed: int) -> Batch:
         records, next_key = self.images.find(start, count, seed)
-        images, labels = zip(*self.load(records, chunk=-(-count // (2 * DECODERS))), strict=True)
+        images, labels = self.load(records)
         views = self._views(images, start.position, seed)
         if self.crop:
             corners = views[:, :2].tolist()
@@ -66,11 +71,17 @@ class ImageBatcher(Generic[Record]):
         arrays = self._stack(records, images), views, np.array(labels, np.float32)
         return Batch(arrays, lambda sample: self.images.name(records[sample]), Place(start.position + count, next_key))
 
-    def load(self, records: Iterable[Record], chunk: int = 16) -> Iterator[tuple[Image, int]]:
-        """Each one's uncropped image and its label."""
-        if self.images.encoded:
-            return threads.in_parallel(self._load, records, DECODERS, chunk)
-        return map(self._load, records)
+    def load(self, records: Sequence[Record]) -> tuple[Stack, Sequence[int]]:
+        """Their uncropped images, and their labels."""
+        if together := self.images.load_together(records):
+            self._load(records[0])  # checks the shape that they share
+            return together
+        if self.images.encoded and len(records) > 1:
+            loaded = threads.in_parallel(self._load, records, DECODERS, chunk=-(-len(records) // (2 * DECODERS)))
+        else:
+            loaded = map(self._load, records)
+        images, labels = zip(*loaded, strict=True)
+        return images, labels
 
     def _load(self, record: Record) -> tuple[Image, int]:
         try:
@@ -83,7 +94,7 @@ class ImageBatcher(Generic[Record]):
             raise DataError(f"{self.images.name(record)}: {error}") from None
         return image, label
 
-    def _views(self, images: Sequence[Image], position: int, seed: int) -> NDArray[np.int32]:
+    def _views(self, images: Stack, position: int, seed: int) -> NDArray[np.int32]:
         views = np.zeros((len(images), 3), np.int32)
         if not (self.crop or self.mirror):
             return views
@@ -95,9 +106,9 @@ class ImageBatcher(Generic[Record]):
             views[:, 2] = drawn[:, 2] & 1
         return views
 
-    def _stack(self, records: Sequence[Record], images: Sequence[Image]) -> NDArray[Any]:
+    def _stack(self, records: Sequence[Record], images: Stack) -> NDArray[Any]:
         try:
-            return np.array(images)
+            return np.ascontiguousarray(images)
         except ValueError:
             odd = next(sample for sample, image in enumerate(images) if image.shape != images[0].shape)
             raise DataError(

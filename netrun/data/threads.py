@@ -26,10 +26,14 @@ def in_parallel(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int = CORES, chunk: int = 16
 ) -> Iterator[Result]:
     """Like `map`. A thread takes `chunk` items at a time, and only a few chunks wait in memory."""
+
+    def each(some: list[Item]) -> list[Result]:
+        return list(map(function, some))
+
     rest, waiting = iter(items), deque[Future[list[Result]]]()
     try:
         while some := list(itertools.islice(rest, chunk)):
-            waiting.append(pool("decoder", threads).submit(list[Result], map(function, some)))
+            waiting.append(pool("decoder", threads).submit(each, some))
             if len(waiting) > 2 * threads:
                 yield from waiting.popleft().result()
         while waiting:

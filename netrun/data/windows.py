@@ -1,6 +1,5 @@
 """Boxes in images, drawn at random and warped to a square, as R-CNN trains on them."""
 
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,6 +37,7 @@ class Windows(Images[Drawn]):
     def __init__(self, path: Path, named_in: Path, p: Message, mirror: bool, fill: Floats) -> None:
         self._path, self._mirror, self._fill, self._side = path, mirror, fill.astype(np.float32), fill.shape[-1]
         self._context, self._square, self._batch_size = p.context_pad, p.crop_mode == "square", p.batch_size
+        self._growth = _real(self._side / (self._side - 2 * self._context))
         self._backgrounds = p.batch_size - int(p.batch_size * _real(p.fg_fraction))  # in a batch
         self._foreground: list[Window] = []
         self._background: list[Window] = []
@@ -88,13 +88,12 @@ class Windows(Images[Drawn]):
         side, stop = self._side, start + length
         if self._context or self._square:
             # The box grows about its centre, so that the context takes `context_pad` pixels of the square on each side.
-            reach = _real(max(length, least) / 2) * (_real(side) / _real(side - 2 * self._context))
-            centre = _real(start + length / 2)
+            reach, centre = max(length, least) / 2 * self._growth, start + length / 2
             start, stop = _round(centre - reach), _round(centre + reach) + 1
         first, last = max(start, 0), min(stop, limit)
         if first >= last:
             return None
-        scale = _real(side) / _real(stop - start)
+        scale = _real(side / (stop - start))
         offset = _round((stop - last if mirrored else first - start) * scale)
         return _Span(slice(first, last), slice(offset, offset + _round((last - first) * scale)))
 
@@ -114,4 +113,5 @@ class WindowBatcher:
 
 def _round(value: np.float32) -> int:
     """Halves go away from zero."""
-    return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))
+    exact = float(value)
+    return int(exact + 0.5 if exact > 0 else exact - 0.5)

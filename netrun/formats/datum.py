@@ -1,7 +1,12 @@
 """Database records."""
 
+import functools
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 
 from netrun.errors import DataError, shape_text
 from netrun.formats import images, schema
@@ -10,6 +15,8 @@ from netrun.formats.schema import Message
 
 # float_data is stored as a tag before each value. NumPy handles that form many times faster than protobuf does.
 _TAGGED_FLOAT, _FLOAT_TAG = np.dtype([("tag", "u1"), ("value", "<f4")]), 6 << 3 | 5
+LONGEST_FRAME = 64  # bytes of a record that are not its values
+MOST_FRAMES = 2**15  # that a Layout remembers: one for each label
 
 
 def encode(image: Image, label: int | None = None) -> bytes:
@@ -50,3 +57,46 @@ def decode(record: bytes, color: bool | None = None) -> tuple[Image, int]:
     if min(shape) < 1 or values.size != channels * height * width:
         raise DataError(f"its shape is {shape_text(shape)}, but it holds {values.size} values")
     return values.reshape(shape), datum.label
+
+
+class Layout:
+    """Where a record that is not encoded has its values. Records like it are then read without parsing those."""
+
+    def __init__(self, record: bytes) -> None:
+        image, _ = decode(record)
+        self.shape, self._floats = image.shape, image.dtype != np.uint8
+        if self._floats:  # they follow the label, whose length varies, and precede only a flag
+            flag = 2 * _parse(record).HasField("encoded")
+            self._bytes, self._opening = image.size * _TAGGED_FLOAT.itemsize, b""
+            self._start, self._stop = -flag - self._bytes, -flag or 2**62
+        else:
+            self._bytes = image.size
+            self._opening = schema.Datum(data=bytes(image.size)).SerializeToString()[: -image.size]  # tag and length
+            self._start = record.find(self._opening) + len(self._opening)
+            self._stop = self._start + image.size
+        self._label = functools.lru_cache(MOST_FRAMES)(functools.partial(_framed_label, self.shape, self._opening))
+
+    def decode(self, records: Sequence[bytes]) -> tuple[NDArray[Any], list[int]] | None:
+        """The images and labels, or None if any record is laid out otherwise."""
+        start, stop, label = self._start, self._stop, self._label
+        if max(map(len, records)) > self._bytes + LONGEST_FRAME:
+            return None
+        labels: list[Any] = [label(record[:start], record[stop:]) for record in records]
+        content = b"".join([r[start:stop] for r in records]) if len(records) > 1 else memoryview(records[0])[start:stop]
+        if None in labels or len(content) != len(records) * self._bytes:
+            return None
+        values = np.frombuffer(content, _TAGGED_FLOAT if self._floats else np.uint8).reshape(-1, *self.shape)
+        if not self._floats:
+            return values, labels
+        return (values["value"], labels) if (values["tag"] == _FLOAT_TAG).all() else None
+
+
+def _framed_label(shape: tuple[int, ...], opening: bytes, before: bytes, after: bytes) -> int | None:
+    """The label, if these are what surrounds the values of an image of this shape."""
+    try:
+        frame = schema.Datum.FromString(before.removesuffix(opening))
+        frame.MergeFromString(after)
+    except DecodeError:
+        return None
+    alike = before.endswith(opening) and (frame.channels, frame.height, frame.width) == shape
+    return frame.label if alike and not (frame.encoded or frame.HasField("data") or frame.float_data) else None

@@ -1,5 +1,6 @@
 """Layers that bring arrays into the net."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,16 @@ from numpy.typing import ArrayLike, NDArray
 from netrun import randomness
 from netrun.data.batches import Batcher
 from netrun.data.hdf5 import Hdf5Batcher
+from netrun.data.threads import in_parallel
 from netrun.errors import DataError, require, shape_text
 from netrun.formats import schema
+from netrun.formats.schema import Message
 from netrun.layer_types.base import ANY, Builder, LayerType
 from netrun.layer_types.fillers import check_filler, fill
 from netrun.layer_types.source import PREFETCHED, Source
-from netrun.plan.graph import Value
+from netrun.plan.graph import Shape, Value
+
+PIECE = 2**16  # values that stay in a core's cache
 
 
 def _for_each_top(given: Sequence[Any], tops: int, what: str) -> list[Any]:
@@ -62,10 +67,24 @@ class DummyData(LayerType):
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         return [
-            np.broadcast_to(fill(filler, shape, randomness.derive(self.context.seed, top, *moment)), shape)
+            _draw(filler, shape, randomness.derive(self.context.seed, top, *moment))
             for top, (filler, shape) in enumerate(self._tops)
             if filler.type != "constant"
         ]
+
+
+def _draw(filler: Message, shape: Shape, seed: int) -> NDArray[Any]:
+    """Where the values do not depend on the shape, many are drawn in pieces, on all cores."""
+    if math.prod(shape) <= PIECE or filler.type not in ("gaussian", "uniform") or filler.sparse >= 0:
+        return np.broadcast_to(fill(filler, shape, seed), shape)
+    values = np.empty(math.prod(shape), np.float32)
+
+    def draw(start: int) -> None:
+        piece = values[start : start + PIECE]
+        piece[...] = fill(filler, piece.shape, randomness.derive(seed, start))
+
+    list(in_parallel(draw, range(0, values.size, PIECE), chunk=4))
+    return values.reshape(shape)
 
 
 class MemoryData(LayerType):
@@ -117,8 +136,9 @@ class HDF5Data(Source):
     def open(self, source: Path) -> tuple[Batcher, int]:
         require(not self.definition.HasField("transform_param"), "an HDF5Data layer takes no transform_param")
         batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
-        # Once a lone file is in memory, handing a batch over from another thread costs more than making it.
-        return batcher, PREFETCHED if len(batcher.files) > 1 else 0
+        # Once a lone file is in memory, a batch is a mere view of it, unless its rows have to be gathered.
+        gathers_many = self.param.shuffle and self.param.batch_size * batcher.row_size > 4 * PIECE
+        return batcher, PREFETCHED if len(batcher.files) > 1 or gathers_many else 0
 
     def emit(self, net: Builder) -> list[Value]:
         return [net.feed(array.shape) for array in self.loader.peek().arrays]

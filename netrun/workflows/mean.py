@@ -1,6 +1,7 @@
 """`netrun mean`"""
 
 import io
+import itertools
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from netrun.formats.blobs import Floats
 from netrun.formats.files import PathLike, write_whole
 from netrun.workflows.progress import Progress, silent
 
+AT_ONCE = 64  # records
+
 
 def compute_mean(source: PathLike, target: PathLike | None = None, progress: Progress = silent) -> Floats:
     """The mean image of an LMDB or LevelDB, as channels x height x width.
@@ -21,16 +24,18 @@ def compute_mean(source: PathLike, target: PathLike | None = None, progress: Pro
     """
     database = open_database(Path(source))
     images, total, count = DatabaseImages(database), np.zeros(()), 0
-    loaded = ImageBatcher(images).load(database.items())
-    for count, (record, (image, _)) in enumerate(zip(database.items(), loaded, strict=True), 1):
-        if count == 1:
-            total = np.zeros_like(image, np.float64)
-        if image.shape != total.shape:
-            raise DataError(
-                f"{images.name(record)} is {shape_text(image.shape)}, but those before it are "
-                f"{shape_text(total.shape)}; a mean image needs records of one shape"
-            )
-        total += image
+    batcher, rest = ImageBatcher(images), database.items()
+    while records := list(itertools.islice(rest, AT_ONCE)):
+        for record, image in zip(records, batcher.load(records)[0], strict=True):
+            if not total.ndim:
+                total = np.zeros_like(image, np.float64)
+            if image.shape != total.shape:
+                raise DataError(
+                    f"{images.name(record)} is {shape_text(image.shape)}, but those before it are "
+                    f"{shape_text(total.shape)}; a mean image needs records of one shape"
+                )
+            total += image
+        count += len(records)
         progress(count, database.known_size)
     mean = np.ascontiguousarray(total / count, np.float32)
     if target:
