@@ -73,7 +73,7 @@ class Hdf5Batcher:
         if not loaded or loaded[0] != file:
             loaded = self._loaded = None  # makes room
             with self._opened(self.files[file]) as sets:
-                loaded = self._loaded = file, [data.astype(np.float32)[...] for data in sets]
+                loaded = self._loaded = file, [data[...].astype(np.float32, copy=False) for data in sets]
         return loaded[1]
 
     def _count_rows(self, path: Path) -> int:

@@ -11,14 +11,16 @@ from netrun.errors import DataError, require, shape_text
 from netrun.formats import images, lists
 from netrun.formats.blobs import Floats
 from netrun.formats.images import Image
-from netrun.formats.lists import Window
 from netrun.formats.schema import Message
 
 _real = np.float32  # the roundings below depend on it
 
 
 class Drawn(NamedTuple):
-    window: Window
+    path: str
+    line: int
+    label: int
+    box: list[int]
     mirrored: bool
 
 
@@ -39,19 +41,16 @@ class Windows(Images[Drawn]):
         self._context, self._square, self._batch_size = p.context_pad, p.crop_mode == "square", p.batch_size
         self._growth = _real(self._side / (self._side - 2 * self._context))
         self._backgrounds = p.batch_size - int(p.batch_size * _real(p.fg_fraction))  # in a batch
-        self._foreground: list[Window] = []
-        self._background: list[Window] = []
-        windows = lists.read_windows(path)
-        for window, overlap in zip(windows, np.array([w.overlap for w in windows], _real).tolist(), strict=True):
-            if overlap >= p.fg_threshold:
-                if window.label < 1:
-                    raise DataError(f"{path}:{window.line}: a window that reaches fg_threshold needs a label above 0")
-                self._foreground.append(window)
-            elif overlap < p.bg_threshold:
-                self._background.append(window._replace(label=0))
-        require(self._background or not self._backgrounds, f"no window in {path} has an overlap below bg_threshold")
-        require(self._foreground or self._backgrounds == p.batch_size, f"no window in {path} reaches fg_threshold")
-        self._root = lists.find_root(p.root_folder, windows[0].image, named_in if p.root_folder else path)
+        self._images, windows = lists.read_windows(path)
+        foreground = windows["overlap"] >= p.fg_threshold
+        self._foreground = windows[foreground]
+        self._background = windows[~foreground & (windows["overlap"] < p.bg_threshold)]
+        self._background["label"] = 0
+        for line in self._foreground["line"][self._foreground["label"] < 1]:
+            raise DataError(f"{path}:{line}: a window that reaches fg_threshold needs a label above 0")
+        require(len(self._background) or not self._backgrounds, f"no window in {path} is below bg_threshold")
+        require(len(self._foreground) or self._backgrounds == p.batch_size, f"no window in {path} reaches fg_threshold")
+        self._root = lists.find_root(p.root_folder, self._images[0], named_in if p.root_folder else path)
 
     @property
     def size(self) -> int:
@@ -61,12 +60,14 @@ class Windows(Images[Drawn]):
         drawn = []
         for position, (choice, flip) in enumerate(draws(seed, start.position, count, 2).tolist(), start.position):
             windows = self._background if position % self._batch_size < self._backgrounds else self._foreground
-            drawn.append(Drawn(windows[choice % len(windows)], self._mirror and bool(flip & 1)))
+            image, line, label, _, box = windows.item(choice % len(windows))
+            mirrored = self._mirror and bool(flip & 1)
+            drawn.append(Drawn(self._root + self._images[image], line, label, box.tolist(), mirrored))
         return drawn, b""
 
     def load(self, record: Drawn) -> tuple[Image, int]:
-        image = images.decode(images.read(self._root + record.window.image), color=True)
-        left, top, right, bottom = record.window.box
+        image = images.decode(images.read(record.path), color=True)
+        left, top, right, bottom = record.box
         height, width = bottom - top + 1, right - left + 1
         if min(height, width) < 1:
             raise DataError("its x2 or y2 is below its x1 or y1")
@@ -79,10 +80,10 @@ class Windows(Images[Drawn]):
         if (target := square[:, rows.target, columns.target]).size:
             warped = images.resize(image[:, rows.source, columns.source], *target.shape[1:])
             target[...] = warped[..., ::-1] if record.mirrored else warped
-        return square, record.window.label
+        return square, record.label
 
     def name(self, record: Drawn) -> str:
-        return f"a window in {self._root + record.window.image!r} ({self._path}:{record.window.line})"
+        return f"a window in {record.path!r} ({self._path}:{record.line})"
 
     def _span(self, start: int, length: int, least: int, limit: int, mirrored: bool) -> _Span | None:
         side, stop = self._side, start + length

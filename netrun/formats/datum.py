@@ -85,7 +85,7 @@ class Layout:
         content = b"".join([r[start:stop] for r in records]) if len(records) > 1 else memoryview(records[0])[start:stop]
         if None in labels or len(content) != len(records) * self._bytes:
             return None
-        values = np.frombuffer(content, _TAGGED_FLOAT if self._floats else np.uint8).reshape(-1, *self.shape)
+        values: Any = np.frombuffer(content, _TAGGED_FLOAT if self._floats else np.uint8).reshape(-1, *self.shape)
         if not self._floats:
             return values, labels
         return (values["value"], labels) if (values["tag"] == _FLOAT_TAG).all() else None

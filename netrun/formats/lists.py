@@ -1,11 +1,19 @@
 """The text files that list a data set: images with labels, windows in images, or one name a line."""
 
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from netrun.errors import FileError
 from netrun.formats.files import accessing
+
+Line = tuple[int, str]  # number and text
+# A file may list ten million windows. A box is x1, y1, x2 and y2, all inside it.
+WINDOW = np.dtype([("image", "i4"), ("line", "i4"), ("label", "i4"), ("overlap", "f4"), ("box", "i4", 4)])
 
 
 class Listed(NamedTuple):
@@ -14,24 +22,18 @@ class Listed(NamedTuple):
     line: int
 
 
-class Window(NamedTuple):
-    image: str
-    label: int
-    overlap: float
-    box: tuple[int, ...]  # left, top, right and bottom, all inside it
-    line: int
-
-
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """(number, text) of the lines that are not blank."""
-    with accessing(path):
-        text = path.read_text("utf-8-sig", "surrogateescape")
-    if "\0" in text:
-        raise FileError(f"{path} is not UTF-8 text")
-    lines = [(number, line) for number, line in enumerate(map(str.strip, text.split("\n")), 1) if line]
-    if not lines:
+def read_lines(path: Path) -> Iterator[Line]:
+    """Those that are not blank, of which there must be one."""
+    empty = True
+    with accessing(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        for number, line in enumerate(map(str.strip, file), 1):
+            if "\0" in line:
+                raise FileError(f"{path} is not UTF-8 text")
+            if line:
+                empty = False
+                yield number, line
+    if empty:
         raise FileError(f"{path} is empty")
-    return lines
 
 
 def read_images(path: Path) -> list[Listed]:
@@ -46,27 +48,40 @@ def read_images(path: Path) -> list[Listed]:
     return listed
 
 
-def read_windows(path: Path) -> list[Window]:
-    """Each image has `# INDEX`, its path, its channels, height and width, a count, and that many windows."""
-    lines, windows = iter(read_lines(path)), []
+def read_windows(path: Path) -> tuple[list[str], NDArray[np.void]]:
+    """The images' paths, and an array of WINDOW.
+
+    Each image has `# INDEX`, its path, its channels, height and width, a count, and that many windows.
+    """
+    lines, images, tables = read_lines(path), list[str](), [np.empty(0, WINDOW)]
+
+    def take(count: int) -> list[Line]:
+        if len(taken := list(itertools.islice(lines, count))) < count:
+            raise FileError(f"{path} ends before its last image has all its windows")
+        return taken
+
     for number, line in lines:
         if not line.startswith("#"):
             raise _unexpected(path, number, line, "`# INDEX`, which starts an image")
-        image, sizes = _next_line(path, lines)[1], list[str]()
+        [(_, image)], sizes = take(1), list[str]()
         while len(sizes) < 4:
-            number, line = _next_line(path, lines)
+            [(number, line)] = take(1)
             sizes += line.split()
-            if len(sizes) > 4 or not all(map(str.isdecimal, sizes)):
+            if len(sizes) > 4 or not all(size.isdecimal() and len(size) < 10 for size in sizes):
                 raise _unexpected(path, number, line, "the image's channels, height, width and number of windows")
-        for _ in range(int(sizes[3])):
-            number, line = _next_line(path, lines)
-            try:
-                label, overlap, *box = line.split()
-                left, top, right, bottom = map(_whole, box)
-                windows.append(Window(image, _whole(label), float(overlap), (left, top, right, bottom), number))
-            except ValueError:
-                raise _unexpected(path, number, line, "a window: label, overlap, x1, y1, x2 and y2") from None
-    return windows
+        if count := int(sizes[3]):
+            tables.append(_windows(path, len(images), take(count)))
+        images.append(image)
+    return images, np.concatenate(tables)
+
+
+def _windows(path: Path, image: int, lines: list[Line]) -> NDArray[np.void]:
+    try:
+        return np.loadtxt([f"{image} {number} {line}" for number, line in lines], WINDOW, comments=None, ndmin=1)
+    except ValueError:
+        if len(lines) == 1:
+            raise _unexpected(path, *lines[0], "a window: label, overlap, x1, y1, x2 and y2") from None
+    return np.concatenate([_windows(path, image, [line]) for line in lines])  # finds the line at fault
 
 
 def find_root(root: str, first: str, named_in: Path) -> str:
@@ -81,12 +96,6 @@ def _whole(text: str) -> int:
     if not value.is_integer() or abs(value) >= 2**31:
         raise ValueError
     return int(value)
-
-
-def _next_line(path: Path, lines: Iterator[tuple[int, str]]) -> tuple[int, str]:
-    for line in lines:
-        return line
-    raise FileError(f"{path} ends before its last image has all its windows")
 
 
 def _unexpected(path: Path, number: int, line: str, expected: str) -> FileError:

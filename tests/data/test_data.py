@@ -143,3 +143,27 @@ def test_unusable_sources():
     os.truncate(Path(shutil.copytree("long", "short"), "data.mdb"), 100_000)
     with pytest.raises(NetrunError, match="the LMDB short is cut short"):
         build(data("short", 1))
+
+
+def stored(image, **fields):
+    values = {"data": image.tobytes()} if image.dtype == np.uint8 else {"float_data": image.ravel().tolist()}
+    return schema.Datum(**dict(zip(("channels", "height", "width"), image.shape, strict=True)) | values | fields)
+
+
+@pytest.mark.parametrize("flag", [{}, {"encoded": False}])
+@pytest.mark.parametrize("images", [IMAGES, IMAGES / np.float32(3)])
+def test_records_of_one_layout_are_read_without_parsing(images, flag):
+    labels = [0, 1, 127, 128, 70000, -1, 3]
+    written = [stored(x, label=label, **flag).SerializeToString() for x, label in zip(images, labels, strict=True)]
+    layout = datum.Layout(written[0])
+    np.testing.assert_equal(layout.decode(written), (images, labels))
+    np.testing.assert_equal(layout.decode(written[4:5]), (images[4:5], labels[4:5]))
+    turned = stored(images[0].transpose(0, 2, 1), **flag).SerializeToString()
+    for other in turned, written[1][:-20], written[1] + written[2], b"":
+        assert layout.decode([written[0], other]) is None
+
+
+def test_records_of_other_layouts_are_read_all_the_same():
+    label_first = schema.Datum(label=5).SerializeToString() + datum.encode(IMAGES[1])
+    outputs = build(data(raw(GOOD, label_first, datum.encode(np.float32(IMAGES[2]), 6)), 3)).forward()
+    np.testing.assert_equal(outputs, {"data": IMAGES[:3], "label": [0, 5, 6]})

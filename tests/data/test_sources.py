@@ -222,18 +222,21 @@ def test_dummy_data_draws_anew_and_repeatably():
     np.testing.assert_array_equal(batches(build(dummy_data()), 2)[0], data)
 
 
+def test_a_large_dummy_blob_is_drawn_in_pieces_that_differ():
+    [data, _] = batches(build(dummy_data().replace("[3, 5]", "[3, 65536]")), 1)
+    np.testing.assert_allclose(np.cov(data), np.eye(3), atol=0.03)
+
+
 def memory_data():
-    net = build(
-        layer("MemoryData", "", "data label", "memory_data_param { batch_size: 2 channels: 3 height: 12 width: 12 }")
-    )
-    return net, net.wiring.layers[0].layer
+    options = "memory_data_param { batch_size: 2 channels: 3 height: 12 width: 12 }"
+    return build(layer("MemoryData", "", "data label", options))
 
 
 def test_memory_data_wraps_and_sees_later_writes():
-    (net, memory), labels = memory_data(), np.arange(4.0)
+    net, labels = memory_data(), np.arange(4.0)
     with pytest.raises(NetrunError, match="call set_input_arrays first"):
         net.forward()
-    memory.set_arrays(IMAGES[:4], labels)
+    net.set_input_arrays(IMAGES[:4], labels)
     labels += 10
     data, seen = batches(net, 3)
     np.testing.assert_array_equal(data, IMAGES[[0, 1, 2, 3, 0, 1]])
@@ -251,4 +254,4 @@ def test_memory_data_wraps_and_sees_later_writes():
 )
 def test_memory_data_checks_its_arrays(data, labels, message):
     with pytest.raises(NetrunError, match=message):
-        memory_data()[1].set_arrays(data, labels)
+        memory_data().set_input_arrays(data, labels)
