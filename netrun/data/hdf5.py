@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -37,7 +36,7 @@ class Hdf5Batcher:
             with located(f"{path}:{number}"):
                 self.files.append(resolve(name, path))
                 self._rows.append(self._count_rows(self.files[-1]))
-        self.size, self.row_size = sum(self._rows), sum(map(math.prod, self._shapes.values()))
+        self.size = sum(self._rows)
         if not self.size:
             raise FileError(f"the files in {path} have no rows")
         self._loaded: tuple[int, list[NDArray[np.float32]]] | None = None

@@ -136,9 +136,8 @@ class HDF5Data(Source):
     def open(self, source: Path) -> tuple[Batcher, int]:
         require(not self.definition.HasField("transform_param"), "an HDF5Data layer takes no transform_param")
         batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
-        # Once a lone file is in memory, a batch is a mere view of it, unless its rows have to be gathered.
-        gathers_many = self.param.shuffle and self.param.batch_size * batcher.row_size > 4 * PIECE
-        return batcher, PREFETCHED if len(batcher.files) > 1 or gathers_many else 0
+        # Once a lone file is in memory, handing a batch over from another thread costs more than making it.
+        return batcher, PREFETCHED if len(batcher.files) > 1 else 0
 
     def emit(self, net: Builder) -> list[Value]:
         return [net.feed(array.shape) for array in self.loader.peek().arrays]
