@@ -19,7 +19,7 @@ class Display:
         log_batch(number, batches, net)
 
     def evaluated(self, result: Evaluation) -> None:
-        log.info("Scored %d records of %d", result.scored, result.available)
+        log.info("Scored %s", result.scored)
         log.info("Loss: %g", result.loss)
         for score in result.scores:
             log.info("%s", score)

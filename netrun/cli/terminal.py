@@ -96,7 +96,7 @@ class TerminalDisplay(Display, Listener):
 
     def evaluated(self, result: Evaluation) -> None:
         self._progress.stop()
-        print(f"Scored {result.scored:,} records of {result.available:,}", *result.scores, sep="\n")
+        print(f"Scored {result.scored}", *result.scores, sep="\n")
 
     def timed(self, timing: Timing) -> None:
         self._progress.stop()

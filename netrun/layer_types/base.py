@@ -30,8 +30,8 @@ class Builder(Protocol):
     def parameter(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Value:
         """The layer's next blob. Without a filler it starts as zeros."""
 
-    def input(self, top: int, shape: Shape) -> Value:
-        """A top that the user fills, and may have reshaped."""
+    def input(self, top: int, shape: Shape, default: float = 0) -> Value:
+        """A top that the user may fill and reshape."""
 
     def feed(self, shape: Shape, dtype: str = REAL) -> Value:
         """A value that takes the layer's next array from `feed`, before every pass."""

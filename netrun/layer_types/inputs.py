@@ -40,7 +40,7 @@ class Input(LayerType):
 
 
 class DummyData(LayerType):
-    """Tops that fillers make. The random ones are drawn anew for each pass."""
+    """Tops that fillers make. The random ones are drawn anew for each pass; a constant one keeps what is written to it."""
 
     bottoms, tops = (0, 0), (1, ANY)
     options = ("dummy_data_param",)
@@ -61,8 +61,8 @@ class DummyData(LayerType):
 
     def emit(self, net: Builder) -> list[Value]:
         return [
-            net.constant(np.broadcast_to(filler.value, shape)) if filler.type == "constant" else net.feed(shape)
-            for filler, shape in self._tops
+            net.input(top, shape, filler.value) if filler.type == "constant" else net.feed(shape)
+            for top, (filler, shape) in enumerate(self._tops)
         ]
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:

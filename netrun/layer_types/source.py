@@ -52,9 +52,7 @@ class Source(LayerType, abstract=True):
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         batch = self.loader.take()
-        labels = batch.arrays[-1]
-        # A bad label is known by its place among the labels, which is its sample's only if each sample has one.
-        self.name_sample = batch.name if labels.size == len(labels) else None
+        self.name_sample = batch.name
         return batch.arrays
 
 

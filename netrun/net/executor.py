@@ -48,7 +48,7 @@ class Executor:
                     name in self.blobs, f"cannot keep {name!r}: the net has no such blob{suggestion(name, self.blobs)}"
                 )
             crossing = itertools.chain.from_iterable(map(wiring.entering, spans))
-            for name in self.blobs.keys() - {*keep, *wiring.inputs, *wiring.outputs, *crossing}:
+            for name in self.blobs.keys() - {*keep, *wiring.outputs, *crossing}:
                 self.blobs[name].kept = False
 
         self.stages: list[Stage] = [

@@ -1,5 +1,6 @@
 """What a forward pass tells the host: its loss, and any label that is no class."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from netrun.layer_types import LayerType
 from netrun.net.trace import Trace
 from netrun.net.wiring import Wired
 from netrun.plan import ops
-from netrun.plan.graph import Array, Value
+from netrun.plan.graph import Array, Shape, Value
 
 
 class Check(NamedTuple):
@@ -19,6 +20,7 @@ class Check(NamedTuple):
     wired: Wired
     nouns: tuple[str, str]
     classes: int
+    labels: Shape
     fault: Array
     source: LayerType | None  # the layer that reads the labels, if they come straight from one
 
@@ -32,6 +34,7 @@ def label_checks(trace: Trace, arrays: Mapping[Value, Array]) -> list[Check]:
             layers[n.layer],
             n.op.nouns,
             n.inputs[0].shape[n.op.axis],
+            n.inputs[-1].shape,
             arrays[n.outputs[1]],
             sources.get(n.inputs[-1]),
         )
@@ -54,7 +57,11 @@ class Report:
             place, label = fault.tolist()
             if place:
                 index, (noun, classes) = int(place) - 1, check.nouns
-                origin = name_sample(index) if name_sample else f"item {index} of {check.wired.bottoms[:2][-1]!r}"
+                origin = (
+                    name_sample(index // math.prod(check.labels[1:]))
+                    if name_sample
+                    else f"item {index} of {check.wired.bottoms[:2][-1]!r}"
+                )
                 hint = "; labels count from 0" * (label == check.classes and noun == "label")
                 what = f"{origin} has the {noun} {label:g}, but the {classes} are 0 to {check.classes - 1}{hint}"
                 raise DataError(f"{check.wired.place}: {what}")

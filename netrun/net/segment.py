@@ -28,6 +28,8 @@ class Segment:
         self.trace = Trace(wiring, parameters, layers, {name: blobs[name].shape for name in entering})
         self._blobs = {name: blobs[name] for name in self.trace.versions}
         self._inputs = {name: blobs[name] for name in self.trace.inputs}
+        for name, default in self.trace.defaults.items():
+            blobs[name].values.default, blobs[name].kept = default, True
         self._shape_blobs()
         self._sources = {i: wiring.layers[i].layer for i in layers if not wiring.layers[i].bottoms}
         self._batches: dict[int, Hashable] = {}

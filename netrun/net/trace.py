@@ -42,6 +42,7 @@ class Trace:
         self.nodes: list[Node] = []
         self.versions: dict[str, list[Version]] = defaultdict(list)  # an in-place layer adds one
         self.inputs: dict[str, Version] = {}
+        self.defaults: dict[str, float] = {}  # what inputs hold until they are written to
         self.feeds: dict[int, list[Value]] = defaultdict(list)  # by layer
         self.constants: dict[Value, NDArray[Any]] = {}
         self.losses: list[Loss] = []
@@ -102,8 +103,9 @@ class Trace:
         self._slots += 1
         return value if value.shape == shape else self.apply(ops.Copy(), value, shape=shape)
 
-    def input(self, top: int, shape: Shape) -> Value:
+    def input(self, top: int, shape: Shape, default: float = 0) -> Value:
         name = self._wired.tops[top]
+        self.defaults[name] = default
         self.inputs[name] = Version(self._index, _checked(Value(self._input_shapes.get(name, shape))))
         return self.inputs[name].value
 

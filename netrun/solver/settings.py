@@ -25,7 +25,7 @@ def rule_of(solver: SolverDefinition) -> Rule:
     p, known = solver.message, Rule.__members__
     with located(solver.place("type")):
         require(p.type in known, f"unknown solver type {p.type!r}{suggestion(p.type, known, listing=True)}")
-    return Rule(p.solver_type) if p.HasField("solver_type") else Rule[p.type]
+    return Rule[p.type]
 
 
 def check(solver: SolverDefinition, rule: Rule) -> None:
@@ -37,8 +37,6 @@ def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
     """(the fields at fault, what is wrong)"""
     if sum(map(p.HasField, _TRAIN_NETS)) != 1:
         yield " ".join(reversed(_TRAIN_NETS)), f"give exactly one of {', '.join(_TRAIN_NETS)}"
-    if p.HasField("type") and p.HasField("solver_type"):
-        yield "solver_type", "give either type or the old solver_type, not both"
     if rule in (Rule.AdaGrad, Rule.RMSProp) and p.momentum:
         yield "momentum", f"{rule.name} takes no momentum"
     if rule == Rule.RMSProp and not 0 <= p.rms_decay < 1:

@@ -46,7 +46,7 @@ class Solver:
         self.param = p = definition.message
         asked = settings.rule_of(definition)
         self.rule = asked if self.own_rule is None else self.own_rule
-        if self.rule != asked and (p.HasField("type") or p.HasField("solver_type")):
+        if self.rule != asked and p.HasField("type"):
             log.warning("%s asks for %s, but %sSolver runs its own rule", definition.path, asked.name, self.rule.name)
         settings.check(definition, self.rule)
         keep = None if p.debug_info else keep

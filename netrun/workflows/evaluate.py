@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from netrun.errors import require
+from netrun.errors import located, require
 from netrun.formats import schema
 from netrun.formats.files import PathLike
-from netrun.layer_types.source import Source
+from netrun.layer_types.source import Source, stop_after_one_pass
 from netrun.log import log
 from netrun.net import Net
 from netrun.solver import Score, Scores
@@ -17,8 +17,7 @@ SEED = 0  # a test net may still draw, as for `mirror`, and should score the sam
 @dataclass(frozen=True)
 class Evaluation:
     scores: list[Score]
-    scored: int  # records
-    available: int
+    scored: str  # how much of the data
 
     @property
     def loss(self) -> float:
@@ -32,6 +31,25 @@ def log_batch(number: int, batches: int, net: Net) -> None:
         log.info("Batch %d, %s = %g", number, score.name, score.value)
 
 
+def trained_net(
+    model: PathLike,
+    weights: Sequence[PathLike],
+    level: int,
+    stages: Sequence[str],
+    allow_unfilled: bool,
+    keep: Sequence[str] = (),
+) -> Net:
+    net = Net(model, schema.TEST, None, level, stages, keep=keep, seed=SEED)
+    require(not net.inputs, f"{model} takes its input from a program; give it a data layer")
+    net.copy_from(*weights)
+    unfilled = ", ".join(map(repr, net.parameters.unfilled()))
+    require(
+        allow_unfilled or not unfilled, f"there are no weights for {unfilled}; --allow-unfilled runs the net anyway"
+    )
+    log.info("Using %s", net.parameters.backend)
+    return net
+
+
 def evaluate(
     model: PathLike,
     weights: Sequence[PathLike],
@@ -42,26 +60,16 @@ def evaluate(
     after_batch: Callable[[int, int, Net], None] = log_batch,
 ) -> Evaluation:
     """The mean of each output over `iterations` batches, or else over exactly one pass through the data."""
-    net = Net(model, schema.TEST, None, level, stages, keep=(), seed=SEED)
-    sources = net.wiring.of_type(Source)
-    require(sources, f"{model} has no data layer in its TEST phase, so there is nothing to score")
-    net.copy_from(*weights)
-    unfilled = ", ".join(map(repr, net.parameters.unfilled()))
-    require(
-        allow_unfilled or not unfilled, f"there are no weights for {unfilled}; --allow-unfilled scores the net anyway"
-    )
-    log.info("Using %s", net.parameters.backend)
-
-    sizes = {(layer.loader.batch_size, layer.records) for layer in sources}
-    batch_size, available = sources[0].loader.batch_size, sources[0].records
-    if iterations is None:
-        require(len(sizes) == 1, f"the data layers of {model} differ in batch size or length; give --iterations")
-        for layer in sources:
-            layer.loader.seek(layer.loader.place, layer.loader.seed, stop=layer.loader.place.position + available)
-    scored = available if iterations is None else iterations * batch_size
-    scores, starts = Scores(net), range(0, scored, batch_size)
-    for number, start in enumerate(starts):
+    net = trained_net(model, weights, level, stages, allow_unfilled)
+    sources, scores = net.wiring.of_type(Source), Scores(net)
+    with located(str(model)):
+        batches = iterations or stop_after_one_pass(sources)
+    scored = 0
+    for number in range(batches):
+        start = sources[0].loader.place.position if sources else 0
         net.executor.forward(net.executor.all_layers).wait()
-        scores.add(weight=min(batch_size, scored - start))
-        after_batch(number, len(starts), net)
-    return Evaluation(scores.means(), scored, available)
+        records = sources[0].loader.place.position - start if sources else 1
+        scores.add(weight=records)
+        scored += records
+        after_batch(number, batches, net)
+    return Evaluation(scores.means(), f"{scored} records of {sources[0].records}" if sources else f"{batches} batches")

@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 
 from netrun.data.database import new_database
 from netrun.errors import require
-from netrun.formats import datum, schema
+from netrun.formats import datum
 from netrun.formats.arrays import Append, hdf5_writer, npy_writer
 from netrun.formats.files import PathLike
 from netrun.layer_types.source import Source, stop_after_one_pass
-from netrun.net import Net
-from netrun.workflows.evaluate import SEED
+from netrun.workflows.evaluate import trained_net
 from netrun.workflows.progress import Progress, silent
 
 
@@ -61,11 +60,7 @@ def extract_features(
     )
     with ExitStack() as stack:
         appends = [stack.enter_context(writer(path)) for path, writer in writers.items()]
-        net = Net(model, schema.TEST, None, level, stages, keep=blobs, seed=SEED)
-        require(not net.inputs, f"{model} takes its input from a program; give it a data layer")
-        net.copy_from(*weights)
-        unfilled = ", ".join(map(repr, net.parameters.unfilled()))
-        require(allow_unfilled or not unfilled, f"there are no weights for {unfilled}; --allow-unfilled goes on anyway")
+        net = trained_net(model, weights, level, stages, allow_unfilled, keep=blobs)
         batches = iterations or stop_after_one_pass(net.wiring.of_type(Source))
         counts = dict.fromkeys(blobs, 0)
         for number in range(batches):

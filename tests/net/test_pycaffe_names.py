@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -20,6 +21,7 @@ from tests.helpers import (
     project,
     source,
     weights,
+    write,
 )
 
 FORKED = "force_backward: true\n" + source("x", 4, 3) + dense("x", "h", 5) + in_place("ReLU", "h")
@@ -156,3 +158,24 @@ def test_an_index_that_is_no_row(backend):
     )
     with pytest.raises(NetrunError, match="layer 'y': item 1 of 'x' has the index 5, but the rows are 0 to 4$"):
         net.forward(x=np.array([0, 5, -1e9]))
+
+
+@pytest.mark.parametrize("keep", [None, ()])
+def test_a_constant_dummy_top_serves_as_an_input(keep):
+    dummy = layer("DummyData", "", "x", "dummy_data_param { shape { dim: 2 } data_filler { value: -3 } }")
+    net = build(dummy + layer("AbsVal", "x", "y"), keep=keep)
+    assert net.forward()["y"].tolist() == [3, 3]
+    net.blobs["x"].data[0] = 5
+    assert [net.forward()["y"].tolist() for _ in range(2)] == [[5, 3]] * 2
+
+
+def test_a_bad_label_among_a_samples_many_names_that_sample():
+    labels = np.zeros((6, 2, 2))
+    labels[4, 1, 0] = 9
+    with h5py.File("rows.h5", "w") as file:
+        file.update(x=np.zeros((6, 3, 2, 2)), label=labels, weight=np.zeros(6))
+    text = layer(
+        "HDF5Data", "", "x label weight", f'hdf5_data_param {{ source: "{write("list", "rows.h5")}" batch_size: 6 }}'
+    )
+    with pytest.raises(NetrunError, match=r"\b4 of rows.h5 has the label 9"):
+        build(text + layer("SoftmaxWithLoss", "x label", "loss")).forward()

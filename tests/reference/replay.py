@@ -9,7 +9,9 @@ import glob
 import json
 import os
 import shutil
+import sys
 import tempfile
+import types
 
 import numpy as np
 
@@ -25,6 +27,14 @@ def folded(array, size):
     """A large result, stored as a few sums: value i goes, with a fixed random sign, into sum i % size."""
     signs = np.where(np.random.RandomState(0).random_sample(array.size) < 0.5, -1.0, 1.0)
     return np.bincount(np.arange(array.size) % size, signs * array.ravel(), size)
+
+
+def provide_python_layers(module, name):
+    """Make NAME.py importable as NAME, with `caffe` bound to the module under test."""
+    sys.modules[name] = types.ModuleType(name)
+    sys.modules[name].caffe = module
+    with open(name + ".py") as f:
+        exec(f.read(), vars(sys.modules[name]))
 
 
 class Case:
@@ -138,6 +148,8 @@ def check_caffemodel(case, path, params):
 
 def replay_net(case):
     spec = case.spec
+    if os.path.exists(case.name + ".py"):
+        provide_python_layers(case.module, case.name)
     if "before" in spec:
         case.net(spec["before"]).forward()
         gc.collect()

@@ -13,7 +13,7 @@ class SumOfSquares(Op):
 
 
 class Rule(IntEnum):
-    """Numbered as Caffe's old solver_type."""
+    """Named as a solver's `type`."""
 
     SGD = 0
     Nesterov = 1
