@@ -40,7 +40,7 @@ class Input(LayerType):
 
 
 class DummyData(LayerType):
-    """Tops that fillers make. The random ones are drawn anew for each pass; a constant one keeps what is written to it."""
+    """Tops that fillers make. A random one is drawn anew for each pass; a constant one keeps what it is given."""
 
     bottoms, tops = (0, 0), (1, ANY)
     options = ("dummy_data_param",)

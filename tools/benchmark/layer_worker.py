@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+WARM_UP = 2  # passes
+
 
 def prepare(module, path):
     net, random = module.Net(str(path), module.TRAIN), np.random.RandomState(0)
@@ -43,16 +45,19 @@ def results(module, path):
 
 
 def times(module, path):
-    """The best of several whole passes, in microseconds."""
+    """Of whole passes, in microseconds: the median or, as a data layer has some batches ready, there the mean."""
     net, last = prepare(module, path)
-    best, stop, rounds = [np.inf, np.inf], time.perf_counter() + 0.15, 0
-    while rounds < 4 or time.perf_counter() < stop:
-        rounds += 1
-        for side, (call, arguments) in enumerate([(net._forward, (0, last)), (net._backward, (last, 0))]):
-            start = time.perf_counter()
-            call(*arguments)
-            best[side] = min(best[side], 1e6 * (time.perf_counter() - start))
-    path.with_suffix(f".{module.__name__}.json").write_text(json.dumps(best))
+    samples, stop = [], np.inf
+    while len(samples) < WARM_UP + 5 or time.perf_counter() < stop:
+        start = time.perf_counter()
+        net._forward(0, last)
+        middle = time.perf_counter()
+        net._backward(last, 0)
+        samples.append((middle - start, time.perf_counter() - middle))
+        if len(samples) == WARM_UP:
+            stop = time.perf_counter() + (0.15 if net.inputs else 1)
+    result = (np.median if net.inputs else np.mean)(samples[WARM_UP:], 0) * 1e6
+    path.with_suffix(f".{module.__name__}.json").write_text(json.dumps(result.tolist()))
 
 
 if __name__ == "__main__":
