@@ -111,7 +111,7 @@ def test_scoring_makes_one_pass(source):
     net = build(source("batch_size: 7") + HEAD)
     net.save("net.caffemodel")
     result = evaluate(write("test.prototxt", source("batch_size: 3") + HEAD), ["net.caffemodel"])
-    assert (result.scored, result.loss) == (7, pytest.approx(net.forward()["loss"], rel=1e-5))
+    assert (result.scored, result.loss) == ("7 records of 7", pytest.approx(net.forward()["loss"], rel=1e-5))
 
 
 @pytest.mark.parametrize(
