@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ import lmdb
 from numpy.typing import NDArray
 
 from netrun.data.batches import Place
+from netrun.data.environments import SharedEnvironment
 from netrun.data.images import Images
 from netrun.errors import FileError, located
 from netrun.formats import datum, leveldb
@@ -24,9 +24,6 @@ Record = tuple[bytes, bytes]  # key and value
 COMMIT_BYTES = 2**24  # how much a writer holds in memory
 SMALL_RECORD = 2**14  # bytes; copying more takes longer than handling a record on its own
 LONGEST_KEY = 511  # LMDB's limit
-
-# lmdb refuses to open a database twice in one process, and nets often read one twice.
-_open: weakref.WeakValueDictionary[tuple[int, int], "Database"] = weakref.WeakValueDictionary()
 
 
 class Database:
@@ -59,8 +56,8 @@ class Database:
 class _Lmdb(Database):
     def __init__(self, path: Path, file: Path) -> None:
         try:
-            self._environment = lmdb.open(str(path), subdir=path.is_dir(), readonly=True, lock=False)
-            statistics = self._environment.stat()
+            self._shared = SharedEnvironment(file)
+            statistics = self._shared.get().stat()
         except lmdb.Error as error:
             raise FileError(f"cannot open the LMDB {error}") from None
         # The file is mapped into memory, where reading past its end would kill the process.
@@ -73,7 +70,7 @@ class _Lmdb(Database):
 
     def items(self, start: bytes = b"") -> Iterator[Record]:
         try:
-            with self._environment.begin() as transaction:
+            with self._shared.get().begin() as transaction:
                 cursor = transaction.cursor()
                 if cursor.set_range(start):
                     yield from cursor.iternext()
@@ -81,7 +78,7 @@ class _Lmdb(Database):
             raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
 
     def key_at(self, position: int) -> bytes:
-        with self._environment.begin() as transaction:
+        with self._shared.get().begin() as transaction:
             keys = transaction.cursor().iternext(values=False)
             return next(itertools.islice(keys, position % self.size, None))
 
@@ -104,9 +101,7 @@ def open_database(path: Path) -> Database:
             if (path / "CURRENT").exists():
                 return _LevelDb(path)
             raise FileError(f"{path} is not a database: it has no data.mdb, as an LMDB has, nor a LevelDB's CURRENT")
-        status = file.stat()
-    identity = status.st_dev, status.st_ino
-    return _open.get(identity) or _open.setdefault(identity, _Lmdb(path, file))
+        return _Lmdb(path, file)
 
 
 class DatabaseImages(Images[Record]):

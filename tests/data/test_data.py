@@ -1,8 +1,10 @@
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import cv2
+import lmdb
 import numpy as np
 import pytest
 
@@ -167,3 +169,28 @@ def test_records_of_other_layouts_are_read_all_the_same():
     label_first = schema.Datum(label=5).SerializeToString() + datum.encode(IMAGES[1])
     outputs = build(data(raw(GOOD, label_first, datum.encode(np.float32(IMAGES[2]), 6)), 3)).forward()
     np.testing.assert_equal(outputs, {"data": IMAGES[:3], "label": [0, 5, 6]})
+
+
+def test_an_open_database_makes_no_claim_on_its_lock_file():
+    """A deleted lock file's inode goes to the next new file, as it does here by renaming."""
+    write_database(Path("old"), [b"a"])
+    old = open_database(Path("old"))
+    write_database(Path("new"), [b"b"])
+    Path("old/lock.mdb").replace("new/lock.mdb")
+    assert [value for each in (old, open_database(Path("new"))) for _, value in each.items()] == [b"a", b"b"]
+
+
+def test_a_refused_database_is_refused_for_the_same_cause_again():
+    write_database(Path("db"), [])
+    kept = []  # the traceback holds the open file
+    for _ in range(2):
+        with pytest.raises(NetrunError, match="the LMDB db is empty") as caught:
+            open_database(Path("db"))
+        kept.append(caught)
+
+
+def test_threads_open_and_drop_one_database_at_once():
+    write_database(Path("db"), [b"a"])
+    with ThreadPoolExecutor(4) as pool:
+        assert set(pool.map(lambda _: open_database(Path("db")).key_at(0), range(2000))) == {b"00000000"}
+    lmdb.open("db").close()  # none of them holds it now
