@@ -28,9 +28,7 @@ def netrun() -> None:
 @flags.stage
 @flag("sigint_effect", type=EFFECT, default="stop", show_default=True, help="What Ctrl-C does.")
 @flag("sighup_effect", type=EFFECT, default="snapshot", show_default=True, help="What SIGHUP does.")
-@flags.gpu
-@flags.precision
-@flags.threads
+@flags.device
 def train(
     solver_file: str | None,
     solver: str | None,
@@ -62,9 +60,7 @@ def train(
 @flag("allow_unfilled", is_flag=True, help="Score the net even if some layers get no weights.")
 @flags.level
 @flags.stage
-@flags.gpu
-@flags.precision
-@flags.threads
+@flags.device
 def test(
     model_file: str | None,
     weights_files: list[str],
@@ -93,9 +89,7 @@ def test(
 @flag("phase", type=click.Choice(["TRAIN", "TEST"], case_sensitive=False), default="TRAIN", show_default=True)
 @flags.level
 @flags.stage
-@flags.gpu
-@flags.precision
-@flags.threads
+@flags.device
 def time(
     model_file: str | None,
     model: str | None,

@@ -112,9 +112,7 @@ def mean(source: str, target: str | None) -> None:
 @flag("allow_unfilled", is_flag=True, help="Run the net even if some layers get no weights.")
 @flags.level
 @flags.stage
-@flags.gpu
-@flags.precision
-@flags.threads
+@flags.device
 def features(level: int | None, gpu: int | None, **options: Any) -> None:
     """Store blobs of a net's TEST phase as .npy, HDF5 (.h5) or an LMDB (any other name).
 

@@ -77,3 +77,8 @@ threads = flag(
     expose_value=False,
     help="On the CPU. Default: every core allowed.",
 )
+
+
+def device(command: Any) -> Any:
+    """The flags that say where and how a net runs."""
+    return gpu(precision(threads(command)))

@@ -15,8 +15,7 @@ from netrun.data.environments import SharedEnvironment
 from netrun.data.images import Images
 from netrun.errors import FileError, located
 from netrun.formats import datum, leveldb
-from netrun.formats.aside import aside
-from netrun.formats.files import accessing
+from netrun.formats.files import accessing, aside
 from netrun.formats.images import Image
 
 Record = tuple[bytes, bytes]  # key and value

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import DataError, shape_text
-from netrun.formats.aside import aside
+from netrun.formats.files import aside
 
 Append = Callable[[str, NDArray[np.float32]], None]  # adds rows to the array of this name
 

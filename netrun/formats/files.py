@@ -1,6 +1,8 @@
 """Finding, reading and writing files, with errors that name them."""
 
+import itertools
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -56,16 +58,29 @@ def read_binary(path: PathLike, kind: Any, description: str) -> Message:
         raise FileError(f"{path} is not a {description}, or is cut short") from None
 
 
-def write_whole(path: PathLike, content: bytes) -> None:
-    """Write aside and rename, so that the file appears whole or not at all."""
+@contextmanager
+def aside(path: PathLike) -> Iterator[Path]:
+    """A place to make a file or folder, which then becomes `path`. A folder that holds anything is never replaced."""
     target = Path(path).resolve()
-    aside = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     with accessing(path, "write"):
         try:
-            with aside.open("wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(file.fileno())
-            aside.replace(target)
+            yield partial
+            partial.replace(target)
         finally:
-            aside.unlink(missing_ok=True)
+            if partial.is_dir():
+                shutil.rmtree(partial)
+            partial.unlink(missing_ok=True)
+
+
+def write_whole(path: PathLike, content: bytes) -> None:
+    """The file appears whole or not at all."""
+    with aside(path) as partial, partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def place_for_previous(path: Path) -> Path:
+    """The first free PATH.previous-N, to move an earlier run's output to."""
+    return next(other for n in itertools.count(1) if not (other := Path(f"{path}.previous-{n}")).exists())

@@ -7,11 +7,12 @@ from netrun.layer_types.windows import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
+WINDOW_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
+
 
 def _settings(param: Message, axes: int) -> tuple[Shape, Shape, Shape, Shape, list[int]]:
     """The kernel, stride, pad and dilation, and how far the kernel spans."""
-    defaults = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
-    kernel, stride, pad, dilation = (per_axis(param, name, axes, value) for name, value in defaults.items())
+    kernel, stride, pad, dilation = (per_axis(param, name, axes, value) for name, value in WINDOW_DEFAULTS.items())
     return kernel, stride, pad, dilation, [gap * (k - 1) + 1 for k, gap in zip(kernel, dilation, strict=True)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from netrun.errors import require, shape_text
-from netrun.formats.files import accessing
+from netrun.formats.files import accessing, place_for_previous
 from netrun.layer_types.base import ANY, LayerType
 from netrun.log import log
 
@@ -82,8 +82,7 @@ class HDF5Output(HostLayer):
         require(bottom[0].num == bottom[1].num, "the bottoms must have equally many samples")
         with accessing(path, "write"):
             if not self._started and path.exists():
-                aside = next(other for n in itertools.count(1) if not (other := Path(f"{path}.previous-{n}")).exists())
-                log.warning("Moved the earlier %s to %s", path, path.rename(aside))
+                log.warning("Moved the earlier %s to %s", path, path.rename(place_for_previous(path)))
             self._started = True
             with h5py.File(path, "a") as file:
                 for name, blob in zip(("data", "label"), bottom, strict=True):

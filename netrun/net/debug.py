@@ -8,11 +8,13 @@ import numpy as np
 from netrun.log import log
 from netrun.net.executor import Executor
 from netrun.net.tensor import Tensor
+from netrun.net.wiring import Wired
 
 
-def _magnitude(tensor: Tensor) -> float:
+def _log_magnitude(direction: str, wired: Wired, blob: str, tensor: Tensor) -> None:
     values = tensor.read()
-    return float(np.abs(values).sum(dtype=float)) / max(values.size, 1)
+    magnitude = float(np.abs(values).sum(dtype=float)) / max(values.size, 1)
+    log.info("    [%s] Layer %s, %s: %g", direction, wired.layer.name, blob, magnitude)
 
 
 @contextmanager
@@ -22,36 +24,19 @@ def debugging(executor: Executor) -> Iterator[None]:
     def forward(index: int) -> None:
         wired = layers[index]
         for top in wired.layer.definition.top:
-            log.info(
-                "    [Forward] Layer %s, top blob %s data: %g",
-                wired.layer.name,
-                top,
-                _magnitude(executor.blobs[top].values),
-            )
+            _log_magnitude("Forward", wired, f"top blob {top} data", executor.blobs[top].values)
         for slot, (parameter, _) in enumerate(parameters.of(wired)):
-            log.info(
-                "    [Forward] Layer %s, param blob %d data: %g", wired.layer.name, slot, _magnitude(parameter.values)
-            )
+            _log_magnitude("Forward", wired, f"param blob {slot} data", parameter.values)
 
     def backward(index: int) -> None:
         wired, flow = layers[index], executor.flow
         if flow and flow.runs[index]:
             for name, down in zip(wired.bottoms, flow.down[index], strict=True):
                 if down:
-                    log.info(
-                        "    [Backward] Layer %s, bottom blob %s diff: %g",
-                        wired.layer.name,
-                        name,
-                        _magnitude(executor.blobs[name].gradient),
-                    )
+                    _log_magnitude("Backward", wired, f"bottom blob {name} diff", executor.blobs[name].gradient)
             for slot, (parameter, _) in enumerate(parameters.of(wired)):
                 if parameter.lr_mult:
-                    log.info(
-                        "    [Backward] Layer %s, param blob %d diff: %g",
-                        wired.layer.name,
-                        slot,
-                        _magnitude(parameter.gradient),
-                    )
+                    _log_magnitude("Backward", wired, f"param blob {slot} diff", parameter.gradient)
         if not index:
             sides = [[p.values.read() for p in parameters.owned], [p.gradient.read() for p in parameters.owned]]
             norms = [

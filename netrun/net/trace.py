@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from netrun.errors import located, require, shape_text
 from netrun.formats.schema import Message
+from netrun.layer_types.base import reshaped
 from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
 from netrun.net.wiring import NAMELESS, Wiring
@@ -101,7 +102,7 @@ class Trace:
     def parameter(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Value:
         value = self.parameters.declare(self._wired, self._slots, _checked(Value(shape)).shape, filler, learned).value
         self._slots += 1
-        return value if value.shape == shape else self.apply(ops.Copy(), value, shape=shape)
+        return reshaped(self, value, shape)
 
     def input(self, top: int, shape: Shape, default: float = 0) -> Value:
         name = self._wired.tops[top]

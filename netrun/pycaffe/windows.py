@@ -1,10 +1,9 @@
 """The window sizes that a layer's message states, read without knowing its bottom's shape."""
 
 from netrun.formats.schema import Message
+from netrun.layer_types.convolution import WINDOW_DEFAULTS
 from netrun.layer_types.windows import per_axis
 from netrun.plan.graph import Shape
-
-_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
 
 
 def window_sizes(layer: Message) -> dict[str, Shape]:
@@ -16,7 +15,7 @@ def window_sizes(layer: Message) -> dict[str, Shape]:
     else:
         return {}
     given = {field.name: value for field, value in param.ListFields()}
-    counts = [len(given[name]) for name in _DEFAULTS if not isinstance(given.get(name, 0), int)]
+    counts = [len(given[name]) for name in WINDOW_DEFAULTS if not isinstance(given.get(name, 0), int)]
     axes = 2 if any(name.endswith(("_h", "_w")) for name in given) else max(counts, default=1)
-    fields = filter(param.DESCRIPTOR.fields_by_name.__contains__, _DEFAULTS)
-    return {"dilation": (1,) * axes} | {name: per_axis(param, name, axes, _DEFAULTS[name]) for name in fields}
+    fields = filter(param.DESCRIPTOR.fields_by_name.__contains__, WINDOW_DEFAULTS)
+    return {"dilation": (1,) * axes} | {name: per_axis(param, name, axes, WINDOW_DEFAULTS[name]) for name in fields}

@@ -1,12 +1,11 @@
 """Where a run's snapshots go, and keeping another run's out of their way."""
 
-import itertools
 import re
 import tempfile
 from pathlib import Path
 
 from netrun.formats import schema
-from netrun.formats.files import accessing
+from netrun.formats.files import accessing, place_for_previous
 from netrun.formats.prototxt import SolverDefinition
 from netrun.log import log
 
@@ -46,7 +45,7 @@ class SnapshotFiles:
     def _move_others(self) -> None:
         name = re.compile(re.escape(self.prefix.name) + r"_iter_\d+\.(caffemodel|solverstate)(\.h5)?")
         others = [path for path in self.prefix.parent.iterdir() if name.fullmatch(path.name) and path not in self._own]
-        folder = next(path for n in itertools.count(1) if not (path := Path(f"{self.prefix}.previous-{n}")).exists())
+        folder = place_for_previous(self.prefix)
         with accessing(folder, "move earlier snapshots to"):
             folder.mkdir()
             for path in others:

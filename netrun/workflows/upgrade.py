@@ -10,6 +10,7 @@ from google.protobuf import text_format
 from netrun.errors import FileError, located
 from netrun.formats import schema
 from netrun.formats.files import PathLike, accessing, read_binary, read_bytes, write_whole
+from netrun.formats.hdf5_snapshots import is_hdf5
 from netrun.formats.prototxt import read_as_written
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net, upgrade_solver
@@ -29,7 +30,7 @@ def upgrade(source: PathLike, target: PathLike | None = None) -> Upgraded:
     """
     source, target = Path(source), Path(target or source)
     content = read_bytes(source)
-    rewritten = None if content.startswith(b"\x89HDF") else _rewrite(source, binary=bool(_NOT_TEXT.search(content)))
+    rewritten = None if is_hdf5(source) else _rewrite(source, binary=bool(_NOT_TEXT.search(content)))
     with accessing(target, "write"):
         in_place, original = target.exists() and target.samefile(source), None
         if in_place and rewritten:

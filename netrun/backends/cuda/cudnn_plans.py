@@ -9,7 +9,7 @@ from netrun.plan.graph import Shape
 from netrun.plan.layout import channels_last, steps
 
 X, W, Y, BIAS = 1, 2, 3, 4  # the tensors' ids
-FORWARD, INPUT_GRADIENT, WEIGHT_GRADIENT = Y, X, W  # a pass is known by the tensor that it computes
+FORWARD, INPUT_GRADIENT = Y, X  # a pass is known by the tensor that it computes
 
 WORKSPACE_LIMIT = 4 << 30  # bytes
 
