@@ -6,7 +6,7 @@ import pytest
 
 from netrun.backends import mode
 from netrun.backends.cuda import device, driver, options
-from netrun.log import log
+from netrun.logs import log
 from tests.backends import stand_in
 
 REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from netrun.backends.cuda import driver
 from netrun.backends.reference import Backend
 from netrun.errors import DeviceError, require, suggestion
-from netrun.log import log
+from netrun.logs import log
 
 PRECISIONS = ("float32", "tf32", "bfloat16")
 

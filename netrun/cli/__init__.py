@@ -1,10 +1,15 @@
 """The `netrun` command: parses flags, calls the library, prints."""
 
+import importlib
+import pkgutil
 import sys
 
-from netrun.cli import compat_commands, data_commands  # noqa: F401 (each registers its commands)
-from netrun.cli.commands import netrun
+from netrun.cli.group import netrun
 from netrun.errors import NetrunError
+
+for _module in pkgutil.iter_modules(__path__):
+    if _module.name.endswith("_commands"):  # each registers its commands
+        importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from netrun.cli.commands import netrun
+from netrun.cli.group import netrun
 
 _PASS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False, "help_option_names": ["--help"]}
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from netrun.cli import flags
-from netrun.cli.commands import netrun
 from netrun.cli.flags import flag
+from netrun.cli.group import netrun
 from netrun.errors import NetrunError
 from netrun.workflows.progress import Progress
 
@@ -35,7 +35,7 @@ def _every(seconds: float, report: Progress) -> Progress:
 @contextmanager
 def _progress(unit: str) -> Iterator[Progress]:
     """A bar on a terminal, and otherwise lines in the log."""
-    from netrun.log import log
+    from netrun.logs import log
 
     if not sys.stderr.isatty():
         yield _every(LOG_SECONDS, lambda done, total: log.info("Processed %d %s.", done, unit))
@@ -190,7 +190,7 @@ def convert_imageset(root: str, source: str, target: str, backend: str, shuffle:
 @flag("backend", type=BACKEND, expose_value=False)
 def compute_image_mean(source: str, target: str | None) -> None:
     """`netrun mean`, with the arguments and the log of Caffe's program."""
-    from netrun.log import log
+    from netrun.logs import log
     from netrun.workflows.mean import compute_mean
 
     with _progress("files") as progress:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Net
 from netrun.solver import Solver
 from netrun.workflows.evaluate import Evaluation, log_batch

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextC
 from rich.table import Column, Table
 
 from netrun.cli.display import Display
-from netrun.log import redirected
+from netrun.logs import redirected
 from netrun.net import Net
 from netrun.solver import Listener, Score, Solver
 from netrun.workflows.evaluate import Evaluation

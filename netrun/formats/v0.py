@@ -6,7 +6,7 @@ from itertools import zip_longest
 from netrun.errors import located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.schema import Message
-from netrun.log import log
+from netrun.logs import log
 
 _WEIGHTED = "num_output biasterm weight_filler bias_filler"
 # Each type's name today, the message that takes its options, and those options.

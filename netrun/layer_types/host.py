@@ -10,7 +10,7 @@ import numpy as np
 from netrun.errors import require, shape_text
 from netrun.formats.files import accessing, place_for_previous
 from netrun.layer_types.base import ANY, LayerType
-from netrun.log import log
+from netrun.logs import log
 
 Blobs = Sequence[Any]  # with pycaffe's Blob interface; they are the layer's own, and keep their values between calls
 

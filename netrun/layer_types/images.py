@@ -16,7 +16,7 @@ from netrun.formats.files import resolve
 from netrun.formats.upgrade import TRANSFORM_FIELDS
 from netrun.layer_types.base import Builder
 from netrun.layer_types.source import PREFETCHED, Source
-from netrun.log import log
+from netrun.logs import log
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Value
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from netrun.log import log
+from netrun.logs import log
 from netrun.net.executor import Executor
 from netrun.net.tensor import Tensor
 from netrun.net.wiring import Wired

@@ -15,7 +15,7 @@ from netrun.formats import blobs, caffemodel, hdf5_snapshots, schema
 from netrun.formats.files import PathLike
 from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.layer_types.python import BlobVec, Layer, Python
-from netrun.log import log
+from netrun.logs import log
 from netrun.net.batching import Arrays, in_batches
 from netrun.net.blob import Blob
 from netrun.net.debug import debugging

@@ -10,7 +10,7 @@ from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.host import HostLayer
-from netrun.log import log
+from netrun.logs import log
 
 Layer = TypeVar("Layer", bound=LayerType)
 

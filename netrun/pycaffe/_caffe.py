@@ -6,7 +6,7 @@ from netrun import __version__
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu
 from netrun.layer_types import LayerType
 from netrun.layer_types.python import BlobVec, Layer
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Blob, Net
 from netrun.randomness import set_random_seed
 from netrun.solver import (

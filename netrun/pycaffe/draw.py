@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from netrun.errors import NetrunError, located, require, shape_text
+from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.files import PathLike, write_whole
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net
-from netrun.pycaffe.extras import extra
 from netrun.pycaffe.windows import window_sizes
 
 _COLORS = {"Convolution": "salmon", "Deconvolution": "salmon", "InnerProduct": "plum", "Pooling": "khaki"}

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from netrun.formats.schema import Message
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Net
 from netrun.solver.events import Listener, Score, Scores
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from netrun.formats import schema
 from netrun.formats.files import accessing, place_for_previous
 from netrun.formats.prototxt import SolverDefinition
-from netrun.log import log
+from netrun.logs import log
 
 
 class SnapshotFiles:

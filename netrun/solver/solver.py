@@ -18,7 +18,7 @@ from netrun.formats.files import PathLike, resolve
 from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.solverstate import SolverState, read_state, write_state
 from netrun.layer_types.source import Source
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Net
 from netrun.net.report import Report
 from netrun.plan.ops import Rule

@@ -16,7 +16,7 @@ from netrun.errors import DataError, FileError, require, shape_text
 from netrun.formats import cifar, datum, images, lists, mnist
 from netrun.formats.files import PathLike, accessing
 from netrun.formats.lists import Listed
-from netrun.log import log
+from netrun.logs import log
 from netrun.workflows.progress import Progress, silent
 
 CLASSES = "classes.txt"  # written inside a database that is made from folders

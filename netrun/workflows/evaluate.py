@@ -7,7 +7,7 @@ from netrun.errors import located, require
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.layer_types.source import Source, stop_after_one_pass
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Net
 from netrun.solver import Score, Scores
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from netrun.backends import Backend, default_backend
 from netrun.formats import schema
 from netrun.formats.files import PathLike
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Net
 from netrun.net.executor import Executor, Stage
 from netrun.net.segment import Segment

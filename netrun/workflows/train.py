@@ -10,7 +10,7 @@ from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.formats.prototxt import read_solver
 from netrun.layer_types.source import Source
-from netrun.log import log
+from netrun.logs import log
 from netrun.net import Net
 from netrun.solver import Solver
 

@@ -21,7 +21,7 @@ from netrun.backends import formulas
 from netrun.backends.cpu import codegen, machine
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
 from netrun.formats.files import cache_folder
-from netrun.log import log
+from netrun.logs import log
 from netrun.plan.ops import scores, update
 
 Function = TypeVar("Function", bound=Callable[..., Any])

@@ -11,7 +11,7 @@ from netrun.backends.cuda.cudnn_plans import BIAS, FORWARD, Plan, Problem, W, X,
 from netrun.backends.cuda.device import Device
 from netrun.backends.tuning import all_channels_last, all_plain
 from netrun.errors import shape_text
-from netrun.log import log
+from netrun.logs import log
 from netrun.plan import ops
 from netrun.plan.graph import Node
 

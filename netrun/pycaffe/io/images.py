@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import FileError, require, shape_text
+from netrun.extras import extra
 from netrun.formats.files import PathLike
-from netrun.pycaffe.extras import extra
 
 Image = NDArray[np.float32]
 Size = Iterable[int]  # height and width

@@ -1,0 +1,49 @@
+"""The commands that measure and describe the machine."""
+
+import click
+
+from netrun import TEST, TRAIN
+from netrun.cli import flags
+from netrun.cli.flags import flag, one_of
+from netrun.cli.group import netrun
+
+
+@netrun.command()
+@click.argument("model_file", metavar="[MODEL]", required=False)
+@flags.model
+@flags.weights
+@flag("iterations", type=click.IntRange(1), default=50, show_default=True, help="Passes to average over.")
+@flag("phase", type=click.Choice(["TRAIN", "TEST"], case_sensitive=False), default="TRAIN", show_default=True)
+@flags.level
+@flags.stage
+@flags.device
+def time(
+    model_file: str | None,
+    model: str | None,
+    weights: list[str],
+    iterations: int,
+    phase: str,
+    level: int | None,
+    stages: list[str],
+    gpu: int | None,
+) -> None:
+    """Time each layer's forward and backward pass."""
+    from netrun.cli.display import choose_display
+    from netrun.workflows.timing import time_net
+
+    model = one_of("model", model_file, model)
+    with choose_display() as display:
+        display.timed(time_net(model, iterations, TRAIN if phase == "TRAIN" else TEST, level or 0, stages, weights))
+
+
+@netrun.command("device_query")
+@flag("gpu", "numbers", metavar="NUMBERS", default="all", help="GPUs, separated by commas. Default: all.")
+def device_query(numbers: str) -> None:
+    """List the GPUs, or say which of the driver, CuPy and cuDNN is missing."""
+    from netrun.backends.cuda import driver, options
+
+    for number in flags.gpu_numbers(numbers):
+        description = driver.describe(number)
+        optional = ", ".join(sorted(options.Notes(description).options())) or "none"
+        for name, value in {"Device id": number, **description, "Optimisations": optional}.items():
+            click.echo(f"{name}: {value}")

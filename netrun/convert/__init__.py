@@ -1,0 +1,1 @@
+"""Nets and weights to and from other formats."""
