@@ -1,0 +1,114 @@
+"""A training run's figures: the CSV that `netrun train` writes, and Caffe's log.
+
+The CSV has a row for each report, and a column for each figure; a report leaves the others' cells empty.
+"""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from netrun.errors import FileError
+from netrun.formats.files import accessing
+
+Row = dict[str, str]
+Curves = dict[str, dict[int, float]]  # by column, then by iteration
+
+ITERATION, SECONDS, SEED, RATE, LOSS = "iteration", "seconds", "seed", "lr", "loss"
+BOOKKEEPING = ITERATION, SECONDS, SEED
+
+_NUMBER = r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf))"
+_ITERATION = re.compile(r"\bIteration (\d+)\b")
+_FIGURE = re.compile(rf", (loss|lr) = {_NUMBER}")
+_TESTING = re.compile(r"Testing net(?: \(#(\d+)\))?")
+_OUTPUT = re.compile(rf"\b(Train|Test) net output #\d+: (.*) = {_NUMBER}$")
+_WEIGHT = re.compile(r" \(\* \S+ = \S+ loss\)$")
+_OLD_OUTPUT = re.compile(rf"\b(Test) (score #\d+): {_NUMBER}$")
+
+
+def column(output: str, test_net: int | None = None) -> str:
+    """Of an output of the training net, or of a test net. Its first word keeps a spreadsheet from running a name."""
+    return f"train {output}" if test_net is None else f"test#{test_net} {output}" if test_net else f"test {output}"
+
+
+def row_writer(file: TextIO, columns: Iterable[str], header: bool = False) -> Any:
+    """Figures that have no column are left out."""
+    columns = list(columns)
+    if header:  # quoted, as a spreadsheet may also split cells at a semicolon or a tab
+        csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(columns)
+    return csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
+
+
+def read_rows(path: Path) -> list[Row]:
+    """The cells that are not empty. A last row that lacks some cells was cut short by a crash, and is left out."""
+    with accessing(path), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
+        lines = list(file)
+    reader, rows = csv.reader(lines), list[Row]()
+    try:
+        columns = [name.strip() for name in next(filter(any, reader), [])]
+        if ITERATION not in columns:
+            raise FileError(f"{path} is not a file of metrics: its first row has no column {ITERATION!r}")
+        for cells in reader:
+            if len(cells) < len(columns) and reader.line_num == len(lines):
+                break
+            if row := {name: cell.strip() for name, cell in zip(columns, cells, strict=False) if cell.strip()}:
+                _check(row, len(cells) == len(columns))
+                rows.append(row)
+    except (csv.Error, ValueError) as error:
+        raise FileError(f"{path}:{reader.line_num}: {error}") from None
+    return rows
+
+
+def _check(row: Row, whole: bool) -> None:
+    if not whole:
+        raise ValueError("the row does not have one cell for each column")
+    if not row.get(ITERATION, "").isdecimal():
+        raise ValueError(f"expected a whole number as the iteration, but got {row.get(ITERATION, '')!r}")
+    for name, cell in row.items():
+        if not re.fullmatch(_NUMBER, cell, re.IGNORECASE):
+            raise ValueError(f"expected a number in the column {name!r}, but got {cell[:50]!r}")
+
+
+def figures(row: Row) -> Iterator[tuple[str, float]]:
+    return ((name, float(cell)) for name, cell in row.items() if name not in BOOKKEEPING)
+
+
+def read_curves(path: Path) -> Curves:
+    """From a file whose name ends in .csv, or else from a log."""
+    curves: Curves = defaultdict(dict)
+    if path.suffix.lower() == ".csv":
+        for row in read_rows(path):
+            for name, value in figures(row):
+                curves[name][int(row[ITERATION])] = value
+    else:
+        with accessing(path), path.open(encoding="utf-8-sig", errors="replace") as file:
+            curves = _logged(file)
+    if not curves:
+        raise FileError(f"{path} has no figures from training; give a run's PREFIX_metrics.csv, or its log")
+    return dict(curves)
+
+
+def _logged(lines: Iterable[str]) -> Curves:
+    """Where the log goes back to an earlier iteration, the resumed run replaces what it repeats."""
+    curves: Curves = defaultdict(dict)
+    iteration, test_net = None, 0
+    reported, arrays = set[str](), set[str]()  # an output that one report names twice is no single number
+    for line in map(str.rstrip, lines):
+        output = _OUTPUT.search(_WEIGHT.sub("", line)) or _OLD_OUTPUT.search(line)
+        if output and iteration is not None:
+            name = column(output[2], test_net if output[1] == "Test" else None)
+            (arrays if name in reported else reported).add(name)
+            curves[name][iteration] = float(output[3])
+        elif start := _ITERATION.search(line):
+            now, rest = int(start[1]), line[start.end() :]
+            if iteration is not None and now < iteration:
+                for name, curve in curves.items():
+                    curves[name] = {at: value for at, value in curve.items() if at < now}
+            iteration, reported = now, set()
+            if testing := _TESTING.search(rest):
+                test_net = int(testing[1] or 0)
+            for name, value in _FIGURE.findall(rest):
+                curves[name][now] = float(value)
+    return {name: curve for name, curve in curves.items() if curve and name not in arrays}
