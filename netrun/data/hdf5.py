@@ -31,7 +31,7 @@ class Hdf5Batcher:
         self._names, self._shuffle = names, shuffle
         self.files: list[Path] = []
         self._rows: list[int] = []
-        self._shapes: dict[str, tuple[int, ...]] = {}  # of a row
+        self.shapes: dict[str, tuple[int, ...]] = {}  # of a row
         for number, name in lists.read_lines(path):
             with located(f"{path}:{number}"):
                 self.files.append(resolve(name, path))
@@ -82,10 +82,10 @@ class Hdf5Batcher:
                     raise FileError(f"{name!r} in {path} is not an array of numbers")
                 if len(data) != len(sets[0]):
                     raise FileError(f"{path} has {len(sets[0])} rows of {self._names[0]!r} but {len(data)} of {name!r}")
-                if data.shape[1:] != self._shapes.setdefault(name, data.shape[1:]):
+                if data.shape[1:] != self.shapes.setdefault(name, data.shape[1:]):
                     raise FileError(
                         f"a row of {name!r} is {shape_text(data.shape[1:])} in {path}, "
-                        f"but {shape_text(self._shapes[name])} in {self.files[0]}"
+                        f"but {shape_text(self.shapes[name])} in {self.files[0]}"
                     )
             return len(sets[0])
 

@@ -1,11 +1,11 @@
 """Chooses a net's layers by its state, and checks how they are connected. No shape is needed for this."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from netrun import randomness
-from netrun.errors import located, require, suggestion
+from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
@@ -27,21 +27,38 @@ class Wired:
     loss_weights: list[float]  # one for each top
 
 
+def chosen_layers(definition: NetDefinition, phase: int, level: int = 0, stages: Sequence[str] = ()) -> list[int]:
+    """The indices of the layers whose rules put them in the net."""
+    stages, chosen = [*definition.message.state.stage, *stages], []
+    for index, spec in enumerate(definition.message.layer):
+        if spec.include and spec.exclude:
+            raise DefinitionError(f"{definition.place(index)}: give either include or exclude rules, not both")
+        if any(_matches(rule, phase, level, stages) for rule in spec.include or spec.exclude) == bool(spec.include):
+            chosen.append(index)
+    return chosen
+
+
 class Wiring:
-    def __init__(self, definition: NetDefinition, phase: int, level: int, stages: Sequence[str], seed: int) -> None:
+    def __init__(
+        self,
+        definition: NetDefinition,
+        phase: int,
+        level: int,
+        stages: Sequence[str],
+        seed: int,
+        make: Callable[[Message, Context], LayerType] = make_layer,
+    ) -> None:
         net = definition.message
         self.name, self.force_backward, self.debug_info = net.name, net.force_backward, net.debug_info
         self.layers: list[Wired] = []
         self.blobs: dict[str, list[int]] = {}  # the layers that write each
         self._unused: set[str] = set()
         self._names: dict[str, int] = {}
-        stages = [*net.state.stage, *stages]
-        for index, spec in enumerate(net.layer):
+        self._make, self._chosen = make, chosen_layers(definition, phase, level, stages)
+        for index in self._chosen:
+            spec = net.layer[index]
             with located(definition.place(index)):
-                require(not (spec.include and spec.exclude), "give either include or exclude rules, not both")
-                matched = any(_matches(rule, phase, level, stages) for rule in spec.include or spec.exclude)
-                if matched == bool(spec.include):
-                    self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
+                self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
         require(self.layers, f"{definition.path}: the net has no layers in this phase")
         self.inputs = [top for wired in self.layers if wired.layer.type == "Input" for top in wired.tops]
         self.outputs = sorted(self._unused)
@@ -77,12 +94,10 @@ class Wiring:
         bottoms, tops = list(spec.bottom), list(spec.top)
         for bottom in bottoms:
             if bottom not in self.blobs:
-                later = any(bottom in other.top for other in definition.message.layer[index + 1 :])
-                hint = "; a later layer does" if later else suggestion(bottom, self.blobs)
-                require(False, f"no earlier layer in this phase makes the bottom {bottom!r}{hint}")
+                raise DefinitionError(self._why_missing(bottom, definition))
         repeats = self._names[spec.name] = self._names.get(spec.name, 0) + 1
         label = spec.name if repeats == 1 else f"{spec.name}\0{repeats}"
-        layer = make_layer(spec, Context(definition.path, phase, randomness.derive(seed, label)))
+        layer = self._make(spec, Context(definition.path, phase, randomness.derive(seed, label)))
         for stray in _stray_options(layer):
             log.warning("%s: a %s layer ignores %s", definition.place(index), layer.type, stray)
 
@@ -101,6 +116,26 @@ class Wiring:
             flags in (0, len(bottoms)), f"expected propagate_down for each of {len(bottoms)} bottoms, but got {flags}"
         )
         self.layers.append(Wired(layer, definition.place(index), label, bottoms, tops, weights))
+
+    def _why_missing(self, bottom: str, definition: NetDefinition) -> str:
+        spec, *later = (definition.message.layer[index] for index in self._chosen[len(self.layers) :])
+        missing = f"no earlier layer in this phase makes the bottom {bottom!r}"
+        waiting = set(spec.top) - set(spec.bottom)  # blobs that need this layer first
+        for other in later:
+            needs = next((name for name in other.bottom if name in waiting), None)
+            if bottom in other.top and bottom not in other.bottom:
+                if needs is None:
+                    return f"{missing}; a later layer does, so move {other.name!r} before this one"
+                return (
+                    f"it and the layer {other.name!r} need each other: it reads {bottom!r}, which that layer makes "
+                    f"from {needs!r}; a net cannot have a loop"
+                )
+            if needs is not None:
+                waiting.update(other.top)
+        makers = (other for other in definition.message.layer if bottom in other.top and bottom not in other.bottom)
+        if other := next(makers, None):
+            return f"{missing}; the layer {other.name!r} would, but its rules leave it out of this phase or stage"
+        return missing + suggestion(bottom, self.blobs)
 
 
 def _matches(rule: Message, phase: int, level: int, stages: Sequence[str]) -> bool:

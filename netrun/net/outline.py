@@ -1,0 +1,139 @@
+"""A net's shapes, from its definition alone: nothing is allocated or compiled, and none of its code is imported."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from netrun.backends import Backend
+from netrun.errors import NetrunError, located
+from netrun.formats import schema
+from netrun.formats.prototxt import NetDefinition
+from netrun.formats.schema import Message
+from netrun.layer_types import Context, LayerType, make_layer
+from netrun.layer_types.base import ANY
+from netrun.layer_types.host import HostLayer
+from netrun.net import data_shapes
+from netrun.net.blob import Blob
+from netrun.net.data_shapes import InputShapes
+from netrun.net.parameters import Parameters
+from netrun.net.tensor import Tensor
+from netrun.net.trace import Trace, Version
+from netrun.net.wiring import Wired, Wiring, chosen_layers
+from netrun.plan.graph import Array, Node, Shape, Value
+
+
+@dataclass(frozen=True)
+class Outlined:
+    """A layer. None stands for what is not known."""
+
+    wired: Wired
+    bottoms: list[Shape | None]
+    tops: list[Shape | None]
+    blobs: list[Shape] | None  # its weights
+    nodes: list[Node]  # the ops of its forward pass
+    problem: NetrunError | None  # why it could not be built
+
+    @property
+    def spec(self) -> Message:
+        return self.wired.layer.definition
+
+
+class Outline:
+    """The layers of one phase. A fault in the wiring is raised; any other is kept with its layer, for `check`."""
+
+    def __init__(
+        self,
+        definition: NetDefinition,
+        phase: int = schema.TEST,
+        level: int = 0,
+        stages: Sequence[str] = (),
+        input_shapes: InputShapes | None = None,
+    ) -> None:
+        self.path = definition.path
+        specs = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
+        with located(str(self.path)):
+            self._given = data_shapes.by_name(input_shapes, specs)
+        self.wiring = Wiring(definition, phase, level, stages, 0, _make)
+        self.parameters: Parameters = _Unstored(Backend())
+        self._trace = _Stepwise(self.wiring, self.parameters, range(0), self._given)
+        self.shapes: dict[str, Shape | None] = {}  # what each blob is left with
+        self.layers = [self._outline(index, wired) for index, wired in enumerate(self.wiring.layers)]
+
+    def check(self) -> "Outline":
+        """Raise the first layer's problem, if any has one."""
+        for layer in self.layers:
+            if layer.problem:
+                raise layer.problem
+        return self
+
+    def made(self, blob: str) -> Value:
+        """The value that a blob of known shape starts with."""
+        return self._trace.versions[blob][0].value
+
+    def _outline(self, index: int, wired: Wired) -> Outlined:
+        bottoms, start, problem = [self.shapes[name] for name in wired.bottoms], len(self._trace.nodes), None
+        tops: list[Shape | None] = [self._given.get(name) for name in wired.tops]
+        try:
+            with located(wired.place):
+                tops = self._tops(index, wired, bottoms) or tops
+        except NetrunError as error:
+            problem = error
+        for name, shape in zip(wired.tops, tops, strict=True):
+            self.shapes[name], versions = shape, self._trace.versions[name]
+            if shape is not None and (not versions or versions[-1].layer != index):
+                versions.append(Version(index, Value(shape)))
+        opaque = problem or (wired.bottoms and (None in bottoms or wired.layer.type == "Python"))
+        blobs = None if opaque else [blob.shape for _, blob in self.parameters.of(wired)]
+        return Outlined(wired, bottoms, tops, blobs, self._trace.nodes[start:], problem)
+
+    def _tops(self, index: int, wired: Wired, bottoms: list[Any]) -> list[Shape | None] | None:
+        layer, spec = wired.layer, wired.layer.definition
+        if isinstance(layer, _Unbuilt):
+            if layer.problem:
+                raise layer.problem
+            return data_shapes.top_shapes(spec, self.path, self._given) if spec.top and not spec.bottom else None
+        if None in bottoms:
+            return None
+        if isinstance(layer, HostLayer):
+            bottom, top = list(map(_shaped, bottoms)), [_shaped() for _ in wired.tops]
+            layer.start(bottom, top, _shaped)
+            layer.reshape(bottom, top)
+            return [blob.shape for blob in top]
+        return self._trace.step(index)
+
+
+class _Unbuilt(LayerType, abstract=True):
+    """Stands for a layer that would read data or run the user's code, or that cannot be built."""
+
+    bottoms = tops = (0, ANY)
+    options = tuple(schema.LayerParameter.DESCRIPTOR.fields_by_name)
+    problem: NetrunError | None = None
+
+
+def _make(spec: Message, context: Context) -> LayerType:
+    problem = None
+    if not (spec.type == "Python" or (data_shapes.data_layers([spec]) and spec.type in LayerType.types)):
+        try:
+            return make_layer(spec, context)
+        except NetrunError as error:
+            problem = error
+    layer = _Unbuilt(spec, context)
+    layer.problem = problem
+    return layer
+
+
+class _Unstored(Parameters):
+    def state(self, key: tuple[int, int], value: Value) -> Array:
+        return None
+
+
+class _Stepwise(Trace):
+    def step(self, index: int) -> list[Shape | None]:
+        """Trace one more layer, and return its tops' shapes."""
+        self._index, self._wired = index, self.wiring.layers[index]
+        self._trace_layer()
+        return [self.versions[name][-1].value.shape if self.versions[name] else () for name in self._wired.tops]
+
+
+def _shaped(shape: Shape = ()) -> Blob:
+    return Blob("", Tensor(Backend(), shape), Tensor(Backend(), shape))
