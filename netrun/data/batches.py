@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +13,26 @@ from netrun import randomness
 class Place(NamedTuple):
     position: int  # records consumed, over all epochs
     key: bytes  # of the next one, in a database
+
+
+class Share(NamedTuple):
+    """One rank's stretch of the batch that all the ranks make together, counted in equal parts."""
+
+    start: int = 0
+    parts: int = 1
+    total: int = 1
+    declared: int = 1  # the parts that the batch in the net's definition has
+
+    def rows(self, declared: int) -> tuple[range, int]:
+        """The rank's rows, and the number of everyone's, where the definition has this many."""
+        each, rest = divmod(declared, self.declared)
+        if rest:  # then they are no batch
+            return range(declared), declared
+        return range(self.start * each, (self.start + self.parts) * each), self.total * each
+
+    def before(self, own: int) -> int:
+        """How many rows the earlier ranks have, where this one has so many."""
+        return own * self.start // self.parts
 
 
 class Batch(NamedTuple):
@@ -30,6 +50,20 @@ class Batcher(Protocol):
 
     def make(self, start: Place, count: int, seed: int) -> Batch:
         """What a sample holds depends only on the seed and its position."""
+
+
+@runtime_checkable
+class Keyed(Protocol):
+    """A batcher whose places may have keys."""
+
+    def key_after(self, key: bytes, count: int) -> bytes: ...
+
+
+def skipped(batcher: Batcher, start: Place, count: int) -> Place:
+    """The place that is `count` records on. They are not read."""
+    if not count:
+        return start
+    return Place(start.position + count, batcher.key_after(start.key, count) if isinstance(batcher, Keyed) else b"")
 
 
 def draws(seed: int, position: int, count: int, each: int) -> NDArray[np.uint32]:

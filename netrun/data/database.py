@@ -46,10 +46,16 @@ class Database:
             records += itertools.islice(self.items(), count + 1 - len(records))
         return records[:-1], records[-1][0]
 
-    def key_at(self, position: int) -> bytes:
-        for key, _ in itertools.islice(self.items(), position, None):
-            return key
-        return self.key_at(position % self.size)
+    def keys(self, start: bytes) -> Iterator[bytes]:
+        return (key for key, _ in self.items(start))
+
+    def key_after(self, start: bytes, count: int) -> bytes:
+        """The key that is `count` records on from `start`, wrapping round at the end."""
+        count, passed = count % self.known_size if self.known_size else count, 0
+        for passed, key in enumerate(self.keys(start), 1):
+            if passed > count:
+                return key
+        return self.key_after(b"", (count - passed) % self.size)
 
 
 class _Lmdb(Database):
@@ -68,18 +74,19 @@ class _Lmdb(Database):
             raise FileError(f"the LMDB {path} is empty")
 
     def items(self, start: bytes = b"") -> Iterator[Record]:
+        return self._walk(start, values=True)
+
+    def keys(self, start: bytes) -> Iterator[bytes]:
+        return self._walk(start, values=False)
+
+    def _walk(self, start: bytes, values: bool) -> Iterator[Any]:
         try:
             with self._shared.get().begin() as transaction:
                 cursor = transaction.cursor()
                 if cursor.set_range(start):
-                    yield from cursor.iternext()
+                    yield from cursor.iternext(values=values)
         except lmdb.Error as error:
             raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
-
-    def key_at(self, position: int) -> bytes:
-        with self._shared.get().begin() as transaction:
-            keys = transaction.cursor().iternext(values=False)
-            return next(itertools.islice(keys, position % self.size, None))
 
 
 class _LevelDb(Database):
@@ -119,7 +126,10 @@ class DatabaseImages(Images[Record]):
         return self._database.size
 
     def place_at(self, position: int) -> Place:
-        return Place(position, self._database.key_at(position))
+        return Place(position, self.key_after(b"", position))
+
+    def key_after(self, key: bytes, count: int) -> bytes:
+        return self._database.key_after(key, count)
 
     def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
         return self._database.read(start.key, count)

@@ -29,6 +29,9 @@ class Images(Protocol[Record]):
     def place_at(self, position: int) -> Place:
         return Place(position, b"")
 
+    def key_after(self, key: bytes, count: int) -> bytes:
+        return b""
+
     def find(self, start: Place, count: int, seed: int) -> tuple[Sequence[Record], bytes]:
         """The records, and the key that comes next."""
 
@@ -58,6 +61,9 @@ class ImageBatcher(Generic[Record]):
 
     def place_at(self, position: int) -> Place:
         return self.images.place_at(position)
+
+    def key_after(self, key: bytes, count: int) -> bytes:
+        return self.images.key_after(key, count)
 
     def make(self, start: Place, count: int, seed: int) -> Batch:
         records, next_key = self.images.find(start, count, seed)

@@ -5,7 +5,7 @@ from collections import deque
 from concurrent.futures import Future
 
 from netrun.data import threads
-from netrun.data.batches import Batch, Batcher, Place
+from netrun.data.batches import Batch, Batcher, Place, Share, skipped
 
 
 class Loader:
@@ -17,7 +17,18 @@ class Loader:
     def __init__(self, batcher: Batcher, batch_size: int, depth: int, seed: int) -> None:
         self.batcher, self.batch_size, self._depth = batcher, batch_size, depth
         self._queue: deque[Future[Batch]] = deque()  # those after `_next`
+        self._rows, self.whole_batch = range(batch_size), batch_size
         self.seek(Place(0, b""), seed)
+
+    def divide(self, share: Share) -> None:
+        """Make only this rank's rows of each batch. `place` stays that of the whole batches."""
+        self._rows, self.whole_batch = share.rows(self.batch_size)
+        self.seek(self.place, self.seed)
+
+    def skip(self, start: Place, batches: int) -> None:
+        """Go on from so many batches after `start`."""
+        if self.place.position != start.position + batches * self.whole_batch:
+            self.seek(skipped(self.batcher, start, batches * self.whole_batch), self.seed)
 
     def seek(self, place: Place, seed: int, stop: int | None = None) -> None:
         """Go on from `place`. The batch that reaches the position `stop` ends there, even if it is short."""
@@ -49,5 +60,8 @@ class Loader:
 
     def _make(self, after: Place | Future[Batch], seed: int, stop: int | None) -> Batch:
         start = after if isinstance(after, Place) else after.result().end
+        if (rows := self._rows) != range(self.whole_batch):
+            batch = self.batcher.make(skipped(self.batcher, start, rows.start), len(rows), seed)
+            return batch._replace(end=skipped(self.batcher, batch.end, self.whole_batch - rows.stop))
         count = min(self.batch_size, stop - start.position) if stop and start.position < stop else self.batch_size
         return self.batcher.make(start, count, seed)

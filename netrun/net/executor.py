@@ -27,6 +27,10 @@ class Hooks(NamedTuple):
     after: list[Callable[[int], None]]
 
 
+class Reduction:
+    """What scripts give as a hook to have gradients summed over the ranks. The solver does that without hooks."""
+
+
 class Executor:
     def __init__(self, wiring: Wiring, backend: Backend, keep: Collection[str] | None, training: bool) -> None:
         self.wiring, self.backend, self.parameters = wiring, backend, Parameters(backend)
