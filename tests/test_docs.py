@@ -43,4 +43,4 @@ def test_the_python_examples(monkeypatch):
 def test_the_example_of_a_new_layer(monkeypatch):
     monkeypatch.setattr(LayerType, "types", dict(LayerType.types))
     exec(examples("architecture.md")[0], {})
-    assert build(source("x", 3) + layer("ReLU6", "x", "y")).forward(x=[-1, 2, 7])["y"].tolist() == [0, 2, 6]
+    assert build(source("x", 3) + layer("HardTanH", "x", "y")).forward(x=[-2, 0.5, 7])["y"].tolist() == [-1, 0.5, 1]

@@ -50,7 +50,7 @@ class Parameters:
         self.by_layer: dict[str, list[tuple[Parameter, Blob]]] = {}
         self.size = 0
         self.loss = Value(())  # of the last forward pass; the update reads it, so it is stored here
-        self._states: dict[tuple[int, int, Shape], Array] = {}
+        self.states: dict[tuple[int, int, Shape], Array] = {}
         self._users: dict[str, Wired] = {}
         self._named: dict[str, Parameter] = {}
 
@@ -87,10 +87,10 @@ class Parameters:
 
     def state(self, key: tuple[int, int], value: Value) -> Array:
         """Storage that a layer keeps between passes, one for each shape that it has had."""
-        if (*key, value.shape) not in self._states:
+        if (*key, value.shape) not in self.states:
             memory = self.backend.allocate(self.backend.size_of(value))
-            self._states[*key, value.shape] = self.backend.view(memory, 0, value, plain(value.shape))
-        return self._states[*key, value.shape]
+            self.states[*key, value.shape] = self.backend.view(memory, 0, value, plain(value.shape))
+        return self.states[*key, value.shape]
 
     def _create(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
         filler, backend = schema.FillerParameter() if filler is None else filler, self.backend

@@ -15,6 +15,8 @@ from netrun.plan.gradients import accumulating
 from netrun.plan.graph import Array, Node, Value, read_by, written_by
 from netrun.plan.planner import Plan
 
+Bind = Callable[[Sequence[Node], Mapping[Value, Array]], Callable[[], None]]
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -46,7 +48,7 @@ class Program:
         self._blobs, self._kept_elsewhere = blobs, {trace.parameters.loss, *trace.states}
         self._checks = label_checks(trace, self.arrays)
         self._forward: dict[range, Pass] = {}
-        self._backward: dict[tuple[range, bool], Pass] = {}
+        self._backward: dict[tuple[range, bool, Bind | None], Pass] = {}
 
     def load_constants(self) -> None:
         for value, values in self.trace.constants.items():
@@ -75,13 +77,14 @@ class Program:
             self._forward[layers] = Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits)
         return self._forward[layers]
 
-    def backward(self, layers: range, accumulate: bool) -> Pass:
+    def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> Pass:
         """Unless `accumulate`, the gradients of the parameters that the solver updates are overwritten."""
-        if (layers, accumulate) not in self._backward:
-            self._backward[layers, accumulate] = self._bind_backward(layers, accumulate)
-        return self._backward[layers, accumulate]
+        key = layers, accumulate, bind
+        if key not in self._backward:
+            self._backward[key] = self._bind_backward(layers, accumulate, bind or self.backend.bind)
+        return self._backward[key]
 
-    def _bind_backward(self, layers: range, accumulate: bool) -> Pass:
+    def _bind_backward(self, layers: range, accumulate: bool, bind: Bind) -> Pass:
         nodes = [node for node in self.plan.backward if node.layer in layers]
         read, written, parameters = read_by(nodes), written_by(nodes), self.trace.parameters.owned
         if accumulate:
@@ -105,7 +108,7 @@ class Program:
             results = [g for g in gradients if g in self.plan.lasting and (g in written or not self.plan.cuts)]
             if results and (results[0] in written or results[0] is not given):
                 exits.append((blob.gradient, self.arrays[results[0]]))
-        return Pass(nodes, self.backend.bind(nodes, self.arrays), entries, exits, saved)
+        return Pass(nodes, bind(nodes, self.arrays), entries, exits, saved)
 
     def checks(self, layers: range) -> list[Check]:
         return [check for check in self._checks if check.layer in layers]

@@ -7,7 +7,7 @@ from netrun.errors import require
 from netrun.net.blob import Blob
 from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
-from netrun.net.program import Program
+from netrun.net.program import Bind, Program
 from netrun.net.report import Check
 from netrun.net.trace import Trace
 from netrun.net.wiring import Wiring
@@ -48,7 +48,7 @@ class Segment:
         self._ran_forward = True
         return program.checks(layers)
 
-    def backward(self, layers: range, accumulate: bool, current: set[str] | None) -> None:
+    def backward(self, layers: range, accumulate: bool, current: set[str] | None, bind: Bind | None = None) -> None:
         """`current` names the blobs whose diffs hold this pass's gradients, and is kept so. One stage needs none."""
         require(self._ran_forward or not self._lean, "with `keep`, each backward pass needs a forward pass before it")
         # Gradients do not carry over from one plan to another, so the first partial pass makes room for all later ones.
@@ -56,7 +56,7 @@ class Segment:
         if current is not None and self.flow and layers.stop == self.layers.stop:
             for name in self.flow.reached[layers.stop].intersection(self._blobs) - current:
                 self._blobs[name].gradient.replace(0)
-        program.backward(layers, accumulate).run()
+        program.backward(layers, accumulate, bind).run()
         self._ran_forward = not self._lean
         if current is not None and layers.start == self.layers.start:
             current.difference_update(self._blobs)
