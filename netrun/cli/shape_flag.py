@@ -1,6 +1,9 @@
-"""`--input-shape`, for the commands that work on a net without its data."""
+"""`--input-shape` and `--synthetic`, for the commands that work on a net without its data."""
 
+import functools
 import re
+from collections.abc import Callable
+from typing import Any
 
 import click
 
@@ -36,3 +39,16 @@ input_shape = flag(
     metavar="[BLOB=]N,C,H,W",
     help="Supply or override an input's shape; once for each input.",
 )
+_synthetic = flag("synthetic", is_flag=True, help="Run on made-up data, in place of the net's data layers.")
+
+
+def synthetic(command: Callable[..., None]) -> Any:
+    """The command's parameter `synthetic` is None without the flag, and else the input shapes, which may be empty."""
+
+    @functools.wraps(command)
+    def merged(*, synthetic: bool, input_shapes: InputShapes, **others: Any) -> None:
+        if input_shapes and not synthetic:
+            raise click.UsageError("--input-shape needs --synthetic")
+        command(synthetic=input_shapes if synthetic else None, **others)
+
+    return _synthetic(input_shape(merged))

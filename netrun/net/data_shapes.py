@@ -94,7 +94,7 @@ def top_shapes(spec: Message, path: Path, given: Mapping[str, Shape]) -> list[Sh
     shapes: Sequence[Shape | None] = []
     if stated := getattr(LayerType.types.get(spec.type), "stated_shapes", None):
         shapes = stated(spec)
-    elif spec.type in ("DummyData", "MemoryData") or (spec.type == "Input" and spec.input_param.shape):
+    elif spec.type in ("DummyData", "SyntheticData", "MemoryData") or (spec.type == "Input" and spec.input_param.shape):
         layer: Any = make_layer(spec, Context(path, schema.TEST, 0))
         shapes = [value.shape for value in layer.emit(_Tops())]
     elif spec.type == "HDF5Data":

@@ -87,7 +87,7 @@ def deploy_net(
         )
     read = {name for spec in layers.values() for name in spec.bottom}
 
-    net, lines, inputs, preprocessing = schema.NetParameter(name=definition.message.name), {}, {}, {}
+    net, lines, inputs, preprocessing = schema.NetParameter(name=definition.message.name or None), {}, {}, {}
     for index, spec in layers.items():
         for name in "include", "exclude", *(("loss_weight", "propagate_down") if derived else ()):
             spec.ClearField(name)

@@ -66,9 +66,9 @@ class Outline:
                 raise layer.problem
         return self
 
-    def made(self, blob: str) -> Value:
-        """The value that a blob of known shape starts with."""
-        return self._trace.versions[blob][0].value
+    def made(self, blob: str) -> Value | None:
+        """The value that a blob starts with, if its shape is known."""
+        return next((value for _, value in self._trace.versions[blob]), None)
 
     def _outline(self, index: int, wired: Wired) -> Outlined:
         bottoms, start, problem = [self.shapes[name] for name in wired.bottoms], len(self._trace.nodes), None
