@@ -192,5 +192,5 @@ def test_a_refused_database_is_refused_for_the_same_cause_again():
 def test_threads_open_and_drop_one_database_at_once():
     write_database(Path("db"), [b"a"])
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(lambda _: open_database(Path("db")).key_at(0), range(2000))) == {b"00000000"}
+        assert set(pool.map(lambda _: open_database(Path("db")).key_after(b"", 0), range(2000))) == {b"00000000"}
     lmdb.open("db").close()  # none of them holds it now

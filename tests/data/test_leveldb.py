@@ -29,7 +29,7 @@ def test_reading_starts_anywhere_and_wraps(folder):
     database, twice = open_database(folder), WRITTEN * 2
     for position, (key, _) in enumerate(WRITTEN):
         assert database.read(key, 3) == (twice[position : position + 3], twice[position + 3][0])
-    assert database.key_at(2 * len(WRITTEN) + 5) == WRITTEN[5][0]
+    assert database.key_after(b"", 2 * len(WRITTEN) + 5) == WRITTEN[5][0]
 
 
 def test_two_readers_change_nothing(folder):
