@@ -16,7 +16,7 @@ from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net, upgrade_solver
 
 _TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}<>\n]""")
-_KINDS = {"NetParameter": "net", "SolverParameter": "solver"}
+_KINDS = {"NetParameter": "net", "SolverParameter": "solver", "LabelMap": "label map"}
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ def read_solver(path: PathLike) -> SolverDefinition:
     with located(solver.place("solver_type")):
         upgrade_solver(message)
     return solver
+
+
+def read_label_map(path: PathLike) -> dict[int, str]:
+    """SSD's names of the classes."""
+    return {item.label: item.display_name or item.name for item in _read(path, schema.LabelMap)[0].item}
 
 
 def read_as_written(path: PathLike) -> Message:

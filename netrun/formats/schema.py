@@ -23,6 +23,7 @@ def _message(name: str) -> Any:
 
 Datum = _message("caffe.Datum")
 FillerParameter = _message("caffe.FillerParameter")
+LabelMap = _message("caffe.LabelMap")
 LayerParameter = _message("caffe.LayerParameter")
 NetParameter = _message("caffe.NetParameter")
 NetState = _message("caffe.NetState")

@@ -17,6 +17,15 @@ class ReLU(LayerType):
         return net.apply(ops.ReLU(self.param.negative_slope), x)
 
 
+class ReLU6(LayerType):
+    """y = x, limited to between 0 and 6"""
+
+    options = ("relu6_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.Clip(-math.inf, 6), net.apply(ops.ReLU(0.0), x))  # unlike Clip, it passes no gradient at 0
+
+
 class Sigmoid(LayerType):
     """y = 1 / (1 + exp(-x))"""
 
@@ -76,6 +85,15 @@ class Swish(LayerType):
         return net.apply(ops.Swish(self.param.beta), x)
 
 
+class Mish(LayerType):
+    """y = x * tanh(log(1 + exp(x)))"""
+
+    options = ("mish_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        return net.apply(ops.Product(), x, net.apply(ops.TanH(), net.apply(ops.Softplus(), x)))
+
+
 class Clip(LayerType):
     """y = x, limited to between min and max"""
 
@@ -132,15 +150,20 @@ class Softmax(LayerType):
 
 
 class Dropout(Drawing):
-    """In training, zeroes each value with probability dropout_ratio and divides the rest by 1 - dropout_ratio."""
+    """In training, zeroes each value with probability dropout_ratio and divides the rest by 1 - dropout_ratio.
+
+    With scale_train false, both phases give 1 - dropout_ratio times as much. sample_weights_test drops in tests too.
+    """
 
     options = ("dropout_param",)
 
     def setup(self) -> None:
         ratio = self.param.dropout_ratio
         require(0 <= ratio < 1, f"dropout_ratio must be at least 0 and less than 1, not {ratio:g}")
+        self.drops = self.training or self.param.sample_weights_test
+        self.gain = 1.0 if self.param.scale_train else 1 - ratio
 
     def emit(self, net: Builder, x: Value) -> Value:
-        if self.training:
-            return net.apply(ops.Dropout(self.param.dropout_ratio), x, self.keys(net, x))
-        return x if self.definition.top == self.definition.bottom else net.apply(ops.Copy(), x)
+        y = net.apply(ops.Dropout(self.param.dropout_ratio), x, self.keys(net, x)) if self.drops else x
+        y = y if self.gain == 1 else net.apply(ops.Sum((self.gain,)), y)
+        return net.apply(ops.Copy(), x) if y is x and self.definition.top != self.definition.bottom else y

@@ -37,26 +37,42 @@ class Convolution(LayerType):
     options = ("convolution_param",)
 
     def setup(self) -> None:
+        require(len(self.definition.top) == len(self.definition.bottom), "give one top for each bottom")
+
+    def filters(self, channels: int) -> tuple[int, int]:
+        """The numbers of outputs and of groups."""
         outputs, groups = self.param.num_output, self.param.group
         require(outputs, "num_output is missing or zero")
         require(groups and outputs % groups == 0, f"group ({groups}) must divide num_output ({outputs})")
-        require(len(self.definition.top) == len(self.definition.bottom), "give one top for each bottom")
+        require(channels % groups == 0, f"group ({groups}) must divide the bottom's {channels} channels")
+        return outputs, groups
 
     def emit(self, net: Builder, *bottoms: Value) -> list[Value]:
         p, shape = self.param, bottoms[0].shape
         require(all(x.shape == shape for x in bottoms), "the bottoms must have one shape")
         axis = axis_of(bottoms[0], p.axis)
-        require(shape[axis] % p.group == 0, f"group ({p.group}) must divide the bottom's {shape[axis]} channels")
         images = [reshaped(net, x, (math.prod(shape[:axis]), *shape[axis:])) for x in bottoms]
         return [reshaped(net, y, shape[:axis] + y.shape[1:]) for y in self.filter(net, images)]
 
     def filter(self, net: Builder, images: list[Value]) -> list[Value]:
         p, (count, channels, *sides) = self.param, images[0].shape
-        windows = _windows(p, tuple(sides))
-        weights = net.parameter((p.num_output, channels // p.group, *windows.kernel), p.weight_filler)
-        bias = net.parameter((p.num_output,), p.bias_filler) if p.bias_term else None
-        op, shape = ops.Convolution(windows, p.group), (count, p.num_output, *windows.outputs)
+        (outputs, groups), windows = self.filters(channels), _windows(p, tuple(sides))
+        weights = net.parameter((outputs, channels // groups, *windows.kernel), p.weight_filler)
+        bias = net.parameter((outputs,), p.bias_filler) if p.bias_term else None
+        op, shape = ops.Convolution(windows, groups), (count, outputs, *windows.outputs)
         return [net.apply(op, x, weights, bias, shape=shape) for x in images]
+
+
+class DepthwiseConvolution(Convolution):
+    """Another name for Convolution."""
+
+
+class ConvolutionDepthwise(Convolution):
+    """A Convolution with one filter for each channel, whatever num_output and group say."""
+
+    def filters(self, channels: int) -> tuple[int, int]:
+        require(channels, "the bottom has no channels")
+        return channels, channels
 
 
 class Deconvolution(Convolution):
@@ -67,16 +83,16 @@ class Deconvolution(Convolution):
 
     def filter(self, net: Builder, images: list[Value]) -> list[Value]:
         p, (count, channels, *sides) = self.param, images[0].shape
-        _, stride, pad, _, spans = _settings(p, len(sides))
+        (outputs, groups), (_, stride, pad, _, spans) = self.filters(channels), _settings(p, len(sides))
         grown = tuple(
             step * (n - 1) + span - 2 * margin for n, step, margin, span in zip(sides, stride, pad, spans, strict=True)
         )
         require(min(*grown, *sides, 1, 1) > 0, f"the padding leaves nothing of a bottom of {shape_text(sides)}")
-        op = ops.ConvolutionInputGradient(_windows(p, grown), p.group)
-        weights = net.parameter((channels, p.num_output // p.group, *op.windows.kernel), p.weight_filler)
-        results = [net.apply(op, x, weights, shape=(count, p.num_output, *grown)) for x in images]
+        op = ops.ConvolutionInputGradient(_windows(p, grown), groups)
+        weights = net.parameter((channels, outputs // groups, *op.windows.kernel), p.weight_filler)
+        results = [net.apply(op, x, weights, shape=(count, outputs, *grown)) for x in images]
         if p.bias_term:
-            bias = net.parameter((p.num_output,), p.bias_filler)
+            bias = net.parameter((outputs,), p.bias_filler)
             return [net.apply(ops.ChannelAffine(), y, None, None, None, bias) for y in results]
         return results
 

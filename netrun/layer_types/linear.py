@@ -5,7 +5,7 @@ from typing import Any
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
-from netrun.layer_types.base import Builder, LayerType, axis_of
+from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
 from netrun.plan.ops.linear import around
@@ -43,6 +43,8 @@ class Embed(LayerType):
 
 def _broadcast(net: Builder, x: Value, axis: int, scale: Any, bias: Any) -> Value:
     stop = axis + len((scale or bias).shape)
+    if (axis, stop) == (0, 2) and x.shape[0] == 1:  # a lone sample's channels, which need no other storage order
+        axis, scale, bias = 1, *(value and reshaped(net, value, x.shape[1:2]) for value in (scale, bias))
     if (axis, stop) == (1, 2):
         return net.apply(ops.ChannelAffine(), x, None, None, scale, bias)
     return net.apply(ops.BroadcastScale(around(x.shape, axis, stop)), x, scale, bias)
@@ -88,6 +90,20 @@ class Bias(Broadcasting):
     def emit(self, net: Builder, x: Value, bias: Value | None = None) -> Value:
         axis, bias = self.operand(net, x, bias, 0)
         return _broadcast(net, x, axis, None, bias)
+
+
+class Axpy(LayerType):
+    """a * x + y, where the first bottom, a, has one value for each sample and channel"""
+
+    bottoms = (3, 3)
+
+    def emit(self, net: Builder, a: Value, x: Value, y: Value) -> Value:
+        require(
+            len(x.shape) >= 2 and x.shape == y.shape and a.shape[:2] == x.shape[:2] and math.prod(a.shape[2:]) == 1,
+            "the last two bottoms must have one shape, and the first their samples and channels, but they are "
+            + ", ".join(shape_text(value.shape) for value in (a, x, y)),
+        )
+        return net.apply(ops.Sum((1.0, 1.0)), _broadcast(net, x, 0, reshaped(net, a, x.shape[:2]), None), y)
 
 
 class PReLU(LayerType):

@@ -2,33 +2,118 @@ import math
 
 from netrun.errors import require
 from netrun.formats import schema
-from netrun.layer_types.base import Builder, LayerType, require_axes, reshaped
+from netrun.layer_types.base import Builder, LayerType, axis_of, require_axes, reshaped
+from netrun.layer_types.pixels import as_images, as_pixels
 from netrun.plan import ops
 from netrun.plan.graph import Value
+from netrun.plan.ops.linear import around
+
+ONES = schema.FillerParameter(value=1)
+
+
+def _moments(net: Builder, x: Value, stored: list[Value], average: ops.AverageMoments | None) -> list[Value]:
+    """The stored mean and variance or, with an op that averages them into those, the batch's."""
+    channels = (stored[0].size,)
+    if average is None:
+        return [reshaped(net, value, channels) for value in stored]
+    moments = [Value(channels), Value(channels)]
+    net.emit(ops.Moments(), [x], *moments)
+    net.emit(average, [*stored, *moments])
+    return moments
 
 
 class BatchNorm(LayerType):
     """y = (x - mean) / sqrt(variance + eps) for each channel, from the batch or, with use_global_stats, as stored.
 
     The three blobs are decayed sums of the batches' means and unbiased variances, and the sums' total weight.
+    With NVIDIA's scale_bias, the first two are moving averages, the third is unused, and a scale and a bias follow.
     """
 
     options = ("batch_norm_param",)
 
+    def setup(self) -> None:
+        p = self.param
+        self.scale_bias = p.scale_bias or p.HasField("scale_filler") or p.HasField("bias_filler")
+        self.eps = max(p.eps, 1e-5) if self.scale_bias else p.eps
+        if self.scale_bias or not p.HasField("use_global_stats"):
+            self.own_moments = self.training and not p.use_global_stats
+        else:
+            self.own_moments = not p.use_global_stats
+
     def emit(self, net: Builder, x: Value) -> Value:
         require(x.shape, "the bottom must have at least one axis")
         p, channels = self.param, x.shape[1:2] or (1,)
-        stored = [net.parameter(shape, learned=False) for shape in (channels, channels, (1,))]
+        stored = [net.parameter(channels, learned=False) for _ in range(2)]
+        stored.append(net.parameter((1,), ONES if self.scale_bias else None, learned=False))
+        if self.scale_bias:
+            scale = net.parameter(channels, schema.optional(p, "scale_filler") or ONES)
+            bias, average = net.parameter(channels, p.bias_filler), ops.AverageMoments(p.moving_average_fraction, True)
+            mean, variance = _moments(net, x, stored[:2], average if self.own_moments else None)
+            return net.apply(ops.ChannelAffine(self.eps, self.own_moments), x, mean, variance, scale, bias)
         mean, variance = Value(channels), Value(channels)
-        own = not p.use_global_stats if p.HasField("use_global_stats") else self.training
-        if own:
+        if self.own_moments:
             count = x.size // max(mean.size, 1)
             net.emit(ops.Moments(), [x], mean, variance)
             correction = count / (count - 1) if count > 1 else 1
             net.emit(ops.UpdateMoments(p.moving_average_fraction, correction), [*stored, mean, variance])
         else:
             net.emit(ops.StoredMoments(), stored, mean, variance)
-        return net.apply(ops.ChannelAffine(p.eps, own), x, mean, variance, None, None)
+        return net.apply(ops.ChannelAffine(self.eps, self.own_moments), x, mean, variance, None, None)
+
+
+class BN(LayerType):
+    """Batch normalisation with a scale and a bias, each blob 1 x channels x 1 x 1.
+
+    PSPNet's and TSN's has a scale, a bias, and moving averages of the mean and variance, all fixed if `frozen`.
+    SegNet's, known by bn_mode, scale_filler or shift_filler, has only the first two: it normalises by the batch
+    or, in INFERENCE, not at all.
+    """
+
+    options = ("bn_param",)
+
+    def setup(self) -> None:
+        p, given = self.param, {field.name for field, _ in self.param.ListFields()} - {"engine"}
+        segnets = given & {"bn_mode", "scale_filler", "shift_filler"}
+        require(segnets in (given, set()), f"{', '.join(sorted(given))} are fields of two forks' BN layers")
+        self.averages = not segnets
+        self.eps = p.eps if self.averages else 1e-9
+        self.own_moments = self.training and not p.frozen if self.averages else p.bn_mode == p.LEARN
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        p, channels = self.param, (x.shape[axis_of(x, 1)],)
+        shape, fillers = (1, *channels, 1, 1), (p.slope_filler, p.bias_filler)
+        scale, bias = (
+            reshaped(net, net.parameter(shape, filler, learned=not p.frozen), channels)
+            for filler in (fillers if self.averages else (p.scale_filler, p.shift_filler))
+        )
+        mean = variance = None
+        if self.averages:
+            stored = [net.parameter(shape, filler, learned=False) for filler in (None, ONES if p.frozen else None)]
+            average = ops.AverageMoments(p.momentum, False) if self.own_moments else None
+            mean, variance = _moments(net, x, stored, average)
+        elif self.own_moments:
+            net.emit(ops.Moments(), [x], mean := Value(channels), variance := Value(channels))
+        return net.apply(ops.ChannelAffine(self.eps, self.own_moments), x, mean, variance, scale, bias)
+
+
+class Normalize(LayerType):
+    """y = scale * x / sqrt(eps + the sum of x**2), summed over a pixel's channels or, with across_spatial, a sample.
+
+    The scale is learned for each channel or, with channel_shared, for all.
+    """
+
+    options = ("norm_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        p, channels = self.param, x.shape[axis_of(x, 1)]
+        scale = net.parameter(() if p.channel_shared else (channels,), schema.optional(p, "scale_filler") or ONES)
+        y = as_pixels(net, x)
+        groups = x.shape[0] if p.across_spatial else y.shape[0]
+        sizes = 1, groups, x.size // max(groups, 1)
+        squares = net.apply(ops.ProductSum(sizes), y, y, shape=(groups,))
+        y = net.apply(ops.BroadcastScale(sizes), y, net.apply(ops.Power(1, p.eps, -0.5), squares), None)
+        y = net.apply(ops.BroadcastScale(around(y.shape, 1, 1 + len(scale.shape))), y, scale, None)
+        return as_images(net, y, x.shape)
 
 
 class LRN(LayerType):

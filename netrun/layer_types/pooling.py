@@ -40,11 +40,17 @@ class Pooled(Drawing, abstract=True):
 class Pooling(Pooled):
     """The maximum, the average or a STOCHASTIC pick of each window. MAX's second top tells where each maximum was.
 
-    An axis of size n gives (n + 2 * pad - kernel_size) / stride + 1 outputs, rounded up unless round_mode is FLOOR.
+    An axis of size n gives (n + 2 * pad - kernel_size) / stride + 1 outputs, rounded up unless round_mode is FLOOR
+    or ceil_mode is false.
     """
 
     tops = (1, 2)
     options = ("pooling_param",)
+
+    def setup(self) -> None:
+        p = self.param
+        require(not (p.HasField("round_mode") and p.HasField("ceil_mode")), "give round_mode or ceil_mode, not both")
+        self.rounds_up = p.ceil_mode and schema.enum_name(p, "round_mode") == "CEIL"
 
     def emit(self, net: Builder, x: Value) -> list[Value]:
         require_axes(x, 4)
@@ -54,7 +60,7 @@ class Pooling(Pooled):
             sized = any(map(p.HasField, ("kernel_size", "kernel_h", "kernel_w")))
             require(not sized and stride == (1, 1) and pad == (0, 0), "global_pooling takes no kernel, stride or pad")
         kernel = sides if p.global_pooling else per_axis(p, "kernel_size", 2, None)
-        return self.pool(net, x, _windows(sides, kernel, stride, pad, schema.enum_name(p, "round_mode") == "CEIL"))
+        return self.pool(net, x, _windows(sides, kernel, stride, pad, self.rounds_up))
 
 
 class SPP(Pooled):

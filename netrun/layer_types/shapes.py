@@ -16,6 +16,14 @@ def sliced(net: Builder, x: Value, axis: int, start: int, stop: int) -> Value:
     return net.apply(ops.Slice(axis, start, stop), x, shape=(*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))
 
 
+def tiled(net: Builder, x: Value, axis: int, tiles: int) -> Value:
+    shape = *x.shape[:axis], tiles * x.shape[axis], *x.shape[axis + 1 :]
+    if tiles <= FEW_TILES:
+        return net.apply(ops.Concat(axis), *[x] * tiles, shape=shape)
+    outer, inner, _ = around(x.shape, axis, len(x.shape))
+    return net.apply(ops.Tile((outer, tiles, inner)), x, shape=shape)
+
+
 class Flatten(LayerType):
     """Joins the axes from `axis` to `end_axis` into one."""
 
@@ -92,13 +100,8 @@ class Tile(LayerType):
     options = ("tile_param",)
 
     def emit(self, net: Builder, x: Value) -> Value:
-        axis, tiles = axis_of(x, self.param.axis), self.param.tiles
-        require(tiles >= 1, "tiles must be at least 1")
-        shape = *x.shape[:axis], tiles * x.shape[axis], *x.shape[axis + 1 :]
-        if tiles <= FEW_TILES:
-            return net.apply(ops.Concat(axis), *[x] * tiles, shape=shape)
-        outer, inner, _ = around(x.shape, axis, len(x.shape))
-        return net.apply(ops.Tile((outer, tiles, inner)), x, shape=shape)
+        require(self.param.tiles >= 1, "tiles must be at least 1")
+        return tiled(net, x, axis_of(x, self.param.axis), self.param.tiles)
 
 
 class Split(LayerType):

@@ -14,6 +14,7 @@ FILLED = 'bias_term: true filler { type: "gaussian" } bias_filler { type: "gauss
 ROWS = source("x", 9, 4) + source("label", 9)
 STEPS = source("x", 4, 2, 5) + source("label", 4, 2) + source("z", 2, 2) + source("h", 1, 2, 3)
 RECURRENT = f"recurrent_param {{ num_output: 3 expose_hidden: true {RANDOM} }}"
+REGIONS = source("label", 5, 5)
 CASES = {
     "convolution": X + conv("x", "y", 3),
     "convolution options": X
@@ -84,6 +85,57 @@ CASES = {
     "contrastive loss": ROWS
     + source("z", 9, 4)
     + layer("ContrastiveLoss", "x z label", "y", "contrastive_loss_param { margin: 9 legacy_version: true }"),
+    **{kind: X + layer(kind, "x", "y") for kind in ("Mish", "Normalize")},
+    "relu6": X + layer("Power", "x", "a", "power_param { scale: 6 }") + layer("ReLU6", "a", "y"),
+    "normalize each pixel": X
+    + layer("Normalize", "x", "y", "norm_param { across_spatial: false channel_shared: false eps: 0.1 }"),
+    **{
+        f"permute {order}": X + layer("Permute", "x", "y", f"permute_param {{ order: {order} }}")
+        for order in ([0, 2, 3, 1], [0, 3, 1, 2], [2, 0], [0])
+    },
+    "shuffle channel": source("x", 2, 6, 2, 3)
+    + layer("ShuffleChannel", "x", "y", "shuffle_channel_param { group: 2 }"),
+    **{
+        f"axpy of {n}": source("a", n, 3, 1, 1)
+        + source("x", n, 3, 2, 4)
+        + source("z", n, 3, 2, 4)
+        + layer("Axpy", "a x z", "y")
+        for n in (1, 2)
+    },
+    **{
+        kind: X + conv("x", "y", 4, "kernel_size: 3 group: 4").replace("Convolution", kind)
+        for kind in ("ConvolutionDepthwise", "DepthwiseConvolution")
+    },
+    "upsample": X + layer("Upsample", "x", "y", "upsample_param { scale: 3 }"),
+    "unpool": X
+    + Z
+    + pool("z", "p mask")
+    + pool("x", "a", "pool: AVE kernel_size: 2 stride: 2")
+    + layer("Upsample", "a mask", "b", "upsample_param { pad_out_h: true }")
+    + layer("Silence", "p", "", name="s")
+    + layer("Eltwise", "b z", "y"),
+    "interp": X + layer("Interp", "x", "y", "interp_param { height: 9 width: 3 pad_beg: -1 }"),
+    "roi pooling": X
+    + REGIONS
+    + layer("ROIPooling", "x label", "y", "roi_pooling_param { pooled_h: 2 pooled_w: 3 spatial_scale: 1.5 }"),
+    "psroi pooling": source("x", 2, 8, 5, 6)
+    + REGIONS
+    + layer("PSROIPooling", "x label", "y", "psroi_pooling_param { output_dim: 2 group_size: 2 spatial_scale: 1.5 }"),
+    "batch norm with a scale": X
+    + layer("BatchNorm", "x", "y", 'batch_norm_param { scale_filler { type: "gaussian" } }'),
+    **{
+        f"bn, {options}": X + layer("BN", "x", "y", f'bn_param {{ {options} {{ type: "gaussian" }} }}')
+        for options in ("slope_filler", "frozen: true slope_filler", "scale_filler", "bn_mode: INFERENCE scale_filler")
+    },
+    "dropout that scales in tests": X + layer("Dropout", "x", "y", "dropout_param { scale_train: false }"),
+    "l1 loss": X + Z + layer("L1Loss", "x z", "y"),
+    "smooth l1 loss": X
+    + Z
+    + source("inside", 2, 4, 5, 6)
+    + source("outside", 2, 4, 5, 6)
+    + layer("SmoothL1Loss", "x z inside outside", "y", "smooth_l1_loss_param { sigma: 1.2 }"),
+    "center loss": ROWS
+    + layer("CenterLoss", "x label", "y", 'center_loss_param { num_output: 4 center_filler { type: "gaussian" } }'),
     # Caffe gets the gradients of the rest wrong.
     "rnn with its first state": STEPS
     + layer("RNN", "x label z h", "a b", RECURRENT)
@@ -110,7 +162,7 @@ CASES = {
 def test_every_type_with_a_gradient_has_a_case():
     kinds = [name for name, kind in LayerType.types.items() if kind.bottoms[1]]
     missing = [kind for kind in kinds if not any(f'type: "{kind}"' in text for text in CASES.values())]
-    assert sorted(missing) == ["Accuracy", "ArgMax", "HDF5Output", "Python", "Threshold"]
+    assert sorted(missing) == ["Accuracy", "ArgMax", "DetectionOutput", "HDF5Output", "PriorBox", "Python", "Threshold"]
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -121,6 +173,8 @@ def test_gradient(name):
     for blob in net.inputs:
         shape = net.blobs[blob].shape
         net.blobs[blob].data[...] = random.integers(0, 4, shape) if blob == "label" else random.standard_normal(shape)
+    if REGIONS in CASES[name]:
+        net.blobs["label"].data[:, :3] //= 2  # an image, and a corner that is mostly before the other
     direction = random.standard_normal(net.forward()["y"].shape)
 
     def objective():
@@ -131,6 +185,7 @@ def test_gradient(name):
     net.blobs["y"].diff[...] = direction
     net.backward()
     learned = [blob for pairs in net.parameters.by_layer.values() for parameter, blob in pairs if parameter.learned]
+    learned *= name != "center loss"  # its centres take a step that is no gradient
     for blob in [net.blobs[blob] for blob in net.inputs if blob != "label"] + learned:
         values, gradient = blob.data.reshape(-1), blob.diff.ravel().copy()
         for index in random.permutation(values.size)[:25]:

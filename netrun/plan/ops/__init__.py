@@ -1,5 +1,6 @@
 """The ops. Each class holds an op's attributes, its definition in array code, and its gradient rule."""
 
+from netrun.plan.ops.averages import AverageMoments, CenterLoss, CenterStep
 from netrun.plan.ops.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from netrun.plan.ops.elementwise import (
     Dropout,
@@ -64,7 +65,10 @@ from netrun.plan.ops.pooling import (
     StochasticPool,
 )
 from netrun.plan.ops.recurrent import LSTMStep, LSTMStepGradient
+from netrun.plan.ops.regions import RegionBins, RegionMax, RegionMaxGradient, RegionMean, RegionMeanGradient
+from netrun.plan.ops.resampling import Bilinear, BilinearGradient, Unpool, UnpoolGradient
 from netrun.plan.ops.scores import Accuracy, Labelled, LogLoss, LogLossGradient, Softmax, SoftmaxGradient
+from netrun.plan.ops.transposition import Transpose
 from netrun.plan.ops.update import Rule, SumOfSquares, Update
 from netrun.plan.ops.windows import Windows
 
@@ -73,9 +77,14 @@ __all__ = [
     "LRN",
     "Abs",
     "Accuracy",
+    "AverageMoments",
     "AveragePool",
     "AveragePoolGradient",
+    "Bilinear",
+    "BilinearGradient",
     "BroadcastScale",
+    "CenterLoss",
+    "CenterStep",
     "ChannelAffine",
     "ChannelAffineGradient",
     "ChannelSums",
@@ -121,6 +130,11 @@ __all__ = [
     "ProductSum",
     "ReLU",
     "ReLUGradient",
+    "RegionBins",
+    "RegionMax",
+    "RegionMaxGradient",
+    "RegionMean",
+    "RegionMeanGradient",
     "Reorder",
     "Rule",
     "Sigmoid",
@@ -143,8 +157,11 @@ __all__ = [
     "Tile",
     "TileGradient",
     "TopK",
+    "Transpose",
     "Unfold",
     "UnfoldGradient",
+    "Unpool",
+    "UnpoolGradient",
     "Update",
     "UpdateMoments",
     "Windows",
