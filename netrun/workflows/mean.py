@@ -39,16 +39,16 @@ def compute_mean(source: PathLike, target: PathLike | None = None, progress: Pro
         progress(count, database.known_size)
     mean = np.ascontiguousarray(total / count, np.float32)
     if target:
-        write_whole(target, _as_npy(mean) if Path(target).suffix == ".npy" else _as_blob(mean))
+        write_whole(target, as_npy(mean) if Path(target).suffix == ".npy" else as_blob(mean))
     return mean
 
 
-def _as_npy(mean: Floats) -> bytes:
+def as_npy(mean: Floats) -> bytes:
     np.save(content := io.BytesIO(), mean)
     return content.getvalue()
 
 
-def _as_blob(mean: Floats) -> bytes:
+def as_blob(mean: Floats) -> bytes:
     """With the four old axes, which scripts read by name."""
     channels, height, width = mean.shape
     blob = schema.StoredBlob(num=1, channels=channels, height=height, width=width, data=[mean.astype("<f4").tobytes()])

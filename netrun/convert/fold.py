@@ -1,0 +1,88 @@
+"""Folds BatchNorm, Scale and Bias layers into the layer before them."""
+
+import copy
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from netrun.convert.model import Affine, Model, Step, Top
+from netrun.convert.weights import Weights
+from netrun.formats import schema
+from netrun.formats.blobs import Floats, StoredArray
+from netrun.formats.schema import Message
+from netrun.plan import ops
+
+
+class Folded(NamedTuple):
+    net: Message
+    weights: Weights
+    origins: dict[Top, Top]  # the source's top that each of its own equals
+
+
+def fold(model: Model) -> Folded:
+    """A run of them that follows no Convolution, Deconvolution or InnerProduct becomes one Scale."""
+    steps, taken = model.steps(model.inputs), set[int]()
+    users = Counter(spec.name for wired in model.layers for spec in wired.layer.definition.param if spec.name)
+    net, weights, origins = schema.NetParameter(name=model.name or None), {}, dict[Top, Top]()
+    for index, step in enumerate(steps):
+        if index in taken:
+            continue
+        spec, arrays, last = copy.deepcopy(step.layer.definition), [w.values for w in step.weights], index
+        own = step.affine()
+        chain = [own] if own else []
+        if (own or _is_linear(step)) and all(users[param.name] < 2 for param in spec.param):
+            while (reader := model.sole_reader(last)) and (affine := steps[reader].affine()):
+                chain.append(affine)
+                taken.add(last := reader)
+        if last != index or (own and own.mean):
+            factor, shift = _combined(chain)
+            spec.top[:] = model.layers[last].tops
+            if own:
+                spec = schema.LayerParameter(name=spec.name, type="Scale", bottom=spec.bottom, top=spec.top)
+                spec.scale_param.bias_term, arrays = True, [factor, shift]
+            else:
+                getattr(spec, step.layer.options[0]).bias_term = True
+                arrays = [_scaled(step, factor), shift + (arrays[1] * factor if arrays[1:] else 0)]
+        origins.update(((len(net.layer), slot), (last, slot)) for slot in range(len(spec.top)))
+        spec.ClearField("blobs")
+        net.layer.append(spec)
+        if arrays:
+            weights[spec.name] = [StoredArray(np.asarray(array, np.float32), False) for array in arrays]
+    return Folded(net, weights, origins)
+
+
+def _is_linear(step: Step) -> bool:
+    """Whether it is one product with its first blob, with the outputs along axis 1."""
+    product = step.nodes[0].op if step.nodes and len(step.tops) == 1 else None
+    if isinstance(product, ops.MatrixProduct):
+        return step.layer.type == "InnerProduct" and len(step.tops[0].shape) == 2
+    return isinstance(product, ops.Convolution | ops.ConvolutionInputGradient)
+
+
+def _combined(chain: list[Affine]) -> tuple[Floats, Floats]:
+    """The factor and the shift that do what the chain does, in float64."""
+    size = next(weight.values.size for weight in chain[0][:4] if weight)
+    factor, shift = np.ones(size), np.zeros(size)
+    for mean, variance, scale, bias, eps in chain:
+        gain = np.float64(scale.values if scale else 1)
+        if mean and variance:
+            gain, shift = gain / np.sqrt(np.float64(variance.values) + eps), shift - mean.values
+        factor, shift = factor * gain, shift * gain + (bias.values if bias else 0)
+    return factor, shift
+
+
+def _scaled(step: Step, factor: Floats) -> Floats:
+    """The layer's first blob, with each output's weights multiplied."""
+    grouped: Floats
+    values, op = step.weights[0].values, step.nodes[0].op
+    if isinstance(op, ops.ConvolutionInputGradient):  # groups x inputs x outputs x taps
+        grouped, factor = (
+            values.reshape(op.groups, -1, values.shape[1], op.windows.taps),
+            factor.reshape(op.groups, 1, -1, 1),
+        )
+    elif isinstance(op, ops.MatrixProduct) and not op.transposed_b:
+        grouped = values
+    else:
+        grouped, factor = values.reshape(len(values), -1), factor[:, None]
+    return (grouped * factor.astype(np.float32)).reshape(values.shape)

@@ -1,0 +1,38 @@
+"""Writes and runs ONNX files."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from netrun.convert.wire import field, raw, write_pieces
+from netrun.extras import extra
+
+
+def write_model(path: Path, model: Any, graph: Any, initializers: Mapping[str, NDArray[Any]]) -> None:
+    onnx, pieces = extra("onnx"), [graph.SerializeToString()]
+    for name, array in initializers.items():
+        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
+        pieces += field(graph, "initializer", [tensor.SerializeToString(), *field(tensor, "raw_data", [raw(array)])])
+    write_pieces(path, [model.SerializeToString(), *field(model, "graph", pieces)])
+
+
+def more_outputs(names: Iterable[str]) -> bytes:
+    """Appended to a model's bytes, this makes these values outputs too."""
+    onnx = extra("onnx")
+    outputs = [onnx.ValueInfoProto(name=name) for name in names]
+    return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
+
+
+def open_session(model: Path | bytes) -> Any:
+    """It runs the graph as written, and makes no second copy of the weights."""
+    runtime = extra("onnxruntime")
+    runtime.disable_telemetry_events()
+    options = runtime.SessionOptions()
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_cpu_mem_arena, options.log_severity_level = False, 4
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

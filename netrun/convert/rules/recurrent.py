@@ -1,0 +1,52 @@
+"""Recurrent layers, as loops. The formats' own LSTMs cannot restart a stream in mid-sequence, as `cont` does."""
+
+from collections.abc import Callable, Sequence
+
+from netrun.convert.export import Site, exports
+from netrun.convert.target import Target, Term
+
+
+def _lstm_step(g: Target, cell: Term, gates: Term, cont: Term, axis: int, units: int) -> list[Term]:
+    """h and c. Caffe's order of gates is input, forget, output, candidate."""
+    i, f, o, candidate = (
+        g.let(name, g.call(function, g.slice(gates, {axis: (n * units, (n + 1) * units)})))
+        for n, (name, function) in enumerate({"i": "Sigmoid", "f": "Sigmoid", "o": "Sigmoid", "g": "Tanh"}.items())
+    )
+    cell = g.let("cell", cont * f * cell + i * candidate)
+    return [o * g.call("Tanh", cell), cell]
+
+
+@exports("LSTMUnit")
+def _lstm_unit(site: Site, cell: Term, gates: Term, cont: Term) -> list[Term]:
+    return _lstm_step(site.target, cell, gates, site.target.unsqueeze(cont, 1), 2, *cell.fix(2))[::-1]
+
+
+def _loop(site: Site, bottoms: Sequence[Term], states: int, step: Callable[..., list[Term]]) -> list[Term]:
+    """`step` takes the gates, cont and the state."""
+    g, units, (x, cont, *rest) = site.target, site.param.num_output, bottoms
+    first = [rest.pop() for _ in range(states * site.param.expose_hidden)][::-1]
+    weight, bias, *others = site.weights
+    given = g.linear(g.flatten(x, 2, x.rank - 1) if x.rank > 2 else g.unsqueeze(x, 1), 3, weight, bias)
+    for static in rest:
+        given += g.linear(g.reshape(static, [static.size(0), -1]), 2, others.pop(0), None)
+
+    def body(state: Sequence[Term], items: Sequence[Term]) -> list[Term]:
+        gates, flag = items
+        return step(g.let("gates", gates + g.linear(flag * state[0], 2, others[0], None)), flag, *state)
+
+    state = [g.reshape(each, [-1, units]) for each in first] or [g.zeros([x.size(1), units], x)] * states
+    hidden, last = g.scan(body, state, [g.let("projected", given), g.unsqueeze(cont, 1)])
+    return [hidden, *(g.reshape(each, [1, -1, units]) for each in last[: len(first)])]
+
+
+@exports("LSTM")
+def _lstm(site: Site, *bottoms: Term) -> list[Term]:
+    units = site.param.num_output
+    return _loop(site, bottoms, 2, lambda gates, cont, _, cell: _lstm_step(site.target, cell, gates, cont, 1, units))
+
+
+@exports("RNN")
+def _rnn(site: Site, *bottoms: Term) -> list[Term]:
+    g = site.target
+    hidden, *last = _loop(site, bottoms, 1, lambda gates, *_: [g.call("Tanh", gates)])
+    return [g.call("Tanh", g.linear(hidden, 3, site.weights[-2], site.weights[-1])), *last]

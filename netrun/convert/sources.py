@@ -1,0 +1,49 @@
+"""Tells what each of the files given to a conversion is."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from netrun.errors import FileError
+from netrun.formats.files import PathLike, accessing
+
+SUFFIXES = {
+    ".binaryproto": "binaryproto",
+    ".caffemodel": "caffemodel",
+    ".npy": "npy",
+    ".npz": "npz",
+    ".onnx": "onnx",
+    ".prototxt": "prototxt",
+    ".py": "pytorch",
+    ".safetensors": "safetensors",
+    ".solverstate": "solverstate",
+}
+WEIGHTS = ("caffemodel", "safetensors", "npz", "minerva")
+
+
+def _kind(path: Path) -> str:
+    with accessing(path):
+        if path.is_dir():
+            return "minerva"
+        with path.open("rb") as file:
+            start = file.read(4096)
+    kind = SUFFIXES.get(Path(path.name.lower().removesuffix(".h5")).suffix)
+    if kind == "pytorch" or (not kind and start.startswith((b"PK\3\4", b"\x80"))):
+        raise FileError(f"{path} is a program or a pickle, which netrun never runs; export its model to ONNX")
+    return kind or ("caffemodel" if re.search(rb"[\0-\x08\x0e-\x1f]", start) else "prototxt")
+
+
+def by_kind(paths: Sequence[PathLike]) -> dict[str, Path]:
+    """They may come in any order."""
+    found: dict[str, Path] = {}
+    for path in map(Path, paths):
+        kind = _kind(path)
+        for other, earlier in found.items():
+            if other == kind or {other, kind} <= set(WEIGHTS):
+                raise FileError(
+                    f"{earlier} and {path} are both {'weights' if kind in WEIGHTS else kind}; give only one"
+                )
+            if not {other, kind} <= {*WEIGHTS, "prototxt", "solverstate"}:
+                raise FileError(f"{earlier} and {path} cannot be converted together")
+        found[kind] = path
+    return found
