@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun import randomness
+from netrun.data.batches import Share
 from netrun.errors import DefinitionError, require, shape_text, suggestion
 from netrun.formats import schema
 from netrun.formats.schema import Message
@@ -58,6 +59,7 @@ class LayerType:
     is_loss: ClassVar[bool] = False  # its first top has a weight of 1 by default, and needs no name
 
     name_sample: Callable[[int], str] | None = None  # where a sample of the batch just fed came from
+    share = Share()  # this rank's part of the batch
 
     types: ClassVar[dict[str, type["LayerType"]]] = {}
 
@@ -128,4 +130,5 @@ class Drawing(LayerType, abstract=True):
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         key = np.uint32(randomness.derive(self.context.seed, *moment) % 2**32)
-        return [randomness.draw(key, np.arange(values[0].size, dtype=np.uint32))] * len(values)
+        samples = self.share.before(values[0].size) + np.arange(values[0].size, dtype=np.uint32)
+        return [randomness.draw(key, samples)] * len(values)

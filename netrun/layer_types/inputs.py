@@ -1,7 +1,7 @@
 """Layers that bring arrays into the net."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from netrun import randomness
-from netrun.data.batches import Batcher
+from netrun.data.batches import Batcher, Share
 from netrun.data.hdf5 import Hdf5Batcher
 from netrun.data.threads import in_parallel
 from netrun.errors import DataError, require, shape_text
@@ -61,30 +61,41 @@ class DummyData(LayerType):
 
     def emit(self, net: Builder) -> list[Value]:
         return [
-            net.input(top, shape, filler.value) if filler.type == "constant" else net.feed(shape)
+            net.input(top, shape, filler.value) if filler.type == "constant" else net.feed(self._own(shape))
             for top, (filler, shape) in enumerate(self._tops)
         ]
 
+    def _own(self, shape: Shape) -> Shape:
+        return shape and (len(self.share.rows(shape[0])[0]), *shape[1:])
+
+    def upcoming(self) -> Hashable:
+        return self.share
+
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         return [
-            _draw(filler, shape, randomness.derive(self.context.seed, top, *moment))
+            _draw(filler, shape, self.share, randomness.derive(self.context.seed, top, *moment))
             for top, (filler, shape) in enumerate(self._tops)
             if filler.type != "constant"
         ]
 
 
-def _draw(filler: Message, shape: Shape, seed: int) -> NDArray[Any]:
-    """Where the values do not depend on the shape, many are drawn in pieces, on all cores."""
-    if math.prod(shape) <= PIECE or filler.type not in ("gaussian", "uniform") or filler.sparse >= 0:
+def _draw(filler: Message, shape: Shape, share: Share, seed: int) -> NDArray[Any]:
+    """A rank's rows. Where the values do not depend on the shape, many are drawn in pieces, on all cores."""
+    if not shape:
         return np.broadcast_to(fill(filler, shape, seed), shape)
-    values = np.empty(math.prod(shape), np.float32)
+    (rows, total), row = share.rows(shape[0]), math.prod(shape[1:])
+    if total * row <= PIECE or filler.type not in ("gaussian", "uniform") or filler.sparse >= 0:
+        whole = total, *shape[1:]
+        return np.broadcast_to(fill(filler, whole, seed), whole)[rows.start : rows.stop]
+    first, stop = rows.start * row // PIECE * PIECE, rows.stop * row
+    values = np.empty(min(stop + -stop % PIECE, total * row) - first, np.float32)
 
     def draw(start: int) -> None:
-        piece = values[start : start + PIECE]
+        piece = values[start - first :][:PIECE]
         piece[...] = fill(filler, piece.shape, randomness.derive(seed, start))
 
-    list(in_parallel(draw, range(0, values.size, PIECE), chunk=4))
-    return values.reshape(shape)
+    list(in_parallel(draw, range(first, stop, PIECE), chunk=4))
+    return values[rows.start * row - first : stop - first].reshape(-1, *shape[1:])
 
 
 class MemoryData(LayerType):
