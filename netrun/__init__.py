@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from netrun.pycaffe._caffe import layer_type_list as layer_type_list
     from netrun.pycaffe.classifier import Classifier as Classifier
     from netrun.pycaffe.detector import Detector as Detector
+    from netrun.pycaffe.module import Module as Module
     from netrun.pycaffe.net_spec import NetSpec as NetSpec
     from netrun.pycaffe.net_spec import layers as layers
     from netrun.pycaffe.net_spec import params as params
@@ -49,6 +50,7 @@ _HOMES = {
     "Classifier": "pycaffe.classifier",
     "Detector": "pycaffe.detector",
     "Layer": "layer_types.python",
+    "Module": "pycaffe.module",
     "NesterovSolver": "solver",
     "Net": "net",
     "NetSpec": "pycaffe.net_spec",

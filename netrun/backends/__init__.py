@@ -1,6 +1,7 @@
 """Memory, and each op bound to a call."""
 
 from netrun.backends.mode import (
+    backend_on,
     default_backend,
     set_device,
     set_mode_cpu,
@@ -13,6 +14,7 @@ from netrun.backends.reference import Backend
 
 __all__ = [
     "Backend",
+    "backend_on",
     "default_backend",
     "set_device",
     "set_mode_cpu",

@@ -63,11 +63,16 @@ def set_threads(count: int | None) -> None:
 
 
 def default_backend(training: bool = False) -> Backend:
+    return backend_on(_mode.device if _mode.gpu else None, training)
+
+
+def backend_on(gpu: int | None, training: bool = False) -> Backend:
+    """That GPU's or, for None, the CPU's."""
     # Each backend is slow to import, and needs libraries that the other does not.
-    if _mode.gpu:
+    if gpu is not None:
         from netrun.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(_mode.device, _mode.precision or ("tf32" if training else "float32"))
+        return CudaBackend(gpu, _mode.precision or ("tf32" if training else "float32"))
     from netrun.backends.cpu import CpuBackend
 
     if _mode.precision not in (None, "float32"):
