@@ -7,6 +7,7 @@ import pytest
 
 from netrun.formats import blobs, schema
 from netrun.layer_types import LayerType
+from netrun.net.gradient_check import Probe
 from tests.helpers import RANDOM, build, conv, dense, exact, in_place, layer, norm, pool, source
 
 X, Z, LABEL = source("x", 2, 4, 5, 6), source("z", 2, 4, 5, 6), source("label", 2, 5, 6)
@@ -175,23 +176,11 @@ def test_gradient(name):
         net.blobs[blob].data[...] = random.integers(0, 4, shape) if blob == "label" else random.standard_normal(shape)
     if REGIONS in CASES[name]:
         net.blobs["label"].data[:, :3] //= 2  # an image, and a corner that is mostly before the other
-    direction = random.standard_normal(net.forward()["y"].shape)
-
-    def objective():
-        net.executor.moment = 0, 0
-        return (net.forward()["y"] * direction).sum()
-
-    objective()
-    net.blobs["y"].diff[...] = direction
-    net.backward()
+    probe = Probe(net, ["y"], random)
     learned = [blob for pairs in net.parameters.by_layer.values() for parameter, blob in pairs if parameter.learned]
     learned *= name != "center loss"  # its centres take a step that is no gradient
     for blob in [net.blobs[blob] for blob in net.inputs if blob != "label"] + learned:
-        values, gradient = blob.data.reshape(-1), blob.diff.ravel().copy()
-        for index in random.permutation(values.size)[:25]:
-            values[index] += 1e-6
-            above = objective()
-            values[index] -= 2e-6
-            below = objective()
-            values[index] += 1e-6
-            assert gradient[index] == pytest.approx((above - below) / 2e-6, rel=1e-5, abs=1e-6), (blob, index)
+        gradient = blob.diff.ravel().copy()
+        for index in random.permutation(blob.count)[:25]:
+            slope = probe.slopes(blob, index, 1e-6).central
+            assert gradient[index] == pytest.approx(slope, rel=1e-5, abs=1e-6), (blob, index)
