@@ -84,7 +84,7 @@ class _Lmdb(Database):
             with self._shared.get().begin() as transaction:
                 cursor = transaction.cursor()
                 if cursor.set_range(start):
-                    yield from cursor.iternext(values=values)
+                    yield from cursor.iternext() if values else cursor.iternext(values=False)
         except lmdb.Error as error:
             raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
 

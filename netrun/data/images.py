@@ -69,13 +69,18 @@ class ImageBatcher(Generic[Record]):
         records, next_key = self.images.find(start, count, seed)
         images, labels = self.load(records)
         views = self._views(images, start.position, seed)
+        return self.batch(records, images, views, labels, Place(start.position + count, next_key))
+
+    def batch(
+        self, records: Sequence[Record], images: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
+    ) -> Batch:
         if self.crop:
             corners = views[:, :2].tolist()
             images = tuple(
                 x[:, i : i + self.crop, j : j + self.crop] for x, (i, j) in zip(images, corners, strict=True)
             )
         arrays = self._stack(records, images), views, np.array(labels, np.float32)
-        return Batch(arrays, lambda sample: self.images.name(records[sample]), Place(start.position + count, next_key))
+        return Batch(arrays, lambda sample: self.images.name(records[sample]), end)
 
     def load(self, records: Sequence[Record]) -> tuple[Stack, Sequence[int]]:
         """Their uncropped images, and their labels."""

@@ -36,6 +36,11 @@ def read_lines(path: Path) -> Iterator[Line]:
         raise FileError(f"{path} is empty")
 
 
+def read_names(path: Path) -> list[str]:
+    """One a line, as of classes."""
+    return [name for _, name in read_lines(path)]
+
+
 def read_images(path: Path) -> list[Listed]:
     """Each line has an image's path, which may hold spaces, and then its label."""
     listed = []

@@ -3,13 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from netrun.errors import located, require
+from netrun.data.images import ImageBatcher
+from netrun.data.views import EveryView
+from netrun.errors import DefinitionError, located, require
 from netrun.formats import schema
 from netrun.formats.files import PathLike
+from netrun.formats.prototxt import read_net
 from netrun.layer_types.source import Source, stop_after_one_pass
 from netrun.logs import log
 from netrun.net import Net
+from netrun.net.wiring import chosen_layers
 from netrun.solver import Score, Scores
+from netrun.workflows.classification import Tally, find_head
 
 SEED = 0  # a test net may still draw, as for `mirror`, and should score the same every time
 
@@ -18,6 +23,8 @@ SEED = 0  # a test net may still draw, as for `mirror`, and should score the sam
 class Evaluation:
     scores: list[Score]
     scored: str  # how much of the data
+    tally: Tally | None = None  # if the net is a classifier
+    views: int = 1  # that voted in the tally
 
     @property
     def loss(self) -> float:
@@ -58,18 +65,53 @@ def evaluate(
     stages: Sequence[str] = (),
     allow_unfilled: bool = False,
     after_batch: Callable[[int, int, Net], None] = log_batch,
+    multiview: bool = False,
+    needs_classes: bool = False,
 ) -> Evaluation:
-    """The mean of each output over `iterations` batches, or else over exactly one pass through the data."""
-    net = trained_net(model, weights, level, stages, allow_unfilled)
-    sources, scores = net.wiring.of_type(Source), Scores(net)
+    """The mean of each output over `iterations` batches, or else over exactly one pass through the data.
+
+    With `multiview`, every view of an image votes in the tally, and the outputs are those of the plain centre.
+    """
+    definition = read_net(model)
+    head = find_head([definition.message.layer[i] for i in chosen_layers(definition, schema.TEST, level, stages)])
+    require(
+        head or not (multiview or needs_classes),
+        f"{model} does not show where its class scores and labels are; give its TEST phase an Accuracy layer",
+    )
+    net = trained_net(model, weights, level, stages, allow_unfilled, [head.scores, head.labels] if head else ())
+    sources, scores, tally = net.wiring.of_type(Source), Scores(net), Tally(head) if head else None
     with located(str(model)):
+        views = _show_every_view(sources) if multiview else 1
         batches = iterations or stop_after_one_pass(sources)
     scored = 0
     for number in range(batches):
-        start = sources[0].loader.place.position if sources else 0
-        net.executor.forward(net.executor.all_layers).wait()
-        records = sources[0].loader.place.position - start if sources else 1
-        scores.add(weight=records)
-        scored += records
-        after_batch(number, batches, net)
-    return Evaluation(scores.means(), f"{scored} records of {sources[0].records}" if sources else f"{batches} batches")
+        start, votes = sources[0].loader.place.position if sources else 0, []
+        for view in range(views):
+            net.executor.forward(net.executor.all_layers).wait()
+            if not view:
+                records = 1 if not sources else sources[0].loader.place.position - start or _upcoming(sources[0])
+                scores.add(weight=records)
+                scored += records
+                after_batch(number, batches, net)
+            if head:
+                votes.append(net.blobs[head.scores].values.read().copy())
+        if tally:
+            tally.add(votes, net.blobs[tally.head.labels].values.read())
+    amount = f"{scored} records of {sources[0].records}" if sources else f"{batches} batches"
+    return Evaluation(scores.means(), amount, tally, views)
+
+
+def _upcoming(source: Source) -> int:
+    return len(source.loader.peek().arrays[0])
+
+
+def _show_every_view(sources: Sequence[Source]) -> int:
+    """Returns the number of views."""
+    batcher = sources[0].loader.batcher if len(sources) == 1 else None
+    if not isinstance(batcher, ImageBatcher):
+        raise DefinitionError("--multiview needs the data to come from one Data or ImageData layer")
+    if not batcher.crop:
+        log.warning("The layer %r has no crop_size, so the only views are the image and its mirror", sources[0].name)
+    views = sources[0].loader.batcher = EveryView(batcher)
+    sources[0].skip_to(sources[0].loader.place.position)
+    return len(views.views)
