@@ -30,6 +30,9 @@ class Backend:
     def absorbs(self, node: Node) -> bool:
         return False
 
+    def packed(self, node: Node) -> Sequence[Node]:
+        return [node]
+
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         return [None] * (len(node.inputs) + len(node.outputs))
 

@@ -81,6 +81,7 @@ class Parameters:
             parameter = self.declare(wired, slot, blob.shape, None, learned=True)
             if parameter.owner is wired:
                 parameter.values, parameter.gradient, parameter.filler = blob.values, blob.gradient, None
+                parameter.values.volatile = True
             blob.fix_shape()
             blob.values, blob.gradient = parameter.values, parameter.gradient
             self.by_layer[wired.layer.name][slot] = parameter, blob
@@ -98,15 +99,23 @@ class Parameters:
         value, tensors = Value(shape), (Tensor(backend, shape), Tensor(backend, shape))
         order = backend.parameter_order(shape)
         self.owned.append(Parameter(wired, slot, filler, learned, value, value.like(), order, *tensors, self.size))
+        self.owned[-1].values.volatile = wired.layer.training
         self.size += aligned(backend.size_of(value))
         return self.owned[-1]
 
     def allocate(self) -> None:
         self.loss_array = self.backend.view(self.backend.allocate(self.backend.size_of(self.loss)), 0, self.loss, ())
-        self.value_memory, self.gradient_memory = self.backend.allocate(self.size), self.backend.allocate(self.size)
+        self._value_memory, self.gradient_memory = self.backend.allocate(self.size), self.backend.allocate(self.size)
         for parameter in self.owned:
-            parameter.values.pin(self.view(self.value_memory, parameter))
+            parameter.values.pin(self.view(self._value_memory, parameter))
             parameter.gradient.pin(self.view(self.gradient_memory, parameter))
+
+    @property
+    def value_memory(self) -> Array:
+        """All the values, as one buffer. Whoever asks for it may write to it at any time."""
+        for parameter in self.owned:
+            parameter.values.volatile = True
+        return self._value_memory
 
     def view(self, memory: Array, parameter: Parameter) -> Array:
         """The parameter's part of a buffer of `size` bytes."""
@@ -159,6 +168,7 @@ class Parameters:
                 same, f"{mine.owner.place}: the other net stores these weights in another shape or on another device"
             )
         for mine, source in taken.items():
+            source.values.volatile |= mine.values.volatile
             mine.values, mine.filled = source.values, True
         for blobs in self.by_layer.values():
             for parameter, blob in blobs:

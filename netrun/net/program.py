@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netrun.backends import Backend
 from netrun.net.blob import Blob
+from netrun.net.prepared import Prepared
 from netrun.net.report import Check, label_checks
 from netrun.net.tensor import Tensor
 from netrun.net.trace import Trace
@@ -40,9 +40,11 @@ class Pass:
 class Program:
     """Layers are given as ranges of their indices. A pass is bound to its calls when it is first run."""
 
-    def __init__(self, trace: Trace, plan: Plan, backend: Backend, memory: Array, blobs: Mapping[str, Blob]) -> None:
+    def __init__(self, trace: Trace, plan: Plan, prepared: Prepared, memory: Array, blobs: Mapping[str, Blob]) -> None:
+        backend = trace.parameters.backend
         self.trace, self.plan, self.backend = trace, plan, backend
-        self.arrays = trace.parameters.arrays() | trace.states
+        self.arrays, self.prepare = prepared.provide(plan)
+        self.arrays |= trace.parameters.arrays() | trace.states
         for value, offset in plan.offsets.items():
             self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
         self._blobs, self._kept_elsewhere = blobs, {trace.parameters.loss, *trace.states}
@@ -115,6 +117,7 @@ class Program:
 
     def recompute(self, known: Mapping[Value, Array]) -> Iterator[Node]:
         """Redo the last forward pass node by node, without its side effects, copying what is `known`."""
+        self.prepare()
         for value in known.keys() & self.arrays.keys():
             self.backend.write(self.arrays[value], self.backend.read(known[value]))
         for node in self.plan.forward:

@@ -7,6 +7,7 @@ from netrun.errors import require
 from netrun.net.blob import Blob
 from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
+from netrun.net.prepared import Prepared
 from netrun.net.program import Bind, Program
 from netrun.net.report import Check
 from netrun.net.trace import Trace
@@ -36,13 +37,14 @@ class Segment:
         self._shapes = self._upcoming(layers)
         self._cuts: frozenset[int] = frozenset()
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()
-        self._memory = self._backend.allocate(0)
+        self._memory, self._prepared = self._backend.allocate(0), Prepared(parameters)
         self._program: Program | None = None  # the one whose values are in the arena
         self._ran_forward = False
 
     def forward(self, layers: range, moment: tuple[int, ...]) -> list[Check]:
         self.reshape(layers)
         program = self.program(() if layers == self.layers else (layers.start, layers.stop))
+        program.prepare()
         program.feed(layers, moment)
         program.forward(layers).run()
         self._ran_forward = True
@@ -56,6 +58,7 @@ class Segment:
         if current is not None and self.flow and layers.stop == self.layers.stop:
             for name in self.flow.reached[layers.stop].intersection(self._blobs) - current:
                 self._blobs[name].gradient.replace(0)
+        program.prepare()
         program.backward(layers, accumulate, bind).run()
         self._ran_forward = not self._lean
         if current is not None and layers.start == self.layers.start:
@@ -94,7 +97,7 @@ class Segment:
         old, ran_forward = self._program, self._ran_forward
         self._vacate(keep=True)
         self._programs.clear()
-        self._memory = self._backend.allocate(0)
+        self._memory, self._prepared = self._backend.allocate(0), Prepared(self._parameters)
         if old and ran_forward and not self._lean:
             known = {value: old.arrays[value] for value in old.plan.lasting & old.plan.offsets.keys()}
             for _ in self.program().recompute(known):
@@ -126,4 +129,4 @@ class Segment:
         if plan.size > self._memory.size:
             self._programs.clear()
             self._memory = self._backend.allocate(plan.size)
-        return Program(self.trace, plan, self._backend, self._memory, kept)
+        return Program(self.trace, plan, self._prepared, self._memory, kept)

@@ -15,6 +15,7 @@ class Tensor:
     """While there is a `mirror`, it holds the values; otherwise `array` does; with neither, every value is `default`.
 
     The mirror lasts as long as Python holds an array exported from it, and until the next pass after that.
+    Where the storage is pinned, it is its own mirror.
     """
 
     def __init__(self, backend: Backend, shape: Shape, default: float = 0) -> None:
@@ -22,16 +23,20 @@ class Tensor:
         self.array: Array | None = None
         self.mirror: NDArray[Any] | None = None
         self.given = False  # whether a pass has taken the values as its input, and none has replaced them
-        self._pinned = False
+        self.volatile = False  # whether a pass or a solver may write to the storage at any time
+        self._pinned, self._writes = False, 0
         self._export: weakref.ref[NDArray[Any]] | None = None
+
+    @property
+    def version(self) -> object:
+        """Equal to an earlier one only if a parameter's values are as they were then."""
+        return object() if self.volatile else self._writes
 
     def pin(self, array: Array) -> None:
         """Use this storage for good. Python then gets the storage itself, where it can."""
         self.array, self._pinned = array, self.backend.xp is np and array.flags.c_contiguous and self.mirror is None
 
     def export(self) -> NDArray[Any]:
-        if self._pinned:
-            return self.array.view()  # type: ignore[union-attr]
         exported = self._export() if self._export else None
         if exported is None:
             self._make_mirror()
@@ -52,6 +57,7 @@ class Tensor:
         if self.mirror is not None:
             self.mirror[...] = values
         self.backend.write(self.array, values)
+        self._writes += 1
 
     def replace(self, values: ArrayLike) -> None:
         """Take these values on the host, leaving the storage alone: a backward pass may still read that."""
@@ -63,7 +69,8 @@ class Tensor:
         """Before a pass that reads the values from `array`."""
         self.reshape(array.shape)
         if self.mirror is not None:
-            self.backend.write(array, self.mirror)
+            if self.mirror is not array:
+                self.backend.write(array, self.mirror)
             self._drop_idle_mirror()
         elif self.array is not array:
             self.backend.write(array, self.default if self.array is None else self.backend.read(self.array))
@@ -73,7 +80,7 @@ class Tensor:
         """After a pass that wrote the values to `array`."""
         self.reshape(array.shape)  # an in-place layer may have changed it
         self.array, self.given = array, False
-        if self.mirror is not None and not self._drop_idle_mirror():
+        if self.mirror is not None and not self._drop_idle_mirror() and self.mirror is not array:
             self.mirror[...] = self.backend.read(array)
 
     def vacate(self, keep: bool) -> None:
@@ -92,9 +99,10 @@ class Tensor:
 
     def _make_mirror(self) -> None:
         if self.mirror is None:
-            self.mirror = np.array(self.read(), order="C")
+            self.mirror = self.array if self._pinned else np.array(self.read(), order="C")
 
     def _drop_idle_mirror(self) -> bool:
+        self._writes += 1  # for all that is known
         if self._export is None or self._export() is None:
             self.mirror = None
         return self.mirror is None

@@ -93,6 +93,9 @@ class Trace:
 
     def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
         self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))
+        if op.changes_inputs:
+            for parameter, _ in self.parameters.of(self._wired):
+                parameter.values.volatile = True
 
     def apply(self, op: Op, *inputs: Any, shape: Shape | None = None) -> Value:
         output = Value(inputs[0].shape if shape is None else shape)
@@ -143,7 +146,8 @@ class Trace:
         at_cuts = [value for name in kept for cut in cuts if (value := self.held(name, cut))]
         visible += [self.versions[name][-1].value for name in kept] + at_cuts
         external = self.parameters.orders() | {value: plain(value.shape) for value in self.states}
-        request = Request(self.nodes, external, visible, repeatable=repeatable, cuts=cuts)
+        fixed = [p.value for p in self.parameters.owned if not p.values.volatile]
+        request = Request(self.nodes, external, visible, fixed, repeatable=repeatable, cuts=cuts)
         if flow:
             self._add_backward(request, kept, at_cuts, flow)
         return request

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from netrun.plan import fusion, memory, ops
+from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
 from netrun.plan.graph import Epilogue, Node, Order, Value, read_by, written_by
 from netrun.plan.layout import Demands, Layout, Storage, plain, same_storage
@@ -15,6 +16,9 @@ class Target(Demands, Protocol):
 
     def absorbs(self, node: Node) -> bool:
         """Whether an epilogue is worth adding to this node."""
+
+    def packed(self, node: Node) -> Sequence[Node]:
+        """Nodes that do the same, and faster if those that only rearrange the weights need not be repeated."""
 
     def size_of(self, value: Value, narrow: bool) -> int:
         """In bytes."""
@@ -27,6 +31,7 @@ class Request:
     nodes: list[Node]
     external: dict[Value, Order]  # stored outside the plan: parameters, their gradients and the loss
     visible: list[Value]  # readable after a pass
+    fixed: list[Value] = field(default_factory=list)  # the parameters that seldom change between passes
     # For the backward pass; see BackwardPass.
     seeds: dict[Value, Value] = field(default_factory=dict)
     weights: dict[Value, float] = field(default_factory=dict)
@@ -49,6 +54,8 @@ class Plan:
     seeds: Mapping[Value, Value]
     viewed: frozenset[Value]  # values that are read under other names
     cuts: frozenset[int]
+    preparation: list[Node]  # to be run again only when a fixed parameter has changed
+    prepared: list[Value]  # its results that the passes read; they are stored outside the plan
 
 
 def make_plan(request: Request, target: Target) -> Plan:
@@ -65,14 +72,21 @@ def make_plan(request: Request, target: Target) -> Plan:
     backward = fusion.prune(derived.nodes, results)
 
     rule, pinned = fusion.epilogues(target.absorbs), {*request.visible, *read_by(backward)}
-    forward = fusion.fuse(fusion.prune(forward, pinned), rule, pinned, cuts)
+    constants = Constants({value: request.external[value] for value in request.fixed}, {*request.visible})
+    forward = fusion.prune(forward, pinned)
+    if request.fixed:
+        forward = constants.pack(constants.fold(forward, pinned, cuts), target.packed)
+    forward = fusion.fuse(forward, rule, pinned, cuts)
     backward = fusion.fuse(backward, rule, set(results), cuts)
 
-    layout = Layout(target, request.external)
-    forward, backward = layout.arrange(forward, cuts), layout.arrange(backward, cuts)
+    layout = Layout(target, request.external | constants.orders)
+    constants.nodes = layout.arrange(constants.nodes, cuts)
+    forward, backward = constants.hoist(layout.arrange(forward, cuts)), layout.arrange(backward, cuts)
+    prepared = [*written_by(constants.nodes) & read_by(forward + backward)] if constants.nodes else []
+    external = {*request.external, *prepared}
 
     # A pass that starts at a cut may be given one side of a copy and not the other, so there the copies stay.
-    views = {} if cuts else _views(forward + backward, layout.storage, request.external)
+    views = {} if cuts else _views(forward + backward, layout.storage, external)
     forward, backward = (
         [node for node in nodes if not node.outputs or node.output not in views] for nodes in (forward, backward)
     )
@@ -86,9 +100,7 @@ def make_plan(request: Request, target: Target) -> Plan:
         saved = written_by(forward)
         lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
     storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
-    offsets, size = memory.place(
-        nodes, lasting, request.external, views, lambda v: target.size_of(v, storage[v].narrow)
-    )
+    offsets, size = memory.place(nodes, lasting, external, views, lambda v: target.size_of(v, storage[v].narrow))
     return Plan(
         forward,
         backward,
@@ -100,6 +112,8 @@ def make_plan(request: Request, target: Target) -> Plan:
         request.seeds,
         frozenset(views.values()),
         cuts,
+        constants.nodes,
+        prepared,
     )
 
 

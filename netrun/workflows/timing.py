@@ -1,9 +1,8 @@
 """`netrun time`"""
 
-import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from netrun.backends import Backend, default_backend
 from netrun.formats import schema
@@ -12,6 +11,26 @@ from netrun.logs import log
 from netrun.net import Net
 from netrun.net.executor import Executor, Stage
 from netrun.net.segment import Segment
+from netrun.plan.cost import flops
+from netrun.plan.graph import Node
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of the plan, or one pass of a host layer."""
+
+    layer: int
+    backward: bool
+    what: str
+    flops: int = 0
+    moved: int = 0  # bytes read and written
+    ms: float = 0
+
+    @property
+    def speed(self) -> str:
+        """In the unit of what limits it: arithmetic, by the direct method's count, or memory."""
+        amount, unit = (self.flops, "GFLOP/s") if self.flops > self.moved else (self.moved, "GB/s")
+        return f"{amount / self.ms / 1e6:,.1f} {unit}" if amount and self.ms else ""
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,7 @@ class Timing:
     """Mean times, in milliseconds. A layer that is fused into a neighbour takes none of its own."""
 
     layers: list[tuple[str, float, float]]  # name, forward, backward
+    steps: list[Step]
     forward: float
     backward: float
     iterations: int
@@ -32,7 +52,7 @@ def time_net(
     stages: Sequence[str] = (),
     weights: Sequence[PathLike] = (),
 ) -> Timing:
-    """Whole passes are timed as training runs them. The layers are then timed one at a time, in the same order."""
+    """Whole passes are timed as training runs them. Their steps are then timed one at a time, in the same order."""
     net = Net(model, phase, None, level, stages, keep=(), backend=default_backend(training=phase == schema.TRAIN))
     if weights:
         net.copy_from(*weights)
@@ -47,30 +67,37 @@ def time_net(
             executor.backward(everything, accumulate=False)
 
     whole = _mean_times(executor.backend, [forward, backward], iterations)
-    order = [(stage, 0) for stage in executor.stages] + [(stage, 1) for stage in reversed(executor.stages)]
-    steps = [step for stage, direction in order for step in _steps(executor, stage, direction)]
+    order = [(stage, False) for stage in executor.stages] + [(stage, True) for stage in reversed(executor.stages)]
+    calls = [pair for stage, back in order for pair in _steps(executor, stage, back)]
+    means = _mean_times(executor.backend, [call for _, call in calls], iterations)
+    steps = [replace(step, ms=mean) for (step, _), mean in zip(calls, means, strict=True)]
     by_layer = [[0.0, 0.0] for _ in everything]
-    for (direction, layer, _), mean in zip(
-        steps, _mean_times(executor.backend, [call for *_, call in steps], iterations), strict=True
-    ):
-        by_layer[layer][direction] += mean
+    for step in steps:
+        by_layer[step.layer][step.backward] += step.ms
     names = [wired.layer.name for wired in net.wiring.layers]
     layers = [(name, there, back) for name, (there, back) in zip(names, by_layer, strict=True)]
-    return Timing(layers, whole[0], whole[1], iterations)
+    return Timing(layers, steps, whole[0], whole[1], iterations)
 
 
-def _steps(executor: Executor, stage: Stage, direction: int) -> Iterator[tuple[int, int, Callable[[], object]]]:
-    """(direction, layer, call), in the order of the forward pass (0) or the backward one (1)."""
+def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[Step, Callable[[], object]]]:
     if isinstance(stage, Segment):
         program = stage.program()
-        for layer, nodes in itertools.groupby(
-            program.plan.backward if direction else program.plan.forward, lambda node: node.layer
-        ):
-            yield direction, layer, executor.backend.bind(list(nodes), program.arrays)
-    elif not direction:
-        yield direction, stage.layers.start, lambda: stage.forward(stage.layers, executor.moment)
+        for node in program.plan.backward if backward else program.plan.forward:
+            moved = sum(program.arrays[value].nbytes for value in (*node.reads(), *node.writes()))
+            step = Step(node.layer, backward, _describe(node), flops(node), moved)
+            yield step, executor.backend.bind([node], program.arrays)
+        return
+    step = Step(stage.layers.start, backward, "on the host")
+    if not backward:
+        yield step, lambda: stage.forward(stage.layers, executor.moment)
     elif executor.has_backward:
-        yield direction, stage.layers.start, lambda: stage.backward(stage.layers, True, set(executor.blobs))
+        yield step, lambda: stage.backward(stage.layers, True, set(executor.blobs))
+
+
+def _describe(node: Node) -> str:
+    fused = "".join(f" + {stage}" for stage, setting in vars(node.epilogue).items() if setting)
+    shape = f" -> {'x'.join(map(str, node.output.shape))}" if node.outputs and node.output.shape else ""
+    return f"{type(node.op).__name__}{fused}{shape}"
 
 
 def _mean_times(backend: Backend, calls: Sequence[Callable[[], object]], rounds: int) -> list[float]:

@@ -14,7 +14,9 @@ from netrun.backends.cpu import (  # noqa: F401 (each registers its ops)
     images,
     lookup,
     lrn,
+    matrices,
     movement,
+    packing,
     pooling,
     recurrent,
     scores,
@@ -45,6 +47,9 @@ class CpuBackend(TunedBackend):
 
     def parameter_order(self, shape: Shape) -> Order:
         return convolution.filter_order(shape) if len(shape) > 2 else plain(shape)
+
+    def packed(self, node: Node) -> Sequence[Node]:
+        return packing.packed(node) if self.tuned(node) else [node]
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
         binder = Binder(arrays, self.threads, address(self._workspace))

@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from netrun.backends.cpu import stencil, winograd
-from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, tuned
+from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import Product, launch_product, launch_total
 from netrun.backends.cpu.geometry import Geometry
@@ -60,12 +60,19 @@ def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias:
     elif tile := winograd.best_tile(g):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
     else:
-        padding, x, pixels, taps = _windows(binder, g, x)
-        yield from padding
-        y_rows = grid((len(pixels),), (g.outputs,))
-        groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
-        product = Product(x, pixels, taps, weights, g.outputs, 1, g.group_outputs, y, y_rows, bias, *groups)
-        yield from launch_product(binder, product)
+        yield from direct(binder, g, x, weights, bias, y)
+
+
+def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, packed: bool = False) -> Launches:
+    padding, x, pixels, taps = _windows(binder, g, x)
+    yield from padding
+    steps, group = (
+        ((0, 0), len(taps) * round_up(g.group_outputs, LANES)) if packed else ((g.outputs, 1), g.group_outputs)
+    )
+    y_rows, groups = grid((len(pixels),), (g.outputs,)), (g.groups, g.group_inputs, group, g.group_outputs)
+    yield from launch_product(
+        binder, Product(x, pixels, taps, weights, *steps, g.group_outputs, y, y_rows, bias, *groups)
+    )
 
 
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:

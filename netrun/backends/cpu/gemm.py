@@ -3,16 +3,12 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up, tuned
+from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, unpack
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT
-from netrun.backends.cpu.microkernel import multiply
+from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, finish, load, splat, store, transpose_block
-from netrun.backends.tuning import (
-    all_plain,
-)
-from netrun.plan import ops
 
 # A task's blocks of the three operands together stay in the second-level cache.
 DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
@@ -26,7 +22,7 @@ class Product:
 
     a[g * a_group + a_rows[i] + a_depth[d]] * b[g * b_group + d * b_depth + j * b_column].
 
-    One of b_depth and b_column is 1.
+    One of b_depth and b_column is 1, unless `launch_packing` has made b; then both are 0.
     """
 
     a: int
@@ -68,21 +64,25 @@ class _Blocks(NamedTuple):
     depth_block: int
     column_block: int
     split_depth: int
-    ahead_depth: int
-    ahead_step: int
+    fetching: Fetching
 
 
 def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = len(p.a_rows), len(p.a_depth)
+    may_split &= p.groups * ceil_div(p.columns, PANEL) < 2 * binder.threads or p.b_column > 0
     row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
     depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, _deepest(p))), LINE)
     splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
     y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
-    if p.b_column == 1:
-        ahead_depth, ahead_step = grid((depth_block,), (p.b_depth,)), LINE
+    lines = ceil_div(min(p.columns, PANEL), LINE)
+    if not p.b_column:
+        fetching = fetch_evenly(binder, min(rows, row_block), depth_block, p.columns)
+    elif p.b_column == 1:
+        fetching = Fetching(binder.keep(grid((depth_block,), (p.b_depth,))), LINE, lines)
     else:
-        ahead_depth, ahead_step = grid((LINE, depth_block // LINE), (p.b_column, LINE)), LINE * p.b_column
+        table = grid((LINE, depth_block // LINE), (p.b_column, LINE))
+        fetching = Fetching(binder.keep(table), LINE * p.b_column, lines)
     binder.need_scratch(depth_block * PANEL)
     blocks = _Blocks(
         multiply.address,
@@ -91,7 +91,7 @@ def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launch
         *(y, binder.keep(p.y_rows), p.y_group, size),
         *(rows, depth, p.columns, p.groups),
         *(row_block, depth_block, column_block, split_depth),
-        *(binder.keep(ahead_depth), ahead_step),
+        fetching,
     )
     yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
     if splits > 1:
@@ -146,7 +146,7 @@ def shifted(operand: int, distance: int) -> int:
 
 
 @Kernel
-def _product(arguments: int, task: int, panel: int) -> None:
+def _product(arguments: int, task: int, scratch: int) -> None:
     p = unpack(_Blocks, arguments)
     task, column_block = divmod(task, -(-p.columns // p.column_block))
     task, row_block = divmod(task, -(-p.rows // p.row_block))
@@ -158,12 +158,18 @@ def _product(arguments: int, task: int, panel: int) -> None:
     for d in range(top, bottom, p.depth_block):
         depth = min(p.depth_block, bottom - d)
         for j in range(left, right, PANEL):
-            columns = min(PANEL, right - j)
-            pack_panel(b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_column, depth, columns, panel)
-            if j + PANEL < right:
-                ahead = b + d * p.b_depth + (j + PANEL) * p.b_column
+            columns, panel = min(PANEL, right - j), scratch
+            next_d, next_j = (d, j + PANEL) if j + PANEL < right else (d + depth, left)
+            if p.b_column:
+                pack_panel(b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_column, depth, columns, panel)
+                ahead = b + next_d * p.b_depth + next_j * p.b_column if next_d < bottom else 0
             else:
-                ahead = b + (d + depth) * p.b_depth + left * p.b_column if d + depth < bottom else 0
+                if next_d == bottom:  # this thread's next task, most likely
+                    next_d, next_j = top, right if right < p.columns else 0
+                panel, ahead = (
+                    b + in_panels(d, p.depth, j, p.columns),
+                    b + in_panels(next_d, p.depth, next_j, p.columns),
+                )
             at = split * p.y_split + group * p.y_group + j
             y, last = p.y.address + at, d + depth == bottom
             bias = shifted(p.bias, group * p.columns + j) if d == 0 else 0
@@ -171,7 +177,29 @@ def _product(arguments: int, task: int, panel: int) -> None:
             relu, gate = p.y.relu if last else 0, shifted(p.y.gate, at) if last else 0
             left_operand = (a, p.a_rows + row, rows, p.a_depth + d, depth)
             result = (p.y_rows + row, y, addend, relu, gate)
-            invoke(p.multiply, (*left_operand, panel, columns, bias, *result, ahead, p.ahead_depth, p.ahead_step))
+            invoke(p.multiply, (*left_operand, panel, columns, bias, *result, ahead, *p.fetching[:]))
+
+
+class _Packing(NamedTuple):
+    b: int
+    packed: int
+    depth: int
+    columns: int
+    groups: int
+
+
+def launch_packing(b: int, depth: int, columns: int, groups: int, packed: int) -> Launch:
+    """b is depth x groups x columns. Each group's packed matrix takes depth x columns rounded up to whole vectors."""
+    return Launch(_pack, _Packing(b, packed, depth, columns, groups), groups * ceil_div(columns, PANEL))
+
+
+@Kernel
+def _pack(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Packing, arguments)
+    group, panel = divmod(task, -(-p.columns // PANEL))
+    left, width = panel * PANEL, -(-p.columns // LANES) * LANES
+    source, target = p.b + group * p.columns + left, p.packed + (group * width + left) * p.depth
+    pack_panel(source, p.groups * p.columns, 1, p.depth, min(PANEL, p.columns - left), target)
 
 
 class _Parts(NamedTuple):
@@ -196,15 +224,3 @@ def _total(arguments: int, task: int, _: int) -> None:
         for part in range(p.parts):
             total += load(p.first + part * p.size + i, p.size - i)
         finish(p.y, i, total, p.size - i)
-
-
-@tuned(ops.MatrixProduct, orders=all_plain)
-def matrix_product(op: ops.MatrixProduct, binder: Binder) -> Launches:
-    a, b, bias = binder.inputs
-    row_step, depth_step = (1, op.rows) if op.transposed_a else (op.depth, 1)
-    b_depth, b_column = (1, op.depth) if op.transposed_b else (op.columns, 1)
-    a_rows, a_depth = grid((op.rows,), (row_step,)), grid((op.depth,), (depth_step,))
-    y_rows = grid((op.rows,), (op.columns,))
-    return launch_product(
-        binder, Product(a, a_rows, a_depth, b, b_depth, b_column, op.columns, binder.output, y_rows, bias)
-    )

@@ -4,13 +4,51 @@ Its left operand is gathered: element (i, d) lies at `a + a_rows[i] + a_depth[d]
 is a matrix, its transpose, or the windows of an image, and nothing is copied.
 """
 
+import functools
+from typing import NamedTuple
+
+import numpy as np
 from numba import types
 from numba.core import cgutils
 
 from netrun.backends.cpu import codegen as c
+from netrun.backends.cpu.binding import Binder, Table, ceil_div, round_up
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, Builder, Register, primitive
-from netrun.backends.cpu.compiler import Kernel
-from netrun.backends.cpu.machine import LANES, LINE, TILE_ROWS
+from netrun.backends.cpu.compiler import Kernel, inline
+from netrun.backends.cpu.machine import LANES, LINE, PANEL, TILE_ROWS
+
+
+def tile_height(columns: int) -> int:
+    """The rows in a tile, for the most part, in a product this wide."""
+    return TILE_ROWS[ceil_div(min(columns, PANEL), LANES) - 1]
+
+
+@inline
+def in_panels(row: int, rows: int, column: int, columns: int) -> int:
+    """Where a vector lies in a packed matrix."""
+    left = column // PANEL * PANEL
+    return left * rows + row * min(PANEL, -(-(columns - left) // LANES) * LANES) + column - left
+
+
+class Fetching(NamedTuple):
+    """The last three arguments of `multiply`."""
+
+    table: int
+    step: int
+    tiles: int
+
+
+def fetch_evenly(binder: Binder, rows: int, depth: int, columns: int) -> Fetching:
+    """Fetches the next packed panel at a steady rate throughout this one's product, as memory is no faster."""
+    width, tiles = round_up(min(columns, PANEL), LANES), ceil_div(rows, tile_height(columns))
+    return Fetching(
+        binder.keep(_spread(depth, min(LINE, width / tiles))), depth * min(LINE * tiles, width) // tiles, tiles
+    )
+
+
+@functools.lru_cache(maxsize=512)
+def _spread(count: int, step: float) -> Table:
+    return (np.arange(count) * step).astype(np.int64)
 
 
 @Kernel
@@ -31,17 +69,18 @@ def multiply(
     ahead: int,
     ahead_depth: int,
     ahead_step: int,
+    ahead_tiles: int,
 ) -> None:
     """y = a @ b + bias, through the epilogue, for at most PANEL columns. Row i of y starts at `y + y_rows[i]`.
 
     b is packed: its rows follow one another, each as long as `columns` rounded up to whole vectors.
-    Meanwhile the lines at `ahead + t * ahead_step + ahead_depth[d]` are fetched, for as many t as a row of b has lines.
+    Meanwhile the lines at `ahead + t * ahead_step + ahead_depth[d]` are fetched, by the first `ahead_tiles` tiles t.
     """
     _tiles(
         (a, a_rows, rows, a_depth, depth),
         (b, columns, bias),
         (y_rows, y, addend, relu, gate),
-        (ahead, ahead_depth, ahead_step),
+        (ahead, ahead_depth, ahead_step, ahead_tiles),
     )
 
 
@@ -71,7 +110,7 @@ def _tile(
     a, a_rows, rows, a_depth, depth = left
     b, columns, bias = right
     y_rows, *output = result
-    ahead, ahead_depth, ahead_step = upcoming
+    ahead, ahead_depth, ahead_step, ahead_tiles = upcoming
 
     # Past the last row, a tile repeats that row, and stores the same result twice.
     last = builder.sub(rows, I64(1))
@@ -106,7 +145,7 @@ def _tile(
                 for factor, total in zip(factors, row, strict=True):
                     builder.store(c.fma(builder, x, factor, builder.load(total)), total)
 
-    early = builder.icmp_signed("<", tile, I64(-(-vectors * LANES // LINE)))
+    early = builder.icmp_signed("<", tile, ahead_tiles)
     with builder.if_else(builder.and_(early, c.is_set(builder, ahead))) as (fetching, plain):
         with fetching:
             accumulate(fetching=True)

@@ -13,7 +13,7 @@ from netrun.backends.cpu.compiler import Kernel, inline, invoke, specialized, un
 from netrun.backends.cpu.gemm import launch_total, shifted
 from netrun.backends.cpu.geometry import Geometry
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, TILE_ROWS
-from netrun.backends.cpu.microkernel import multiply
+from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, transpose_block
 from netrun.backends.cpu.transforms import DATA, FILTER, RESULT, contract, expand
@@ -22,6 +22,7 @@ TILES = {3: (2, 4, 5, 6), 5: (2, 4)}  # the choices of m, by kernel size
 
 # The cost model's prices per vector of a plane, in vector multiplications.
 TILE_COST, FILTER_COST = 12, 40
+STREAM_COST = 20  # of packed filters, which arrive from memory during the products
 
 # A small block of tiles stays in the second-level cache. Filters too large for the third need a larger block to pay
 # for streaming them past it, and so do the sums of a weight gradient.
@@ -30,7 +31,7 @@ CACHED_FILTERS = 4_500_000  # floats
 GRADIENT_CHANNELS = 256  # of each kind, at most, in one task
 
 
-def best_tile(g: Geometry) -> int:
+def best_tile(g: Geometry, packed: bool = False) -> int:
     """The cheapest m, or 0 if the direct method is cheaper or the only one that applies."""
     w = g.windows
     if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.depthwise:
@@ -39,11 +40,13 @@ def best_tile(g: Geometry) -> int:
     matrix = g.group_inputs * output_vectors
 
     def cost(m: int) -> float:
-        if not m:
-            return round_up(g.images * math.prod(w.outputs), TILE_ROWS[-1]) * w.taps * matrix
-        tiles = round_up(_tile_count(g, m), TILE_ROWS[-1])
-        per_plane = tiles * (matrix + TILE_COST * (input_vectors + output_vectors)) + FILTER_COST * matrix
-        return (m + r - 1) ** 2 * per_plane
+        rows = round_up(_tile_count(g, m) if m else g.images * math.prod(w.outputs), TILE_ROWS[-1])
+        products = matrix * (math.hypot(rows, STREAM_COST) if packed else rows + FILTER_COST * bool(m))
+        return (
+            (m + r - 1) ** 2 * (products + rows * TILE_COST * (input_vectors + output_vectors))
+            if m
+            else w.taps * products
+        )
 
     return min((0, *TILES.get(r, ())), key=cost)
 
@@ -74,11 +77,6 @@ def _images(g: Geometry, m: int, x: int, y: int) -> tuple[_Image, _Image]:
     )
 
 
-def _height(columns: int) -> int:
-    """The rows in the microkernel's tile, for the most part, in a product this wide."""
-    return TILE_ROWS[ceil_div(min(columns, PANEL), LANES) - 1]
-
-
 def _plane(floats: int) -> int:
     """An odd number of cache lines, which spreads the planes over the cache's sets."""
     return (ceil_div(floats, LINE) | 1) * LINE
@@ -93,13 +91,6 @@ def _locate(image: _Image, m: int, tile: int) -> tuple[int, int, int]:
     return ((number * image.height + top) * image.width + left) * image.channels, top, left
 
 
-@inline
-def _in_panels(row: int, rows: int, column: int, columns: int) -> int:
-    """Where a vector lies in a matrix that is packed for the microkernel."""
-    left = column // PANEL * PANEL
-    return left * rows + row * min(PANEL, -(-(columns - left) // LANES) * LANES) + column - left
-
-
 @specialized
 def _expand_tiles(
     which: int, m: int, r: int, image: _Image, block: tuple[int, int, int, int], planes: int, plane: int, step: int
@@ -111,7 +102,7 @@ def _expand_tiles(
         inside = (-top, image.height - top, -left, image.width - left)
         for c in range(0, channels, LANES):
             source = (image.address + at + channel + c, image.width * image.channels, image.channels)
-            target = planes + (t * step + c if step else _in_panels(t, tiles, c, channels))
+            target = planes + (t * step + c if step else in_panels(t, tiles, c, channels))
             expand(which, m, r, source, inside, channels - c, target, plane)
 
 
@@ -145,26 +136,44 @@ class _Forward(NamedTuple):
     y_step: int
     y_rows: int
     counting: int
-    lines: int
+    fetching: Fetching
+
+
+def filter_size(g: Geometry, m: int) -> int:
+    return g.groups * (m + g.windows.kernel[0] - 1) ** 2 * _filter_plane(g.group_inputs, g.group_outputs)
+
+
+def _filter_plane(inputs: int, outputs: int) -> int:
+    return _plane(inputs * round_up(outputs, LANES))
+
+
+def launch_filters(
+    m: int, r: int, groups: int, inputs: int, outputs: int, weights: int, filters: int, flipped: bool = False
+) -> Launch:
+    """`inputs` and `outputs` are a group's."""
+    stored = (outputs, groups * inputs) if flipped else (inputs, groups * outputs)
+    arguments = _Filters(weights, flipped, *stored, inputs, outputs, filters, _filter_plane(inputs, outputs))
+    return Launch(_filter_kernel(m, r), arguments, groups * ceil_div(outputs, PANEL) * ceil_div(inputs, LINE))
 
 
 def forward(
     binder: Binder, g: Geometry, m: int, x: int, weights: int, bias: int, y: Output, flipped: bool = False
 ) -> Launches:
-    r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
-    planes, filter_plane = (m + r - 1) ** 2, _plane(inputs * round_up(outputs, LANES))
-    filters = binder.temporary(g.groups * planes * filter_plane)
-    stored = (outputs, g.inputs) if flipped else (inputs, g.outputs)
-    arguments = _Filters(weights, flipped, *stored, inputs, outputs, filters, filter_plane)
-    yield Launch(_filter_kernel(m, r), arguments, g.groups * ceil_div(outputs, PANEL) * ceil_div(inputs, LINE))
+    filters = binder.temporary(filter_size(g, m))
+    yield launch_filters(m, g.windows.kernel[0], g.groups, g.group_inputs, g.group_outputs, weights, filters, flipped)
+    yield launch_filtering(binder, g, m, x, filters, bias, y)
 
+
+def launch_filtering(binder: Binder, g: Geometry, m: int, x: int, filters: int, bias: int, y: Output) -> Launch:
+    r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
+    planes, filter_plane = (m + r - 1) ** 2, _filter_plane(inputs, outputs)
     x_step = _plane(inputs) if inputs >= 8 * LINE else round_up(inputs, LANES)
     most = SMALL_BLOCK if planes * filter_plane <= CACHED_FILTERS else LARGE_BLOCK
     blocks, output_blocks = ceil_div(tiles, most), 1
     if (g.groups * blocks) % binder.threads and blocks < 4 * binder.threads:
         blocks = max(blocks, min(round_up(blocks, binder.threads), 2 * tiles // most))
         output_blocks = binder.threads // math.gcd(g.groups * blocks, binder.threads)
-    tile_block = round_up(ceil_div(tiles, blocks), _height(outputs))
+    tile_block = round_up(ceil_div(tiles, blocks), tile_height(outputs))
     output_block = round_up(ceil_div(outputs, output_blocks), PANEL)
     y_step = min(output_block, round_up(outputs, LANES))
     y_step = _plane(y_step) if y_step >= 8 * LINE else y_step
@@ -175,10 +184,10 @@ def forward(
         *(inputs, outputs, tiles, tile_block, output_block),
         *(plane, x_step, binder.keep(grid((tile_block,), (x_step,)))),
         *(y_step, binder.keep(grid((tile_block,), (y_step,)))),
-        *(binder.keep(grid((inputs,), (1,))), binder.keep(grid((inputs,), (LINE,)))),
+        *(binder.keep(grid((inputs,), (1,))), fetch_evenly(binder, tile_block, inputs, outputs)),
     )
     tasks = g.groups * ceil_div(tiles, tile_block) * ceil_div(outputs, output_block)
-    yield Launch(_forward_kernel(m, r), convolution, tasks)
+    return Launch(_forward_kernel(m, r), convolution, tasks)
 
 
 def input_gradient(binder: Binder, g: Geometry, m: int, dy: int, weights: int, dx: Output) -> Launches:
@@ -207,7 +216,7 @@ def _filter_kernel(m: int, r: int) -> Kernel:
         planes = p.planes + group * (m + r - 1) ** 2 * p.plane
         for i in range(rows):
             for j in range(0, columns, LANES):
-                target = planes + _in_panels(top + i, p.inputs, left + j, p.outputs)
+                target = planes + in_panels(top + i, p.inputs, left + j, p.outputs)
                 expand(FILTER, m, r, (source + i * step + j, r * tap, tap), (0, r, 0, r), columns - j, target, p.plane)
 
     return Kernel(filters, f"{m}_{r}")
@@ -231,7 +240,7 @@ def _forward_kernel(m: int, r: int) -> Kernel:
             for j in range(0, outputs, PANEL):
                 panel, y = filters + j * p.inputs, (p.y_rows, y_planes + e * p.plane + j, 0, 0, 0)
                 ahead = panel + PANEL * p.inputs if j + PANEL < outputs else filters + p.filter_plane
-                invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *y, ahead, p.lines, p.inputs * LINE))
+                invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *y, ahead, *p.fetching[:]))
         for t in range(tiles):
             at, row, column = _locate(p.y, m, first + t)
             rows, columns = min(m, p.y.height - row), min(m, p.y.width - column)
@@ -265,7 +274,7 @@ class _Gradient(NamedTuple):
     dw_plane: int
     dw_rows: int
     counting: int
-    lines: int
+    fetching: Fetching
 
 
 def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Output) -> Launches:
@@ -296,7 +305,7 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
         *(tiles, split_tiles, tile_block, input_block, output_block),
         *(x_plane, x_step, binder.keep(grid((tile_block,), (x_step,))), dy_plane),
         *(dw_plane, binder.keep(grid((input_block,), (min(PANEL, width),)))),
-        *(binder.keep(grid((input_block,), (1,))), binder.keep(grid((tile_block,), (LINE,)))),
+        *(binder.keep(grid((input_block,), (1,))), fetch_evenly(binder, min(inputs, input_block), tile_block, outputs)),
     )
     yield Launch(_gradient_kernel(m, r), gradient, splits * blocks())
     if splits > 1:
@@ -329,7 +338,7 @@ def _gradient_kernel(m: int, r: int) -> Kernel:
                     panel, dw = dy + j * tiles, dw_planes + e * p.dw_plane + j * inputs
                     result = (p.dw_rows, dw, 0 if first == start else dw, 0, 0)
                     ahead = panel + PANEL * tiles if j + PANEL < outputs else dy + p.dy_plane
-                    invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *result, ahead, p.lines, tiles * LINE))
+                    invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *result, ahead, *p.fetching[:]))
         tap = p.inputs * p.dy.channels
         for i in range(inputs):
             for j in range(0, outputs, LANES):

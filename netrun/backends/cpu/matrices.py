@@ -1,0 +1,67 @@
+"""Matrix products."""
+
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, grid, tuned
+from netrun.backends.cpu.compiler import Kernel, inline, unpack
+from netrun.backends.cpu.gemm import Product, launch_product
+from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.pool import Launch
+from netrun.backends.cpu.simd import Output, Vector, finish, load, splat, total
+from netrun.backends.tuning import all_plain
+from netrun.plan import ops
+
+FEW_ROWS = 4  # up to this many, transposing the right operand for the microkernel costs more than it saves
+
+
+@tuned(ops.MatrixProduct, orders=all_plain)
+def matrix_product(op: ops.MatrixProduct, binder: Binder) -> Launches:
+    a, b, bias = binder.inputs
+    if op.rows <= FEW_ROWS and op.transposed_b and not op.transposed_a and op.depth >= 4 * LANES:
+        each, tasks = binder.share(ceil_div(op.columns, 4), 4 * op.depth)
+        return [Launch(_dots, _Dots(a, b, bias, binder.output, op.rows, op.depth, op.columns, 4 * each), tasks)]
+    row_step, depth_step = (1, op.rows) if op.transposed_a else (op.depth, 1)
+    b_depth, b_column = (1, op.depth) if op.transposed_b else (op.columns, 1)
+    a_rows, a_depth = grid((op.rows,), (row_step,)), grid((op.depth,), (depth_step,))
+    y_rows = grid((op.rows,), (op.columns,))
+    return launch_product(
+        binder, Product(a, a_rows, a_depth, b, b_depth, b_column, op.columns, binder.output, y_rows, bias)
+    )
+
+
+class _Dots(NamedTuple):
+    a: int
+    b: int
+    bias: int
+    y: Output
+    rows: int
+    depth: int
+    columns: int
+    each: int
+
+
+@inline
+def _store_dot(p: _Dots, row: int, column: int, last: int, sums: Vector) -> None:
+    if column <= last:
+        finish(p.y, row * p.columns + column, total(sums) + load(p.bias + column, int(p.bias > 0)), 1)
+
+
+@Kernel
+def _dots(arguments: int, task: int, _: int) -> None:
+    """Four of b's stored rows at a time. They lie a quarter of the task apart, so each is one long stream."""
+    p = unpack(_Dots, arguments)
+    first, last, apart = task * p.each, min((task + 1) * p.each, p.columns) - 1, p.each // 4
+    for j in range(first, min(first + apart, last + 1)):
+        b0, b1 = p.b + j * p.depth, p.b + min(j + apart, last) * p.depth
+        b2, b3 = p.b + min(j + 2 * apart, last) * p.depth, p.b + min(j + 3 * apart, last) * p.depth
+        for row in range(p.rows):
+            s0, s1, s2, s3 = splat(0), splat(0), splat(0), splat(0)
+            for d in range(0, p.depth, LANES):
+                count = p.depth - d
+                x = load(p.a + row * p.depth + d, count)
+                s0, s1 = s0 + x * load(b0 + d, count), s1 + x * load(b1 + d, count)
+                s2, s3 = s2 + x * load(b2 + d, count), s3 + x * load(b3 + d, count)
+            _store_dot(p, row, j, last, s0)
+            _store_dot(p, row, j + apart, last, s1)
+            _store_dot(p, row, j + 2 * apart, last, s2)
+            _store_dot(p, row, j + 3 * apart, last, s3)
