@@ -3,9 +3,11 @@
 import click
 
 from netrun import TEST, TRAIN
-from netrun.cli import flags
+from netrun.cli import flags, shape_flag
 from netrun.cli.flags import flag, one_of
 from netrun.cli.group import netrun
+
+PHASES = {"TRAIN": TRAIN, "TEST": TEST}
 
 
 @netrun.command()
@@ -13,10 +15,11 @@ from netrun.cli.group import netrun
 @flags.model
 @flags.weights
 @flag("iterations", type=click.IntRange(1), default=50, show_default=True, help="Passes to average over.")
-@flag("phase", type=click.Choice(["TRAIN", "TEST"], case_sensitive=False), default="TRAIN", show_default=True)
+@flag("phase", type=click.Choice(list(PHASES), case_sensitive=False), default="TRAIN", show_default=True)
 @flags.level
 @flags.stage
 @flags.device
+@shape_flag.synthetic
 def time(
     model_file: str | None,
     model: str | None,
@@ -26,14 +29,18 @@ def time(
     level: int | None,
     stages: list[str],
     gpu: int | None,
+    synthetic: shape_flag.InputShapes | None,
 ) -> None:
-    """Time each layer's forward and backward pass."""
+    """Time each layer, and each step of the plan with its GFLOP/s or GB/s."""
     from netrun.cli.display import choose_display
+    from netrun.cli.steps import print_steps
     from netrun.workflows.timing import time_net
 
     model = one_of("model", model_file, model)
     with choose_display() as display:
-        display.timed(time_net(model, iterations, TRAIN if phase == "TRAIN" else TEST, level or 0, stages, weights))
+        timing = time_net(model, iterations, PHASES[phase], level or 0, stages, weights, synthetic)
+        display.timed(timing)
+    print_steps(timing)
 
 
 @netrun.command("device_query")

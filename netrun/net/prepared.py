@@ -51,7 +51,8 @@ class Prepared:
         return {value: entry.array for value, entry in entries.items()}, refresh
 
     def _entry(self, plan: Plan, value: Value) -> _Entry:
-        nodes = prune(plan.preparation, [value])
+        needed = {node.output for node in prune(plan.preparation, [value])}
+        nodes = [node for node in plan.preparation if node.output in needed]  # with all their outputs
         read, storage = read_by(nodes), {each: plan.storage[each] for each in written_by(nodes)}
         sources = {p.value: p.values for p in self._parameters.owned if p.value in read}
         return _Entry(value, self._allocate(value, storage[value]), nodes, storage, sources)

@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from netrun.backends import Backend, default_backend
 from netrun.formats import schema
 from netrun.formats.files import PathLike
+from netrun.formats.prototxt import read_net
 from netrun.logs import log
 from netrun.net import Net
+from netrun.net.data_shapes import InputShapes
 from netrun.net.executor import Executor, Stage
 from netrun.net.segment import Segment
+from netrun.net.synthetic import with_synthetic_data
 from netrun.plan.cost import flops
 from netrun.plan.graph import Node
 
@@ -51,9 +54,13 @@ def time_net(
     level: int = 0,
     stages: Sequence[str] = (),
     weights: Sequence[PathLike] = (),
+    synthetic: InputShapes | None = None,
 ) -> Timing:
     """Whole passes are timed as training runs them. Their steps are then timed one at a time, in the same order."""
-    net = Net(model, phase, None, level, stages, keep=(), backend=default_backend(training=phase == schema.TRAIN))
+    definition = read_net(model)
+    if synthetic is not None:
+        definition = with_synthetic_data(definition, phase, level, stages, synthetic)
+    net = Net(definition, phase, None, level, stages, keep=(), backend=default_backend(training=phase == schema.TRAIN))
     if weights:
         net.copy_from(*weights)
     executor, everything = net.executor, net.executor.all_layers
