@@ -102,6 +102,10 @@ class TunedBackend(Backend):
 
 
 def copy_orders(node: Node) -> list[Order | None]:
+    if isinstance(node.op, ops.Transpose):  # in these orders, its two sides are the same bytes
+        shape, order = node.output.shape, node.op.order
+        to_images = order != channels_last(shape) == node.op.inverse
+        return [plain(shape), channels_last(shape)] if to_images else [order, plain(shape)]
     return all_channels_last(node) if node.inputs[0].shape == node.output.shape else all_plain(node)
 
 

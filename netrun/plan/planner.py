@@ -121,14 +121,15 @@ def _views(nodes: Sequence[Node], storage: Mapping[Value, Storage], external: Co
     """The outputs of plain copies, each with the value whose memory it can be instead."""
     views: dict[Value, Value] = {}
     for node in nodes:
-        if (
-            node.op == ops.Copy()
-            and node.epilogue == Epilogue()
-            and not any(v in external for v in (*node.inputs, node.output))
-        ):
-            [x], y = node.inputs, node.output
-            source = storage.get(x, Storage(plain(x.shape)))
-            in_c_order = all(same_storage(v.shape, s.order, plain(v.shape)) for v, s in ((x, source), (y, storage[y])))
-            if source.narrow == storage[y].narrow and (in_c_order or (x.shape, source) == (y.shape, storage[y])):
-                views[y] = views.get(x, x)
+        if not isinstance(node.op, ops.Copy | ops.Transpose) or node.epilogue != Epilogue():
+            continue
+        [x], y = node.inputs, node.output
+        source, target = storage.get(x, Storage(plain(x.shape))), storage[y]
+        if isinstance(node.op, ops.Transpose):
+            same = same_storage(x.shape, source.order, tuple(node.op.order[axis] for axis in target.order))
+        else:
+            in_c_order = all(same_storage(v.shape, s.order, plain(v.shape)) for v, s in ((x, source), (y, target)))
+            same = in_c_order or (x.shape, source) == (y.shape, target)
+        if same and source.narrow == target.narrow and x not in external and y not in external:
+            views[y] = views.get(x, x)
     return views

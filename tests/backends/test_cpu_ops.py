@@ -35,6 +35,8 @@ def test_the_layer_cases_reach_every_tuned_op():
         "Update",
         "SumOfSquares",
         "Copy",
+        "PackFilters",
+        "PackedConvolution",
         "Gather",
         "GatherGradient",
     }  # data, solver and net tests

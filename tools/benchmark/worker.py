@@ -4,15 +4,14 @@ tools/bench runs it, for Caffe under Python 3.6, so it uses nothing newer.
 """
 
 import json
-import statistics
+import resource
 import sys
 import tempfile
-import time
 
 import numpy as np
+from clock import median_ms
 
 RATE, MOMENTUM, DECAY = 1e-4, 0.9, 5e-4
-WARM_UP_STEPS, FEWEST_TIMINGS = 3, 5
 GPU_STEPS = 5  # timed together, so that the host can run ahead of the device
 
 
@@ -97,14 +96,9 @@ def torch_steps(job):
 def main():
     job = json.loads(sys.argv[1])
     steps, parameters = {"netrun": netrun_steps, "PyTorch": torch_steps, "Caffe": caffe_steps}[job["engine"]](job)
-    steps(WARM_UP_STEPS)
-    count = 1 if job["gpu"] is None else GPU_STEPS
-    times, stop = [], time.perf_counter() + job["seconds"]
-    while len(times) < FEWEST_TIMINGS or time.perf_counter() < stop:
-        start = time.perf_counter()
-        steps(count)
-        times.append((time.perf_counter() - start) / count)
-    print(json.dumps({"ms": 1000 * statistics.median(times), "parameters": parameters}))
+    ms = median_ms(steps, job["seconds"], 1 if job["gpu"] is None else GPU_STEPS)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(json.dumps({"ms": ms, "parameters": parameters, "peak_mb": peak}))
 
 
 if __name__ == "__main__":

@@ -53,7 +53,7 @@ def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
             yield _copy_rows(binder, x + start, step, binder.output, length, rows, length)
 
 
-@tuned(ops.Copy, ops.StopGradient, orders=copy_orders)
+@tuned(ops.Copy, ops.StopGradient, ops.Transpose, orders=copy_orders)
 def copy(op: ops.Copy, binder: Binder) -> Launches:
     yield _copy_rows(binder, binder.inputs[0], 0, binder.output, 0, 1, binder.node.output.size)
 

@@ -1,0 +1,67 @@
+"""Times one engine's forward pass, from a NumPy array to NumPy arrays, and prints the result as JSON."""
+
+import json
+import sys
+
+import numpy as np
+from clock import median_ms
+
+
+def netrun_pass(job, path):
+    import netrun
+
+    netrun.set_threads(job["threads"])
+    keep = None if job["setup"] == "every blob" else ()
+    net = netrun.Net(f"{path}.prototxt", netrun.TEST, f"{path}.caffemodel", keep=keep)
+    return lambda x: list(net.forward(**{job["input"]: x}).values())
+
+
+def opencv_pass(job, path):
+    import cv2
+
+    cv2.setNumThreads(job["threads"])
+    net = cv2.dnn.readNetFromCaffe(f"{path}.prototxt", f"{path}.caffemodel")
+    outputs = net.getUnconnectedOutLayersNames()
+
+    def forward(x):
+        net.setInput(x)
+        return net.forward(outputs)
+
+    return forward
+
+
+def onnx_runtime_pass(job, path):
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = job["threads"]
+    session = onnxruntime.InferenceSession(f"{path}.onnx", options, providers=["CPUExecutionProvider"])
+    return lambda x: session.run(None, {job["input"]: x})
+
+
+def openvino_pass(job, path):
+    sys.modules["openvino_telemetry"] = None  # it would report usage to its makers
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job["threads"]}
+    request = openvino.Core().compile_model(f"{path}.onnx", "CPU", settings).create_infer_request()
+    return lambda x: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()
+
+
+def main():
+    job = json.loads(sys.argv[1])
+    engines = {
+        "netrun": netrun_pass,
+        "OpenCV": opencv_pass,
+        "ONNX Runtime": onnx_runtime_pass,
+        "OpenVINO": openvino_pass,
+    }
+    forward = engines[job["engine"]](job, f"{job['folder']}/net")
+    x = np.random.default_rng(0).standard_normal(job["shape"], np.float32)
+    ms = median_ms(lambda count: [forward(x) and None for _ in range(count)], job["seconds"])
+    print(json.dumps({"ms": ms, "norm": sum(float(np.linalg.norm(y.astype(float))) for y in forward(x))}))
+
+
+if __name__ == "__main__":
+    main()

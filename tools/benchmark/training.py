@@ -1,0 +1,49 @@
+"""One training step, beside PyTorch and Caffe."""
+
+import importlib.util
+import json
+import sys
+from collections.abc import Sequence
+
+import click
+from benchmark.jobs import ROOT, Job, Rows, measure, prototxt_of
+
+from netrun.formats.prototxt import read_net
+
+GPU_BATCHES = json.loads((ROOT / "tools/benchmark/gpu_batches.json").read_text())
+
+
+def with_net(job: Job, net: str) -> Job:
+    if net not in GPU_BATCHES:
+        raise click.UsageError(f"this benchmark takes only {', '.join(GPU_BATCHES)}")
+    batch, *sides = read_net(prototxt_of(net)).message.layer[0].input_param.shape[0].dim
+    shape = [batch if job["gpu"] is None else GPU_BATCHES[net], *sides]
+    return job | {"net": net, "prototxt": str(prototxt_of(net)), "shape": shape}
+
+
+def run(nets: Sequence[str], job: Job) -> Rows:
+    on_gpu, torch, caffe = job["gpu"] is not None, job["torch"], job["caffe"]
+    if torch and not importlib.util.find_spec("torch"):
+        raise click.ClickException("PyTorch is missing; install it with `tools/run pip install torch==2.13.0`")
+    eager = ["eager", "channels-last"] * torch
+    compiling = ["compile, channels-last", "compile, channels-last, graphs" if on_gpu else "compile"] * (
+        torch and job["compiled"]
+    )
+    # Each peer is the best of its set-ups.
+    peers = {"PyTorch eager": eager, "torch.compile": compiling} if on_gpu else {"PyTorch": eager + compiling}
+    peers = {name: setups for name, setups in (peers | {"Caffe": ["1.0"] * bool(caffe)}).items() if setups}
+    ours = ["keep"] if on_gpu else ["keep", "every blob"]
+    rows = [["Net", "Batch", *["netrun, ms", "Every blob kept, ms"][: len(ours)]]]
+    rows[0] += (heading for peer in peers for heading in (f"{peer}, ms", "Ratio"))
+    for net in nets or GPU_BATCHES:
+        job = with_net(job, net)
+        results = {setup: measure(sys.executable, job | {"engine": "netrun", "setup": setup}) for setup in ours}
+        rows.append([net, str(job["shape"][0]), *(f"{results[setup]['ms']:.4g}" for setup in ours)])
+        for peer, setups in peers.items():
+            engine, python = ("Caffe", f"{caffe}/bin/python") if peer == "Caffe" else ("PyTorch", sys.executable)
+            results |= {setup: measure(python, job | {"engine": engine, "setup": setup}) for setup in setups}
+            best, setup = min((results[setup]["ms"], setup) for setup in setups)
+            rows[-1] += [f"{best:.4g}" + f" ({setup})" * (len(setups) > 1), f"{best / results['keep']['ms']:.2f}"]
+        if len({result["parameters"] for result in results.values()}) > 1:
+            raise click.ClickException(f"the engines' {net} models differ in size: {results}")
+    return rows
