@@ -14,14 +14,15 @@ from netrun.errors import DefinitionError, FileError, located, require, shape_te
 from netrun.formats import blobs, caffemodel, hdf5_snapshots, schema
 from netrun.formats.files import PathLike
 from netrun.formats.prototxt import NetDefinition, read_net
+from netrun.layer_types import make_layer
 from netrun.layer_types.python import BlobVec, Layer, Python
 from netrun.logs import log
 from netrun.net.batching import Arrays, in_batches
 from netrun.net.blob import Blob
 from netrun.net.debug import debugging
-from netrun.net.executor import Executor
+from netrun.net.executor import Executor, Reduction
 from netrun.net.listing import Listed, list_layers
-from netrun.net.wiring import Wiring
+from netrun.net.wiring import Maker, Wiring
 
 Hook = Callable[[int], None]
 
@@ -31,6 +32,7 @@ class Net:
 
     Every blob can be read after a pass. With `keep`, only the inputs, the outputs and the blobs that it names can,
     which takes less memory and time. `share` is a net whose weights this one uses where layer names match.
+    `make` builds each layer from its definition.
     """
 
     def __init__(
@@ -45,13 +47,15 @@ class Net:
         share: "Net | None" = None,
         seed: int | None = None,
         backend: Backend | None = None,
+        make: Maker = make_layer,
     ) -> None:
         if not isinstance(phase, int):  # pycaffe's older order: (model, weights, phase)
             phase, weights = weights, phase
         require(phase in (schema.TRAIN, schema.TEST), f"the phase must be netrun.TRAIN or netrun.TEST, not {phase!r}")
         definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
         self.path, self.phase = definition.path, phase
-        self.wiring = Wiring(definition, phase, level, stages or (), randomness.new_seed() if seed is None else seed)
+        seed = randomness.new_seed() if seed is None else seed
+        self.wiring = Wiring(definition, phase, level, stages or (), seed, make)
         self.executor = Executor(self.wiring, backend or default_backend(), keep, training=phase == schema.TRAIN)
         self.parameters = self.executor.parameters
         self._listed = list_layers(self.wiring)
@@ -201,8 +205,9 @@ class Net:
     def before_backward(self, callback: Hook) -> None:
         self._hook(self.executor.backward_hooks.before, callback)
 
-    def after_backward(self, callback: Hook) -> None:
-        self._hook(self.executor.backward_hooks.after, callback)
+    def after_backward(self, callback: Hook | Reduction) -> None:
+        if not isinstance(callback, Reduction):
+            self._hook(self.executor.backward_hooks.after, callback)
 
     def copy_from(self, *paths: PathLike) -> None:
         """Load the layers whose names match from each caffemodel in turn. The others keep their values."""
@@ -217,6 +222,11 @@ class Net:
             unused += (name for name in weights if name not in self.params)
         for name in self.parameters.unfilled() if paths else ():
             log.warning("The layer %r is not in %s%s", name, " or ".join(map(str, paths)), suggestion(name, unused))
+
+    def require_filled(self) -> None:
+        """For the commands that run trained nets."""
+        unfilled = ", ".join(map(repr, self.parameters.unfilled()))
+        require(not unfilled, f"there are no weights for {unfilled}; --allow-unfilled runs the net anyway")
 
     def share_with(self, other: "Net") -> None:
         """Use the other net's weights themselves, where layer names match."""

@@ -13,6 +13,7 @@ from netrun.layer_types.host import HostLayer
 from netrun.logs import log
 
 Layer = TypeVar("Layer", bound=LayerType)
+Maker = Callable[[Message, Context], LayerType]
 
 NAMELESS = "(automatic)"  # the top of a loss that names none
 
@@ -46,7 +47,7 @@ class Wiring:
         level: int,
         stages: Sequence[str],
         seed: int,
-        make: Callable[[Message, Context], LayerType] = make_layer,
+        make: Maker = make_layer,
     ) -> None:
         net = definition.message
         self.name, self.force_backward, self.debug_info = net.name, net.force_backward, net.debug_info

@@ -117,12 +117,17 @@ def _class_names(folder: Path, classes: PathLike | None) -> list[str]:
     return names
 
 
+def images_under(folder: Path) -> list[str]:
+    """The paths of the image files at any depth, from the folder and in order. Hidden ones are left out."""
+    with accessing(folder):
+        paths = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*"))
+    return [path for path in paths if _type_of(path) in IMAGE_TYPES and "/." not in f"/{path}"]
+
+
 def _class_files(folder: Path, names: Sequence[str]) -> list[Listed]:
     files: list[Listed] = []
     for label, name in enumerate(names):
-        with accessing(folder / name):
-            paths = sorted(path.relative_to(folder).as_posix() for path in (folder / name).rglob("*.*"))
-        found = [Listed(path, label, 0) for path in paths if _type_of(path) in IMAGE_TYPES and "/." not in path]
+        found = [Listed(f"{name}/{path}", label, 0) for path in images_under(folder / name)]
         if not found:
             log.warning("The class %r has no images in %s", name, folder)
         files += found

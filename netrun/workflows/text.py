@@ -1,0 +1,16 @@
+"""Names and amounts, as people are shown them."""
+
+
+def printable(text: str) -> str:
+    """Control characters, and bytes that are no text, become escapes."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def amount(value: float, units: tuple[str, ...] = ("", "k", "M", "G", "T", "P"), step: int = 1000) -> str:
+    """To three digits."""
+    power = next((power for power in range(len(units)) if value < 999.5 * step**power), len(units) - 1)
+    return f"{value / step**power:.3g} {units[power]}".strip()
+
+
+def bytes_text(count: int) -> str:
+    return amount(count, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"), 1024)
