@@ -54,7 +54,7 @@ class Outline:
         with located(str(self.path)):
             self._given = data_shapes.by_name(input_shapes, specs)
         self.wiring = Wiring(definition, phase, level, stages, 0, _make)
-        self.parameters: Parameters = _Unstored(Backend())
+        self.parameters = Parameters(_Dry())
         self._trace = _Stepwise(self.wiring, self.parameters, range(0), self._given)
         self.shapes: dict[str, Shape | None] = {}  # what each blob is left with
         self.layers = [self._outline(index, wired) for index, wired in enumerate(self.wiring.layers)]
@@ -122,9 +122,17 @@ def _make(spec: Message, context: Context) -> LayerType:
     return layer
 
 
-class _Unstored(Parameters):
-    def state(self, key: tuple[int, int], value: Value) -> Array:
+class _Dry(Backend):
+    """It has no memory, so loading weights only checks that they fit."""
+
+    def allocate(self, size: int) -> Array:
         return None
+
+    def view(self, *arguments: Any, **options: Any) -> Array:
+        return None
+
+    def write(self, array: Array, values: Any) -> None:
+        pass
 
 
 class _Stepwise(Trace):
@@ -136,4 +144,4 @@ class _Stepwise(Trace):
 
 
 def _shaped(shape: Shape = ()) -> Blob:
-    return Blob("", Tensor(Backend(), shape), Tensor(Backend(), shape))
+    return Blob("", Tensor(_Dry(), shape), Tensor(_Dry(), shape))

@@ -4,30 +4,26 @@
 each layer's lr_mult.
 """
 
-import shutil
-import subprocess
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from netrun.errors import NetrunError, located, require, shape_text
+from netrun.errors import located, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.files import PathLike, write_whole
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net
+from netrun.pycaffe import graphviz
 from netrun.pycaffe.windows import window_sizes
 
-_COLORS = {"Convolution": "salmon", "Deconvolution": "salmon", "InnerProduct": "plum", "Pooling": "khaki"}
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n", "\r": "\\n", "\0": ""})
-_SOURCE_FORMATS = ("dot", "gv", "raw")
 
 
 def get_pydot_graph(
     caffe_net: Message, rankdir: str, label_edges: bool = True, phase: int | None = None, display_lrm: bool = False
 ) -> Any:
     """The pydot graph. Its nodes are numbered: what the net calls things appears only in labels."""
-    require(rankdir in ("LR", "RL", "TB", "BT"), f"rankdir must be LR, RL, TB or BT, not {rankdir!r}")
+    graphviz.check_direction(rankdir)
     pydot = extra("pydot")
     net, _ = upgrade_net(schema.NetParameter.FromString(caffe_net.SerializeToString()))
     graph = pydot.Dot("net", graph_type="digraph", rankdir=rankdir, label=_label(net.name), labelloc="t")
@@ -37,9 +33,7 @@ def get_pydot_graph(
             continue
         with located(f"layer {layer.name!r}"):
             node, label = f"layer{index}", _label(*_describe(layer, display_lrm))
-        in_place = layer.top and layer.top == layer.bottom
-        color = "palegreen" if in_place else _COLORS.get(layer.type, "lightblue")
-        graph.add_node(pydot.Node(node, label=label, shape="box", style="filled", fillcolor=color))
+        graph.add_node(pydot.Node(node, label=label, shape="box", style="filled", fillcolor=graphviz.fill_color(layer)))
         for name in *layer.bottom, *layer.top:
             if name not in blobs:
                 blobs[name] = f"blob{len(blobs)}"
@@ -55,24 +49,14 @@ def draw_net(
     caffe_net: Message, rankdir: str, ext: str = "png", phase: int | None = None, display_lrm: bool = False
 ) -> bytes:
     """The picture in one of Graphviz's formats. "dot", "gv" and "raw" give its source, and need no Graphviz."""
-    source = get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm).to_string().encode()
-    if ext in _SOURCE_FORMATS:
-        return source
-    if not shutil.which("dot"):
-        raise NetrunError(f"Graphviz's `dot` is missing, and {ext} needs it; install graphviz, or draw to a .dot file")
-    done = subprocess.run(["dot", f"-T{ext}"], input=source, capture_output=True)
-    if done.returncode:
-        raise NetrunError(f"Graphviz cannot draw the net: {' '.join(done.stderr.decode(errors='replace').split())}")
-    return done.stdout
+    return graphviz.render(get_pydot_graph(caffe_net, rankdir, phase=phase, display_lrm=display_lrm).to_string(), ext)
 
 
 def draw_net_to_file(
     caffe_net: Message, filename: PathLike, rankdir: str = "LR", phase: int | None = None, display_lrm: bool = False
 ) -> None:
     """The end of the file's name gives the format."""
-    ext = Path(filename).suffix[1:].lower()
-    require(ext, f"{filename} must end in a format, such as .png, .svg or .dot")
-    write_whole(filename, draw_net(caffe_net, rankdir, ext, phase, display_lrm))
+    write_whole(filename, draw_net(caffe_net, rankdir, graphviz.format_of(filename), phase, display_lrm))
 
 
 def _may_run(layer: Message, phase: int) -> bool:
@@ -84,7 +68,7 @@ def _may_run(layer: Message, phase: int) -> bool:
 
 def _describe(layer: Message, rates: bool) -> Iterator[str]:
     yield layer.name
-    yield f"({schema.enum_name(layer.pooling_param, 'pool')} Pooling)" if layer.type == "Pooling" else f"({layer.type})"
+    yield f"({graphviz.kind_of(layer)})"
     for name, sizes in window_sizes(layer).items():
         if name != "dilation" or max(sizes) > 1:
             yield f"{name}: {shape_text(sizes)}"
