@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, TypeVar
 from netrun.convert.axes import Axes, Axis
 from netrun.convert.model import Affine, Model, Step, require_convertible
 from netrun.convert.target import ShapeNeeded, Target, Term
-from netrun.errors import DefinitionError, require
+from netrun.errors import DefinitionError
 from netrun.layer_types import LayerType
 from netrun.layer_types.host import HostLayer
+from netrun.net.outline import Outlined
 from netrun.plan import ops
 from netrun.plan.graph import Node, Op, Value, read_by
 
@@ -54,6 +55,7 @@ class Site:
 
     def __init__(self, target: Target, step: Step, axes: Axes, free: Collection[Axis]) -> None:
         self.target, self.step, self.param, self.weights = target, step, step.layer.param, step.weights
+        self.layer: Any = step.layer
         self.scale: Affine | None = None  # of the Scale layer that this BatchNorm takes in
         self._axes, self._free = axes, frozenset(free)
 
@@ -77,7 +79,6 @@ class Site:
 
         nodes = _needed(step.nodes, step.tops)
         for index, node in enumerate(nodes):
-            require(type(node.op) in OP_RULES, f"a {step.layer.type} layer has no equivalent")
             # Batch normalisation takes its operands as Weights, to make a module of them.
             stored = step.stored if isinstance(node.op, ops.ChannelAffine) else {}
             inputs = [stored.get(value) or (value and term(value)) for value in node.inputs]
@@ -96,10 +97,15 @@ def _layer_rule(kind: type[LayerType]) -> Rule | None:
     return next((LAYER_RULES[each.__name__] for each in kind.__mro__ if each.__name__ in LAYER_RULES), None)
 
 
-def objection(layer: LayerType) -> str | None:
-    """What can be said against exporting the layer before any shape is known."""
-    beyond = isinstance(layer, HostLayer) and not _layer_rule(type(layer))
-    return f"a {layer.type} layer has no equivalent" if beyond else None
+def objection(outlined: Outlined) -> str | None:
+    """What can be said against exporting a layer without its weights."""
+    layer = outlined.wired.layer
+    if any(isinstance(node.op, ops.Dropout | ops.StochasticPool) for node in outlined.nodes):
+        return "it draws random numbers even in the TEST phase"
+    plain = all(type(node.op) in (*OP_RULES, ops.StoredMoments) or node.op.changes_inputs for node in outlined.nodes)
+    if _layer_rule(type(layer)) or (plain and not isinstance(layer, HostLayer)):
+        return None
+    return f"a {layer.type} layer has no equivalent"
 
 
 def _needed(nodes: Sequence[Node], tops: Sequence[Value]) -> list[Node]:

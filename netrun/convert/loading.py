@@ -13,10 +13,10 @@ from netrun.convert.weights import Weights, require_filled
 from netrun.formats import schema
 from netrun.formats.prototxt import NetDefinition
 from netrun.net import Net
-from netrun.net.outline import Outline
+from netrun.net.outline import Outline, Outlined
 from netrun.net.parameters import Parameter
 
-Objection = Callable[[Any], str | None]  # to a layer
+Objection = Callable[[Outlined], str | None]
 
 
 class _Holder(Net):
@@ -37,7 +37,7 @@ def load_model(
             problems.append(str(outlined.problem))
         elif layer.type == "Python":
             problems.append(f"{place}: a Python layer is a program, and converting a model runs none of its code")
-        elif reason := objection(layer):
+        elif reason := objection(outlined):
             problems.append(f"{place}: {reason}")
     require_convertible(problems)
     return Model(_Holder(definition, schema.TEST, fill, keep=(), seed=0, backend=Backend()))

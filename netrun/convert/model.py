@@ -4,7 +4,7 @@ It runs the ops' own definitions, so checking a conversion compiles nothing and 
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,12 @@ class Weight:
 
     values: Floats
     trained: bool = False
+    _views: dict[Shape, "Weight"] = field(default_factory=dict)
+
+    def reshaped(self, shape: Shape) -> "Weight":
+        if shape == self.values.shape:
+            return self
+        return self._views.setdefault(shape, Weight(self.values.reshape(shape), self.trained))
 
 
 class Affine(NamedTuple):
@@ -70,6 +76,8 @@ class Step:
             arrays = {value: self.stored[value].values for value in node.inputs}
             _compute(node, arrays)
             self.stored.update((value, Weight(arrays[value])) for value in outputs)
+        elif isinstance(op, ops.Copy) and inputs[0] in self.stored:
+            self.stored[node.output] = self.stored[inputs[0]].reshaped(node.output.shape)
         elif not op.changes_inputs:
             self.nodes.append(node)
 

@@ -108,11 +108,10 @@ class Pool(NamedTuple):
 
 class Suppression(NamedTuple):
     background: int  # the class that is not reported, if it is one
-    classes: int
-    least_score: float  # exclusive
-    candidates: int  # of each class, before suppression; negative for all
+    threshold: float  # that a score must exceed
+    top_k: int | None  # the most boxes that each class may offer
     overlap: float
-    most: int  # of each image, afterwards; negative for all
+    keep_top_k: int | None  # the most that each image may keep
 
 
 class Names:
@@ -264,7 +263,7 @@ class Target(ABC):
 
     @abstractmethod
     def suppress(self, boxes: Term, scores: Term, settings: Suppression) -> Term:
-        """From images x boxes x 4 and images x classes x boxes, SSD's 1 x 1 x detections x 7."""
+        """From images x boxes x 4 and images x boxes x classes, SSD's 1 x 1 x detections x 7."""
 
     @abstractmethod
     def scan(self, body: Body, state: Sequence[Term], sequences: Sequence[Term]) -> tuple[Term, Sequence[Term]]:

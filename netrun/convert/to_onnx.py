@@ -1,5 +1,6 @@
 """Spells a net as an ONNX graph."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -283,33 +284,36 @@ class OnnxTarget(Target):
     def roi_pool(self, x: Term, regions: Term, sides: Shape, scale: float) -> Term:
         return self._node("MaxRoiPool", x, regions, pooled_shape=sides, spatial_scale=scale)
 
-    def _best(self, scores: Term, count: int, axis: int) -> Term:
-        """Minus infinity for all but the `count` largest along the axis."""
-        if count < 0:
-            return scores
-        k = self._node("Min", self._integers([count]), self.size(scores, axis))
-        values, places = self._results("TopK", 2, scores, k, axis=axis)
-        return self._node("ScatterElements", self._nothing(scores), places, values, axis=axis)
-
-    def _nothing(self, like: Term) -> Term:
+    def _lowest(self, like: Term) -> Term:
         return self._node("Expand", -np.inf, self._node("Shape", like))
 
+    def _best(self, scores: Term, count: int, axis: int) -> Term:
+        """Minus infinity for all but the `count` largest along the axis."""
+        k = self._node("Min", self._integers([count]), self.size(scores, axis))
+        values, places = self._results("TopK", 2, scores, k, axis=axis)
+        return self._node("ScatterElements", self._lowest(scores), places, values, axis=axis)
+
     def suppress(self, boxes: Term, scores: Term, settings: Suppression) -> Term:
-        s, node = settings, self._node
-        mask = np.where(np.arange(s.classes) == s.background, -np.inf, 0)[:, None]
-        candidates = self._best(scores + self._constant(mask), s.candidates, 2)
-        limit = self._integers([s.candidates if s.candidates >= 0 else 2**31 - 1])
-        found = node("NonMaxSuppression", boxes, candidates, limit, s.overlap, s.least_score, whole=True)
-        values = node("GatherND", scores, found)
-        if s.most >= 0:  # rank each image's detections in a row of its own
-            images = self.reshape(node("Cast", self.slice(found, {1: (0, 1)}), to=FLOAT), [-1])
-            own = node("Equal", self.unsqueeze(self.count(self.size(scores, 0), scores), 1), images)
-            ranked = self._best(node("Where", own, values, -np.inf), s.most, 1)
-            kept = node("Greater", self.reduce("max", ranked, [0], keep=False), -np.inf)
+        s, node, swapped = settings, self._node, functools.partial(self._node, "Transpose", perm=(0, 2, 1))
+        is_background = node("Equal", self.count(self.size(scores, 2), scores), s.background)
+        table = swapped(node("Where", is_background, -np.inf, scores))
+        table = table if s.top_k is None else self._best(table, s.top_k, 2)
+        # SSD takes a box whose corners are the wrong way round as empty, where ONNX would turn it.
+        first, last = (self.slice(boxes, {2: span}) for span in ((0, 2), (2, 4)))
+        proper, limit = self.concat([first, node("Max", first, last)], 2), self.size(scores, 1)
+        found = node("NonMaxSuppression", proper, table, limit, min(s.overlap, 1), s.threshold, whole=True)
+        values = node("GatherND", table, found)
+        if s.keep_top_k is not None:
+            survivors = node("Flatten", swapped(node("ScatterND", self._lowest(table), found, values)))
+            best = swapped(node("Reshape", self._best(survivors, s.keep_top_k, 1), node("Shape", scores)))
+            kept = node("Greater", node("GatherND", best, found), -np.inf)
             found, values = (node("Compress", each, kept, axis=0) for each in (found, values))
         corners = node("GatherND", boxes, node("Gather", found, self._integers([0, 2]), axis=1))
         rows = self.concat([self.real(self.slice(found, {1: (0, 2)})), self.unsqueeze(values, 1), corners], 1)
-        return node("Unsqueeze", rows, self._integers([0, 1]))
+        # If nothing is found, each image has a row of its index and then -1.
+        images = self.size(scores, 0) * (1 - node("Sign", self.size(rows, 0), whole=True))
+        blanks = node("Pad", self.unsqueeze(self.count(images, scores), 1), self._integers([0, 0, 0, 6]), -1)
+        return node("Unsqueeze", self.concat([rows, blanks], 0), self._integers([0, 1]))
 
     def scan(self, body: Body, state: Sequence[Term], sequences: Sequence[Term]) -> tuple[Term, Sequence[Term]]:
         outer, self._nodes = self._nodes, []

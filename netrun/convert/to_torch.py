@@ -103,7 +103,8 @@ def _unless(default: int, sizes: Sequence[int]) -> Any:
 def _held(x: Operand, binding: int) -> str:
     """In brackets, unless it binds at least this tightly."""
     own = x.binding if isinstance(x, Term) else 3 if x < 0 else _ATOM
-    return _code(x) if own >= binding else f"({_code(x)})"
+    text = _code(x + 0)  # which makes a number of a flag
+    return text if own >= binding else f"({text})"
 
 
 class TorchTarget(Target):
@@ -379,7 +380,7 @@ class TorchTarget(Target):
         return self._term("roi_pool", x, regions, sides, scale)
 
     def suppress(self, boxes: Term, scores: Term, settings: Suppression) -> Term:
-        return self._term("suppress", boxes, scores, **settings._replace(classes=None)._asdict())  # type: ignore[arg-type]
+        return self._term("suppress", boxes, scores, **settings._asdict())
 
     def scan(self, body: Body, state: Sequence[Term], sequences: Sequence[Term]) -> tuple[Term, Sequence[Term]]:
         held, items = (

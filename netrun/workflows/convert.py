@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from netrun.convert.check import MismatchError, compare, sample_inputs, worst
 from netrun.convert.embedded import read_embedded, require_unambiguous
 from netrun.convert.export import export, objection
 from netrun.convert.fold import fold
+from netrun.convert.from_onnx import Importer
 from netrun.convert.layout import Layout
 from netrun.convert.model import Model
 from netrun.convert.outputs import staged
@@ -87,6 +89,9 @@ class _Job:
                 {*files, to} == {"npy", "binaryproto"}, f"{given} cannot become {to}; a mean file and .npy go together"
             )
             self.convert_mean()
+        elif "onnx" in files:
+            require(to in ("prototxt", "caffemodel"), f"{given} can become only a .prototxt and a .caffemodel")
+            self.import_onnx()
         elif to in ("onnx", "pytorch"):
             self.export(*((OnnxTarget, ()) if to == "onnx" else (TorchTarget, (".safetensors",))))
         elif to == "prototxt":
@@ -99,7 +104,7 @@ class _Job:
         else:
             self.move_weights()
 
-    def staged(self, *suffixes: str):  # type: ignore[no-untyped-def]
+    def staged(self, *suffixes: str) -> AbstractContextManager[list[Path]]:
         self.result.files = [self.output, *map(self.output.with_suffix, suffixes)]
         return staged(self.result.files, list(self.files.values()))
 
@@ -176,6 +181,12 @@ class _Job:
             folded = _written(net_path, weights_path, net, arrays)
             self.result.check = str(compare(model, inputs, {origins[top]: y for top, y in folded.run(inputs)}))
         self.result.notes.append(f"{len(model.layers)} layers became {len(folded.layers)}")
+
+    def import_onnx(self) -> None:
+        with self.staged(".prototxt" if self.to == "caffemodel" else ".caffemodel") as paths:
+            importer = Importer(self.files["onnx"], self.options.input_shapes)
+            net_path, weights_path = paths if self.to == "prototxt" else paths[::-1]
+            self.result.check = str(importer.check(_written(net_path, weights_path, importer.net, importer.weights)))
 
     def fitted_weights(self) -> Weights:
         if self.options.random_weights:

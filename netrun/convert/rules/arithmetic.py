@@ -41,7 +41,7 @@ def _function(site: Site, node: Node, *inputs: Term) -> Term:
 
 @exports("Dropout")
 def _dropout(site: Site, x: Term) -> Term:
-    return site.target.dropout(x, site.param.dropout_ratio)
+    return site.target.dropout(x, site.param.dropout_ratio) * site.layer.gain
 
 
 @exports("PReLU")
@@ -105,7 +105,7 @@ def _channel_affine(site: Site, node: Node, x: Term, mean: Any, variance: Any, s
     if site.scale:
         scale, bias = site.scale.scale, site.scale.bias
     if mean and 2 <= x.rank <= 5:
-        decay = site.step.layer.definition.batch_norm_param.moving_average_fraction
+        decay = site.param.momentum if site.layer.type == "BN" else site.param.moving_average_fraction
         return g.batch_norm(x, Affine(mean, variance, scale, bias, op.eps), decay)
 
     def each(operand: Weight | Term, role: str) -> Operand:
@@ -133,3 +133,19 @@ def _reduction(site: Site, x: Term) -> Term:
     terms = g.call("Abs", x) if operation == "ASUM" else x * x if operation == "SUMSQ" else x
     axes = range(site.param.axis % x.rank, x.rank)
     return g.reduce("mean" if operation == "MEAN" else "sum", terms, axes, keep=False) * site.param.coeff
+
+
+@exports("ReLU6")
+def _relu6(site: Site, x: Term) -> Term:
+    return site.target.call("Clip", x, 0.0, 6.0)
+
+
+@exports("Axpy")
+def _axpy(site: Site, a: Term, x: Term, y: Term) -> Term:
+    return (a if a.rank == x.rank else site.target.reshape(a, [*a.sizes(0, 2), *[1] * (x.rank - 2)])) * x + y
+
+
+@exports("Normalize")
+def _normalize(site: Site, x: Term) -> Term:
+    g, axes = site.target, range(1, x.rank if site.param.across_spatial else 2)
+    return x / g.call("Sqrt", g.reduce("sum", x * x, axes) + site.param.eps) * aligned(g, site.weights[0], x, 1)

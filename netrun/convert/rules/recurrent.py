@@ -3,17 +3,26 @@
 from collections.abc import Callable, Sequence
 
 from netrun.convert.export import Site, exports
+from netrun.convert.model import Weight
 from netrun.convert.target import Target, Term
 
 
-def _lstm_step(g: Target, cell: Term, gates: Term, cont: Term, axis: int, units: int) -> list[Term]:
+def _lstm_step(
+    g: Target, cell: Term, gates: Term, cont: Term, axis: int, units: int, peepholes: Sequence[Weight] = ()
+) -> list[Term]:
     """h and c. Caffe's order of gates is input, forget, output, candidate."""
-    i, f, o, candidate = (
-        g.let(name, g.call(function, g.slice(gates, {axis: (n * units, (n + 1) * units)})))
-        for n, (name, function) in enumerate({"i": "Sigmoid", "f": "Sigmoid", "o": "Sigmoid", "g": "Tanh"}.items())
-    )
-    cell = g.let("cell", cont * f * cell + i * candidate)
-    return [o * g.call("Tanh", cell), cell]
+
+    def part(x: Term, number: int) -> Term:
+        return g.slice(x, {axis: (number * units, (number + 1) * units)})
+
+    (i, f, o, candidate), kept = (part(gates, number) for number in range(4)), g.let("kept", cont * cell)
+    if peepholes:
+        seen = g.let("seen", g.linear(kept, 2, peepholes[0], None))
+        i, f = i + part(seen, 0), f + part(seen, 1)
+    cell = g.let("cell", g.call("Sigmoid", f) * kept + g.call("Sigmoid", i) * g.call("Tanh", candidate))
+    if peepholes:
+        o += g.linear(cell, 2, peepholes[1], None)
+    return [g.call("Sigmoid", o) * g.call("Tanh", cell), cell]
 
 
 @exports("LSTMUnit")
@@ -39,10 +48,10 @@ def _loop(site: Site, bottoms: Sequence[Term], states: int, step: Callable[..., 
     return [hidden, *(g.reshape(each, [1, -1, units]) for each in last[: len(first)])]
 
 
-@exports("LSTM")
+@exports("LSTM", "PeepholeLSTM")
 def _lstm(site: Site, *bottoms: Term) -> list[Term]:
-    units = site.param.num_output
-    return _loop(site, bottoms, 2, lambda gates, cont, _, cell: _lstm_step(site.target, cell, gates, cont, 1, units))
+    g, units, peepholes = site.target, site.param.num_output, site.weights[-2:] if site.layer.type != "LSTM" else ()
+    return _loop(site, bottoms, 2, lambda gates, cont, _, cell: _lstm_step(g, cell, gates, cont, 1, units, peepholes))
 
 
 @exports("RNN")

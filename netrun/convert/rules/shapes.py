@@ -78,3 +78,15 @@ def _arg_max(site: Site, x: Term) -> Term:
         return g.largest(x, p.axis % x.rank, p.top_k)[p.out_max_val]
     places, values = g.largest(g.reshape(x, [x.size(0), 1, -1]), 2, p.top_k)
     return g.unsqueeze(g.concat([places, values], 1) if p.out_max_val else places, max(x.rank - 3, 0))
+
+
+@exports(ops.Transpose)
+def _transpose(site: Site, node: Any, x: Term) -> Term:
+    return site.target.call("Transpose", x, perm=node.op.order)
+
+
+@exports("ShuffleChannel")
+def _shuffle_channel(site: Site, x: Term) -> Term:
+    g, groups = site.target, site.param.group
+    runs = g.reshape(x, [x.size(0), groups, x.size(1) // groups, -1])
+    return g.reshape(g.call("Transpose", runs, perm=(0, 2, 1, 3)), x.sizes())

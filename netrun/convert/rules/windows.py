@@ -41,14 +41,14 @@ def _im2col(site: Site, x: Term) -> Term:
 
 def _pool(site: Site, windows: ops.Windows, x: Term) -> Pool:
     """Caffe rounds the number of windows up, but drops one that would start beyond the input."""
-    w, layer = windows, site.step.layer
+    w, layer = windows, site.layer
     if layer.type == "SPP":  # its windows are made to fit
         x.fix(2)
     overhang = []
     for side, count, kernel, step, pad, free in zip(
         w.inputs, w.outputs, w.kernel, w.stride, w.pad, x.depends[2:], strict=True
     ):
-        rounded_up = layer.type == "Pooling" and schema.enum_name(layer.param, "round_mode") == "CEIL"
+        rounded_up = layer.type == "Pooling" and layer.rounds_up
         any_size = min(step - 1, kernel - 1 - pad) * rounded_up
         overhang.append(any_size if free else max((count - 1) * step + kernel - side - 2 * pad, 0))
     return Pool(w.kernel, w.stride, w.pad, tuple(overhang))
@@ -83,3 +83,21 @@ def _pooling(site: Site, x: Term) -> Term | list[Term]:
             return site.target.global_pool("max" if method == "MAX" else "mean", x)
         x.fix(2)
     return site.through_ops(x)
+
+
+@exports("Upsample")
+def _upsample(site: Site, x: Term, mask: Term | None = None) -> Term:
+    g = site.target
+    if mask is None:
+        return g.repeat_pixels(x, site.layer.scales)
+    height, width = site.layer.sides(x.sizes(2))
+    blank = g.let("blank", g.zeros([*x.sizes(0, 2), height * width], x))
+    planes = g.let("planes", g.scatter(blank, g.flatten(mask, 2, 3), g.flatten(x, 2, 3), 2))
+    return g.reshape(planes, [*x.sizes(0, 2), height, width])
+
+
+@exports("Interp")
+def _interp(site: Site, x: Term, model: Term | None = None) -> Term:
+    g, start, end = site.target, -site.param.pad_beg, -site.param.pad_end
+    sides = model.sizes(2) if model else site.layer.sides([size - (start + end) for size in x.sizes(2)])
+    return g.interpolate(g.slice(x, dict.fromkeys((2, 3), (start, -end or None))) if start + end else x, sides)

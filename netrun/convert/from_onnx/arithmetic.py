@@ -1,0 +1,200 @@
+"""Activations, sums, products and normalisations."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from netrun.convert.from_onnx.importer import Node, imports
+from netrun.errors import require, shape_text
+from netrun.plan.graph import Shape
+
+_PLAIN = {"Abs": "AbsVal", "Exp": "Exp", "Log": "Log", "Relu": "ReLU", "Sigmoid": "Sigmoid", "Softplus": "BNLL", "Tanh": "TanH"}
+_POWERS = {"Neg": {"scale": -1}, "Reciprocal": {"power": -1}, "Sqrt": {"power": 0.5}}
+
+
+def _power(n: Node, x: str, scale: float = 1, shift: float = 0, power: float = 1) -> str:
+    given = {"scale": (scale, 1), "shift": (shift, 0), "power": (power, 1)}
+    options = {name: value for name, (value, default) in given.items() if value != default}
+    return n.add("Power", [x], power_param=options) if options else x
+
+
+def _product(n: Node, *factors: str) -> str:
+    return n.add("Eltwise", factors, eltwise_param={"operation": "PROD"})
+
+
+@imports(*_PLAIN)
+def _plain(n: Node) -> str:
+    return n.add(_PLAIN[n.kind], [n.blob()])
+
+
+@imports(*_POWERS)
+def _fixed_power(n: Node) -> str:
+    return _power(n, n.blob(), **_POWERS[n.kind])
+
+
+@imports("Pow")
+def _pow(n: Node) -> str:
+    require(n.constant(1).size == 1, "Caffe needs one exponent for all values")
+    return n.reshaped(_power(n, n.blob(), power=n.constant(1).item()), n.shape(), n.result)
+
+
+@imports("Identity", "Dropout", "Cast")
+def _same(n: Node) -> str:
+    if n.kind == "Dropout" and (ratio := n.setting(1, "ratio", 0.5)):
+        return n.add("Dropout", [n.blob()], dropout_param={"dropout_ratio": ratio})
+    return n.blob()
+
+
+@imports("LeakyRelu")
+def _leaky_relu(n: Node) -> str:
+    return n.add("ReLU", [n.blob()], relu_param={"negative_slope": n.get("alpha", 0.01)})
+
+
+@imports("Elu")
+def _elu(n: Node) -> str:
+    return n.add("ELU", [n.blob()], elu_param={"alpha": n.get("alpha", 1)})
+
+
+@imports("PRelu")
+def _prelu(n: Node) -> str:
+    slope = n.constant(1)
+    if slope.size == 1:
+        return n.add("PReLU", [n.blob()], [slope.reshape(())], prelu_param={"channel_shared": True})
+    require(_span(slope.shape, n.result) == (1, 2), "Caffe needs one slope, or one for each channel")
+    return n.add("PReLU", [n.blob()], [slope.ravel()])
+
+
+def _clipped(n: Node, x: str, low: float, high: float) -> str:
+    """Caffe 1.0 has no Clip: max(x, low) is relu(x - low) + low, and min(x, high) is high - relu(high - x)."""
+    offset = 0.0
+    if low > -1e30:
+        x, offset = n.add("ReLU", [_power(n, x, shift=-low)]), low
+    if high < 1e30:
+        return _power(n, n.add("ReLU", [_power(n, x, -1, high - offset)]), -1, high)
+    return _power(n, x, shift=offset)
+
+
+@imports("Clip")
+def _clip(n: Node) -> str:
+    low, high = (np.ravel(n.setting(slot, name, limit)).item() for slot, name, limit in ((1, "min", -math.inf), (2, "max", math.inf)))
+    return _clipped(n, n.blob(), low, high)
+
+
+@imports("HardSigmoid")
+def _hard_sigmoid(n: Node) -> str:
+    return _clipped(n, _power(n, n.blob(), n.get("alpha", 0.2), n.get("beta", 0.5)), 0, 1)
+
+
+@imports("HardSwish")
+def _hard_swish(n: Node) -> str:
+    return _product(n, n.blob(), _clipped(n, _power(n, n.blob(), 1 / 6, 0.5), 0, 1))
+
+
+@imports("Mish")
+def _mish(n: Node) -> str:
+    return _product(n, n.blob(), n.add("TanH", [n.add("BNLL", [n.blob()])]))
+
+
+@imports("Softmax", "LogSoftmax")
+def _softmax(n: Node) -> str:
+    """Before opset 13, it takes all the axes from `axis` on as one."""
+    axis, shape = n.get("axis", -1 if n.opset >= 13 else 1) % len(n.result), n.result
+    if n.opset < 13 and math.prod(shape[axis + 1 :]) > 1:
+        shape = (*shape[:axis], math.prod(shape[axis:]))
+    y = n.add("Softmax", [n.reshaped(n.blob(), n.result, shape)], softmax_param={"axis": axis} if axis != 1 else None)
+    return n.reshaped(n.add("Log", [y]) if n.kind == "LogSoftmax" else y, shape, n.result)
+
+
+@imports("LRN")
+def _lrn(n: Node) -> str:
+    require(n.get("size") % 2, "Caffe needs an odd size")
+    options = {"alpha": n.get("alpha", 1e-4), "beta": n.get("beta", 0.75), "k": n.get("bias", 1)}
+    return n.add("LRN", [n.blob()], lrn_param={"local_size": n.get("size"), **options})
+
+
+@imports("BatchNormalization")
+def _batch_normalization(n: Node) -> str:
+    require(not n.get("training_mode"), "it is in training mode; export the model in evaluation mode")
+    scale, bias, mean, variance = map(n.constant, range(1, 5))
+    # The blobs are decayed sums, and their weight is that of a long run, so that training moves them at the usual pace.
+    decay = min(n.get("momentum", 0.9), 0.999)
+    weight, options = np.float32([1 / (1 - decay)]), {"eps": n.get("epsilon", 1e-5), "moving_average_fraction": decay}
+    y = n.add("BatchNorm", [n.blob()], [mean * weight, variance * weight, weight], batch_norm_param=options)
+    return n.add("Scale", [y], [scale, bias], scale_param={"bias_term": True})
+
+
+@imports("Gemm", "MatMul")
+def _matrix_product(n: Node) -> str:
+    matrix, bias = n.constant(1), n.constant(2)
+    require(matrix.ndim == 2 and not n.get("transA"), "Caffe multiplies only rows by a constant matrix")
+    blobs = [(matrix if n.get("transB") else matrix.T) * np.float32(n.get("alpha", 1))]
+    if bias is not None:
+        require(bias.size in (1, bias.shape[-1:] and bias.shape[-1]), "Caffe needs one bias for all samples")
+        blobs.append(np.broadcast_to(bias.ravel() * np.float32(n.get("beta", 1)), n.result[-1:]))
+    options: dict[str, Any] = {"num_output": n.result[-1], "bias_term": None if blobs[1:] else False}
+    options["axis"] = None if len(n.result) == 2 else len(n.result) - 1
+    return n.add("InnerProduct", [n.blob()], blobs, inner_product_param=options)
+
+
+def _span(operand: Shape, whole: Shape) -> tuple[int, int]:
+    """The run of the result's axes outside which the operand has only sizes of 1."""
+    axes = [axis for axis, size in enumerate(operand, len(whole) - len(operand)) if size > 1]
+    return (axes[0], axes[-1] + 1) if axes else (0, 0)
+
+
+def _with_constant(n: Node, x: str, values: Any, first: bool) -> str:
+    """`first` says that the constant is the left operand."""
+    adding, values = n.kind in ("Add", "Sub"), values.astype(np.float32)
+    if n.kind in ("Sub", "Div") and first:
+        x = _power(n, x, scale=-1) if adding else _power(n, x, power=-1)
+    elif n.kind in ("Sub", "Div"):
+        with np.errstate(divide="ignore"):
+            values = -values if adding else 1 / values
+    if values.size == 1:
+        return _power(n, x, **{"shift" if adding else "scale": values.item()})
+    start, stop = _span(values.shape, n.result)
+    padded = values.reshape((1,) * (len(n.result) - values.ndim) + values.shape)
+    blob = np.broadcast_to(padded.reshape(padded.shape[start:stop]), n.result[start:stop])
+    kind = "Bias" if adding else "Scale"
+    return n.add(kind, [x], [blob], frozen=True, **{f"{kind.lower()}_param": {"axis": start, "num_axes": stop - start}})
+
+
+def _broadcast(n: Node, x: str, y: str, shape: Shape, adding: bool) -> str:
+    """x with y, which has this smaller shape."""
+    shape = (1,) * (len(n.result) - len(shape)) + shape
+    start, stop = _span(shape, n.result)
+    if shape[0] == n.result[0]:  # with a batch of 1, each sample still has its own
+        start, stop = 0, max(stop, 1)
+    for axis in range(start, stop):
+        if shape[axis] != n.result[axis]:
+            y = n.add("Tile", [y], tile_param={"axis": axis, "tiles": n.result[axis]})
+    tiled = (*shape[:start], *n.result[start:stop], *shape[stop:])
+    kind = "Bias" if adding else "Scale"
+    return n.add(kind, [x, n.reshaped(y, tiled, n.result[start:stop])], **{f"{kind.lower()}_param": {"axis": start}})
+
+
+@imports("Add", "Sub", "Mul", "Div")
+def _binary(n: Node) -> str:
+    shapes, adding = [n.shape(0), n.shape(1)], n.kind in ("Add", "Sub")
+    whole = next((slot for slot in (0, 1) if n.varies(slot) and shapes[slot] == n.result), None)
+    require(whole is not None, f"Caffe cannot broadcast {' with '.join(map(shape_text, shapes))}")
+    assert whole is not None
+    if not n.varies(1 - whole):
+        return _with_constant(n, n.blob(whole), n.constant(1 - whole), first=bool(whole))
+    if shapes[0] == shapes[1] and adding:
+        return n.add("Eltwise", [n.blob(0), n.blob(1)], eltwise_param={"coeff": [1, -1]} if n.kind == "Sub" else None)
+    blobs = [n.blob(0), _power(n, n.blob(1), scale=-1 if n.kind == "Sub" else 1, power=-1 if n.kind == "Div" else 1)]
+    if shapes[0] == shapes[1]:
+        return _product(n, *blobs)
+    part = shapes[1 - whole]
+    operand = n.reshaped(blobs[1 - whole], part, (1,) * (len(n.result) - len(part)) + part)
+    return _broadcast(n, blobs[whole], operand, part, adding)
+
+
+@imports("Sum", "Mean", "Max")
+def _variadic(n: Node) -> str:
+    slots = range(len(n.inputs))
+    require(all(n.shape(slot) == n.result for slot in slots), "Caffe needs its inputs to have one shape")
+    options = {"Max": {"operation": "MAX"}, "Mean": {"coeff": [1 / len(slots)] * len(slots)}}.get(n.kind)
+    return n.add("Eltwise", [n.blob(slot) for slot in slots], eltwise_param=options) if slots[1:] else n.blob()
