@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun import __version__
 from netrun.convert.model import Affine, Top, Weight
 from netrun.convert.onnx_files import more_outputs, open_session, write_model
 from netrun.convert.target import Body, Names, Operand, Pool, Runner, Size, Suppression, Target, Term
@@ -103,7 +102,7 @@ class OnnxTarget(Target):
 
     def write(self, path: Path) -> None:
         whole = _Graph(self._needed(), list(self._inputs), list(self._outputs))
-        model = self._onnx.ModelProto(ir_version=IR_VERSION, producer_name="netrun", producer_version=__version__)
+        model = self._onnx.ModelProto(ir_version=IR_VERSION, producer_name="netrun")
         model.opset_import.add(domain="", version=OPSET)
         write_model(
             path, model, self._graph(self._name or "net", whole, {**self._inputs, **self._outputs}), self._arrays

@@ -9,8 +9,16 @@ from netrun.convert.from_onnx.importer import Node, imports
 from netrun.errors import require, shape_text
 from netrun.plan.graph import Shape
 
-_PLAIN = {"Abs": "AbsVal", "Exp": "Exp", "Log": "Log", "Relu": "ReLU", "Sigmoid": "Sigmoid", "Softplus": "BNLL", "Tanh": "TanH"}
-_POWERS = {"Neg": {"scale": -1}, "Reciprocal": {"power": -1}, "Sqrt": {"power": 0.5}}
+_PLAIN = {
+    "Abs": "AbsVal",
+    "Exp": "Exp",
+    "Log": "Log",
+    "Relu": "ReLU",
+    "Sigmoid": "Sigmoid",
+    "Softplus": "BNLL",
+    "Tanh": "TanH",
+}
+_POWERS: dict[str, dict[str, float]] = {"Neg": {"scale": -1}, "Reciprocal": {"power": -1}, "Sqrt": {"power": 0.5}}
 
 
 def _power(n: Node, x: str, scale: float = 1, shift: float = 0, power: float = 1) -> str:
@@ -77,7 +85,10 @@ def _clipped(n: Node, x: str, low: float, high: float) -> str:
 
 @imports("Clip")
 def _clip(n: Node) -> str:
-    low, high = (np.ravel(n.setting(slot, name, limit)).item() for slot, name, limit in ((1, "min", -math.inf), (2, "max", math.inf)))
+    low, high = (
+        np.ravel(n.setting(slot, name, limit)).item()
+        for slot, name, limit in ((1, "min", -math.inf), (2, "max", math.inf))
+    )
     return _clipped(n, n.blob(), low, high)
 
 
@@ -119,7 +130,10 @@ def _batch_normalization(n: Node) -> str:
     scale, bias, mean, variance = map(n.constant, range(1, 5))
     # The blobs are decayed sums, and their weight is that of a long run, so that training moves them at the usual pace.
     decay = min(n.get("momentum", 0.9), 0.999)
-    weight, options = np.float32([1 / (1 - decay)]), {"eps": n.get("epsilon", 1e-5), "moving_average_fraction": decay}
+    weight, options = (
+        np.array([1 / (1 - decay)], np.float32),
+        {"eps": n.get("epsilon", 1e-5), "moving_average_fraction": decay},
+    )
     y = n.add("BatchNorm", [n.blob()], [mean * weight, variance * weight, weight], batch_norm_param=options)
     return n.add("Scale", [y], [scale, bias], scale_param={"bias_term": True})
 
@@ -157,7 +171,8 @@ def _with_constant(n: Node, x: str, values: Any, first: bool) -> str:
     padded = values.reshape((1,) * (len(n.result) - values.ndim) + values.shape)
     blob = np.broadcast_to(padded.reshape(padded.shape[start:stop]), n.result[start:stop])
     kind = "Bias" if adding else "Scale"
-    return n.add(kind, [x], [blob], frozen=True, **{f"{kind.lower()}_param": {"axis": start, "num_axes": stop - start}})
+    options: dict[str, Any] = {f"{kind.lower()}_param": {"axis": start, "num_axes": stop - start}}
+    return n.add(kind, [x], [blob], frozen=True, **options)
 
 
 def _broadcast(n: Node, x: str, y: str, shape: Shape, adding: bool) -> str:
@@ -171,7 +186,8 @@ def _broadcast(n: Node, x: str, y: str, shape: Shape, adding: bool) -> str:
             y = n.add("Tile", [y], tile_param={"axis": axis, "tiles": n.result[axis]})
     tiled = (*shape[:start], *n.result[start:stop], *shape[stop:])
     kind = "Bias" if adding else "Scale"
-    return n.add(kind, [x, n.reshaped(y, tiled, n.result[start:stop])], **{f"{kind.lower()}_param": {"axis": start}})
+    options: dict[str, Any] = {f"{kind.lower()}_param": {"axis": start}}
+    return n.add(kind, [x, n.reshaped(y, tiled, n.result[start:stop])], **options)
 
 
 @imports("Add", "Sub", "Mul", "Div")

@@ -68,6 +68,8 @@ def _inputs(declared: list[Any], input_shapes: InputShapes | None) -> dict[str, 
         sides = [max(dim.dim_value, 0) or int(not axis) for axis, dim in enumerate(tensor.shape.dim)]
         shape = given.get(name, sides)
         require(shape and all(shape), data_shapes.unknown_shape(name))
-        require(np.prod(shape, dtype=float) < 2**31, f"the input {name!r}, {shape_text(shape)}, is too large for a blob")
+        require(
+            np.prod(shape, dtype=float) < 2**31, f"the input {name!r}, {shape_text(shape)}, is too large for a blob"
+        )
         inputs[name] = random.standard_normal(shape, np.float32)
     return inputs

@@ -33,11 +33,22 @@ def _sizes(field: str, values: Sequence[int], default: int | None) -> dict[str, 
     if len(set(values)) == 1:
         return {} if values[0] == default else {field: values[:1]}
     stem = field.removesuffix("_size")
-    return {f"{stem}_h": values[0], f"{stem}_w": values[1]} if len(values) == 2 and field != "dilation" else {field: values}
+    return (
+        {f"{stem}_h": values[0], f"{stem}_w": values[1]}
+        if len(values) == 2 and field != "dilation"
+        else {field: values}
+    )
 
 
 def _filter(
-    n: Node, kind: str, x: str, blobs: list[NDArray[Any]], w: ops.Windows, outputs: int, groups: int, frozen: bool = False
+    n: Node,
+    kind: str,
+    x: str,
+    blobs: list[NDArray[Any]],
+    w: ops.Windows,
+    outputs: int,
+    groups: int,
+    frozen: bool = False,
 ) -> str:
     options = _sizes("kernel_size", blobs[0].shape[2:], None) | _sizes("stride", w.stride, 1) | _sizes("pad", w.pad, 0)
     options |= _sizes("dilation", w.dilation, 1) | {"num_output": outputs, "group": groups if groups > 1 else None}
@@ -45,10 +56,14 @@ def _filter(
     return n.add(kind, [x], blobs, frozen=frozen, convolution_param=options)
 
 
-def _convolve(n: Node, blobs: list[NDArray[Any]], w: ops.Windows, after: Sequence[int], groups: int, frozen: bool = False) -> str:
+def _convolve(
+    n: Node, blobs: list[NDArray[Any]], w: ops.Windows, after: Sequence[int], groups: int, frozen: bool = False
+) -> str:
     """Where the two ends' pads differ and it matters, the kernel gains taps of zero that reach into the larger."""
     pads, taps = [], []
-    for size, count, k, step, gap, near, far in zip(w.inputs, w.outputs, w.kernel, w.stride, w.dilation, w.pad, after, strict=True):
+    for size, count, k, step, gap, near, far in zip(
+        w.inputs, w.outputs, w.kernel, w.stride, w.dilation, w.pad, after, strict=True
+    ):
         suits = (size + 2 * near - gap * (k - 1) - 1) // step + 1 == count
         pad = near if suits else max(near, far)
         extra = (0, 0) if suits else (pad - near, pad - far)
@@ -56,7 +71,9 @@ def _convolve(n: Node, blobs: list[NDArray[Any]], w: ops.Windows, after: Sequenc
         pads.append(pad)
         taps.append([more // gap for more in extra])
     blobs = [np.pad(blobs[0], [[0, 0], [0, 0], *taps]), *blobs[1:]]
-    return _filter(n, "Convolution", n.blob(), blobs, dataclasses.replace(w, pad=tuple(pads)), n.result[1], groups, frozen)
+    return _filter(
+        n, "Convolution", n.blob(), blobs, dataclasses.replace(w, pad=tuple(pads)), n.result[1], groups, frozen
+    )
 
 
 @imports("Conv")
@@ -130,7 +147,9 @@ def _pool(n: Node) -> str:
     y = _pooling(n, method, own)
     if own.outputs != w.outputs:
         # A second pooling of the same bottom, whose values are not used, gives Crop the size to cut to.
-        kernel = tuple(side - (count - 1) * step for side, count, step in zip(w.inputs, w.outputs, w.stride, strict=True))
+        kernel = tuple(
+            side - (count - 1) * step for side, count, step in zip(w.inputs, w.outputs, w.stride, strict=True)
+        )
         require(min(kernel) > 0, "Caffe cannot have a window that starts in the padding")
         model = _pooling(n, "MAX", dataclasses.replace(w, kernel=kernel, pad=(0, 0)))
         y = n.add("Crop", [y, model], crop_param={"offset": short.tolist()} if short.any() else None)
@@ -158,11 +177,16 @@ def _resize(n: Node) -> str:
     """As a Deconvolution with a fixed filter for each channel."""
     shape, mode = n.shape(), n.get("mode", "nearest")
     factors, rest = np.divmod(n.result, shape)
-    require(len(shape) == 4 and not rest.any() and factors[:2].tolist() == [1, 1], "Caffe enlarges only an image's sides, by whole factors")
+    require(
+        len(shape) == 4 and not rest.any() and factors[:2].tolist() == [1, 1],
+        "Caffe enlarges only an image's sides, by whole factors",
+    )
     if n.result == shape:
         return n.blob()
     centred = n.opset >= 11 and n.get("coordinate_transformation_mode", "half_pixel").endswith("half_pixel")
-    require(mode == "nearest" or (mode == "linear" and centred), "Caffe has only nearest and half_pixel linear resizing")
+    require(
+        mode == "nearest" or (mode == "linear" and centred), "Caffe has only nearest and half_pixel linear resizing"
+    )
     taps, pads, weights = [], [], []
     for side, factor in zip(shape[2:], factors[2:].tolist(), strict=True):
         pad = 0 if mode == "nearest" else factor // 2
@@ -171,6 +195,9 @@ def _resize(n: Node) -> str:
         pads.append(pad)
         # At the borders some taps fall outside the image, and the others must make up for them.
         weights.append(np.convolve(np.arange(side * factor) % factor == 0, taps[-1])[pad:][: side * factor])
-    filters, w = np.tile(np.outer(*taps), (shape[1], 1, 1, 1)), _unit_windows(shape[2:], n.result[2:], factors[2:], pads)
+    filters, w = (
+        np.tile(np.outer(*taps), (shape[1], 1, 1, 1)),
+        _unit_windows(shape[2:], n.result[2:], factors[2:].tolist(), pads),
+    )
     y = _filter(n, "Deconvolution", n.blob(), [filters], w, shape[1], shape[1], frozen=True)
     return _scaled_pixels(n, y, 1 / np.outer(*weights))

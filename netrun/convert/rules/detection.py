@@ -61,7 +61,9 @@ def _detection_output(site: Site, offsets: Term, scores: Term, priors: Term) -> 
             centres = g.let("centres", (first + last) / 2 + shift * sizes)
             reach = g.let("reach", g.call("Exp", growth) * sizes / 2)
             boxes = g.concat([centres - reach, centres + reach], 2)
-    settings = Suppression(p.background_label_id, layer.threshold, layer.top_k, p.nms_param.nms_threshold, layer.keep_top_k)
+    settings = Suppression(
+        p.background_label_id, layer.threshold, layer.top_k, p.nms_param.nms_threshold, layer.keep_top_k
+    )
     by_box = g.let("scores", g.reshape(scores, [scores.size(0), -1, p.num_classes]))
     return g.suppress(g.let("decoded", boxes), by_box, settings)
 

@@ -27,7 +27,7 @@ def _lstm_step(
 
 @exports("LSTMUnit")
 def _lstm_unit(site: Site, cell: Term, gates: Term, cont: Term) -> list[Term]:
-    return _lstm_step(site.target, cell, gates, site.target.unsqueeze(cont, 1), 2, *cell.fix(2))[::-1]
+    return _lstm_step(site.target, cell, gates, site.target.unsqueeze(cont, 1), 2, cell.fix(2)[0])[::-1]
 
 
 def _loop(site: Site, bottoms: Sequence[Term], states: int, step: Callable[..., list[Term]]) -> list[Term]:
