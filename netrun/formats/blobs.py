@@ -9,9 +9,12 @@ from numpy.typing import NDArray
 from netrun.errors import FileError, located, shape_text
 from netrun.formats import schema
 from netrun.formats.files import PathLike, read_binary
+from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 
 Floats = NDArray[np.floating]
+
+_RAW_TYPES = {"DOUBLE": "<f8", "FLOAT": "<f4", "FLOAT16": "<f2"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,15 @@ def to_array(blob: Message) -> StoredArray:
     four_axes = any(map(blob.HasField, ("num", "channels", "height", "width")))
     shape = (blob.num, blob.channels, blob.height, blob.width) if four_axes else tuple(blob.shape.dim)
     dtype, chunks = (np.dtype("<f8"), blob.double_data) if blob.double_data else (np.dtype("<f4"), blob.data)
+    if not chunks and blob.HasField("raw_data"):
+        raw_type = schema.enum_name(blob, "raw_data_type")
+        if raw_type not in _RAW_TYPES:
+            raise FileError(f"a blob holds values of the type {raw_type}")
+        dtype, chunks = np.dtype(_RAW_TYPES[raw_type]), [blob.raw_data]
+    if len(shape) > MOST_AXES or not 0 <= min(shape, default=0) <= math.prod(filter(None, shape)) <= MOST_VALUES:
+        raise FileError(f"a blob cannot have the shape {shape_text(shape[: MOST_AXES + 1])}")
     content = b"".join(chunks)
-    if min(shape, default=0) < 0 or len(content) != math.prod(shape) * dtype.itemsize:
+    if len(content) != math.prod(shape) * dtype.itemsize:
         raise FileError(f"a blob of shape {shape_text(shape)} holds {len(content) // dtype.itemsize} values")
     return StoredArray(np.frombuffer(content, dtype).reshape(shape), four_axes)
 

@@ -1,7 +1,9 @@
 """Finding, reading and writing files, with errors that name them."""
 
+import codecs
 import itertools
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +16,8 @@ from netrun.errors import FileError
 from netrun.formats.schema import Message
 
 PathLike = str | os.PathLike[str]
+
+SWAPPED = "the arguments may be swapped: the prototxt comes first, then the weights"
 
 
 @contextmanager
@@ -38,16 +42,22 @@ def resolve(name: str, named_in: Path) -> Path:
     raise FileError(f"{name!r} does not exist" + ("" if Path(name).is_absolute() else f" in {' or '.join(folders)}"))
 
 
-def read_bytes(path: PathLike) -> bytes:
-    with accessing(path):
-        content = Path(path).read_bytes()
+def read_bytes(path: PathLike, most: int = -1) -> bytes:
+    """The whole file, or its first `most` bytes."""
+    with accessing(path), Path(path).open("rb") as file:
+        content = file.read(most)
     if not content:
         raise FileError(f"{path} is empty")
     if content.startswith(b"version https://git-lfs"):
         raise FileError(f"{path} is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`")
-    if content[:200].lstrip().lower().startswith((b"<!doctype", b"<html")):
+    if content[:200].removeprefix(codecs.BOM_UTF8).lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise FileError(f"{path} is a web page; download the raw file")
     return content
+
+
+def is_text(content: bytes) -> bool:
+    """Whether it starts without control characters, which every binary message here has."""
+    return not re.search(rb"[\0-\x08\x0e-\x19]", content[:4096])
 
 
 def read_binary(path: PathLike, kind: Any, description: str) -> Message:

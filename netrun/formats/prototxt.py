@@ -1,22 +1,25 @@
 """Nets and solvers in protobuf's text format."""
 
+import codecs
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
 
-from netrun.errors import FileError, located, suggestion
+from netrun.errors import DefinitionError, FileError, located
 from netrun.formats import schema
-from netrun.formats.files import PathLike, read_bytes
+from netrun.formats.files import SWAPPED, PathLike, is_text, read_bytes
+from netrun.formats.limits import MOST_LAYERS, MOST_NESTING, MOST_TEXT_BYTES
 from netrun.formats.schema import Message
+from netrun.formats.tokens import block_depths, outline, tokens
+from netrun.formats.unknown import LAYER_TYPES, Unknown, find_unknown, report
 from netrun.formats.upgrade import upgrade_net, upgrade_solver
 
-_TOKEN = re.compile(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\w+|[{}<>\n]""")
-_KINDS = {"NetParameter": "net", "SolverParameter": "solver", "LabelMap": "label map"}
+_KINDS = {schema.NetParameter: "net", schema.SolverParameter: "solver", schema.LabelMap: "label map"}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class NetDefinition:
         line = f":{self.lines[index]}" if index in self.lines else ""
         return f"{self.path}{line}: layer {layer.name!r}"
 
+    def require_known_types(self, indices: Iterable[int]) -> None:
+        """If several of these layers have unknown types, one error lists them. A lone one is left to its layer."""
+        types = ((self.message.layer[index].type, self.lines.get(index, 0)) for index in indices)
+        found = [(Unknown(None, kind), line) for kind, line in types if kind not in LAYER_TYPES]
+        if len(found) > 1:
+            raise DefinitionError(report(self.path, found))
+
 
 @dataclass(frozen=True)
 class SolverDefinition:
@@ -41,14 +51,14 @@ class SolverDefinition:
 
     def place(self, *fields: str) -> str:
         """The file, with the line of the first of these fields that it gives."""
-        lines = [line for name in fields for keys, line, _ in _outline(self.text) if keys == (name,)]
+        lines = [line for name in fields for keys, line, _ in outline(self.text) if keys == (name,)]
         return f"{self.path}:{lines[0]}" if lines else str(self.path)
 
     def inline_net(self, name: str, index: int = 0) -> NetDefinition:
         """The net written inside the solver, as entry `index` of the field `name`."""
         nets = getattr(self.message, name)
         lines: list[list[int]] = []
-        for keys, line, opens in _outline(self.text):
+        for keys, line, opens in outline(self.text):
             if opens and keys == (name,):
                 lines.append([])
             elif opens and keys in ((name, "layer"), (name, "layers")):
@@ -58,7 +68,7 @@ class SolverDefinition:
 
 def read_net(path: PathLike) -> NetDefinition:
     message, text = _read(path, schema.NetParameter)
-    lines = [line for keys, line, opens in _outline(text) if opens and keys in (("layer",), ("layers",))]
+    lines = [line for keys, line, opens in outline(text) if opens and keys in (("layer",), ("layers",))]
     return _net_definition(message, Path(path), lines)
 
 
@@ -78,7 +88,7 @@ def read_label_map(path: PathLike) -> dict[int, str]:
 def read_as_written(path: PathLike) -> Message:
     """A net or a solver, not upgraded. The first field that only one of them has says which it is."""
     net, solver = (set(kind.DESCRIPTOR.fields_by_name) for kind in (schema.NetParameter, schema.SolverParameter))
-    first = next((word for word in _TOKEN.findall(_read_text(path)) if word in net ^ solver), None)
+    first = next((word for word, _ in tokens(_read_text(path)) if word in net ^ solver), None)
     return _read(path, schema.SolverParameter if first in solver else schema.NetParameter)[0]
 
 
@@ -89,55 +99,39 @@ def _net_definition(message: Message, path: Path, lines: list[int]) -> NetDefini
 
 
 def _read_text(path: PathLike) -> str:
-    return io.TextIOWrapper(io.BytesIO(read_bytes(path)), "utf-8-sig", errors="replace").read()
+    content = read_bytes(path, MOST_TEXT_BYTES + 1)
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise FileError(f"{path} is UTF-16 text; save it as UTF-8")
+    if not is_text(content):
+        raise FileError(f"{path} is not UTF-8 text, so it is no prototxt; if it is a caffemodel, {SWAPPED}")
+    if len(content) > MOST_TEXT_BYTES:
+        raise FileError(f"{path} is past the limit of {MOST_TEXT_BYTES >> 20} MiB for a prototxt")
+    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace").read()
 
 
 def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
     text = _read_text(path)
-    if "\0" in text:
-        raise FileError(f"{path} is not UTF-8 text, so it cannot be a {_KINDS[kind.__name__]} prototxt")
+    depths = block_depths(text)
+    if depths.max(initial=0) > MOST_NESTING:
+        raise FileError(f"{path}: the braces are nested past the limit of {MOST_NESTING} levels")
+    if (depths == 1 + (kind is schema.SolverParameter)).sum() > MOST_LAYERS:
+        raise FileError(f"{path} is past the limit of {MOST_LAYERS:,} layers")
     try:
         return text_format.Parse(text, kind()), text
     except text_format.ParseError as error:
-        line, column = error.GetLine(), error.GetColumn()
-        place = f"{path}:{line}:{column}" if line else str(path)
-        raise FileError(f"{place}: {_explain(str(error), kind)}") from None
-    except RecursionError:
-        raise FileError(f"{path}: the braces are nested too deeply") from None
+        raise FileError(_explain(error, path, text, kind)) from None
 
 
-def _explain(complaint: str, kind: Any) -> str:
-    """Reword protobuf's complaint, with the nearest valid name where a name is unknown."""
-    if unknown := re.search(r'Message type "caffe\.(\w+)" has no field named "(\w+)"', complaint):
-        owner, name = unknown.groups()
-        known = schema.pool.FindMessageTypeByName(f"caffe.{owner}").fields_by_name
-        for other in schema.NetParameter, schema.SolverParameter:
-            if owner == kind.__name__ and name in other.DESCRIPTOR.fields_by_name:
-                expected, found = _KINDS[owner], _KINDS[other.__name__]
-                return f"a {expected} has no field {name!r}; this looks like a {found}, not a {expected}"
-        return f"{owner} has no field {name!r}{suggestion(name, known)}"
-    if unknown := re.search(r'Enum type "caffe\.([\w.]+)" has no value named (.+)\.$', complaint):
-        owner, name = unknown.groups()
-        values = schema.pool.FindEnumTypeByName(f"caffe.{owner}").values_by_name
-        return f"{name} is not a value of {owner}{suggestion(name, values, listing=True)}"
-    return re.sub(r"^\d+:\d+ : ('.*': )?", "", complaint, flags=re.DOTALL).replace('"caffe.', '"')[:300]
-
-
-def _outline(text: str) -> Iterator[tuple[tuple[str, ...], int, bool]]:
-    """(enclosing fields and word, line, whether a block opens) for each word and block in the two outer levels."""
-    line, word = 1, ""
-    enclosing: list[str] = []
-    for match in _TOKEN.finditer(text):
-        token = match[0]
-        if token == "\n":
-            line += 1
-        elif token in "{<":
-            enclosing.append(word)
-            if len(enclosing) <= 2:
-                yield tuple(enclosing), line, True
-        elif token in "}>":
-            word = enclosing.pop()
-        elif token[0] not in "#\"'":
-            word = token
-            if not enclosing:
-                yield (word,), line, False
+def _explain(error: text_format.ParseError, path: PathLike, text: str, kind: Any) -> str:
+    """Reword protobuf's complaint. It stops at the first unknown name, so look for the others."""
+    place, complaint = f"{path}:{error.GetLine()}:{error.GetColumn()}" if error.GetLine() else path, str(error)
+    if unknown := re.search(rf'Message type "caffe\.{kind.__name__}" has no field named "(\w+)"', complaint):
+        for other in _KINDS.keys() - {kind}:
+            if unknown[1] in other.DESCRIPTOR.fields_by_name:
+                expected, found = _KINDS[kind], _KINDS[other]
+                return f"{place}: a {expected} has no field {unknown[1]!r}; this looks like a {found}, not a {expected}"
+    if re.search("has no (field|value) named", complaint) and (
+        names := report(path, find_unknown(text, kind.DESCRIPTOR))
+    ):
+        return names
+    return f"{place}: " + re.sub(r"^\d+:\d+ : ('.*': )?", "", complaint, flags=re.DOTALL).replace('"caffe.', '"')[:300]

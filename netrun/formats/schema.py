@@ -30,8 +30,10 @@ NetState = _message("caffe.NetState")
 ParamSpec = _message("caffe.ParamSpec")
 SolverParameter = _message("caffe.SolverParameter")
 StoredBlob = _message("netrun.StoredBlob")
+StoredLayer = _message("netrun.StoredLayer")
 StoredNet = _message("netrun.StoredNet")
 StoredState = _message("netrun.StoredState")
+StoredV1Layer = _message("netrun.StoredV1Layer")
 
 TRAIN, TEST = 0, 1
 

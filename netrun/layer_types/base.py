@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from netrun import randomness
 from netrun.data.batches import Share
-from netrun.errors import DefinitionError, require, shape_text, suggestion
+from netrun.errors import DefinitionError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.schema import Message
+from netrun.formats.unknown import LAYER_TYPES, Unknown
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Op, Shape, Value
 
@@ -61,7 +62,7 @@ class LayerType:
     name_sample: Callable[[int], str] | None = None  # where a sample of the batch just fed came from
     share = Share()  # this rank's part of the batch
 
-    types: ClassVar[dict[str, type["LayerType"]]] = {}
+    types: ClassVar[dict[str, type["LayerType"]]] = LAYER_TYPES
 
     def __init_subclass__(cls, abstract: bool = False) -> None:
         if not abstract:
@@ -99,7 +100,7 @@ def make_layer(definition: Message, context: Context) -> LayerType:
     kind = definition.type
     if kind in LayerType.types:
         return LayerType.types[kind](definition, context)
-    raise DefinitionError(f"unknown layer type {kind!r}{suggestion(kind, LayerType.types, listing=True)}")
+    raise DefinitionError(str(Unknown(None, kind)))
 
 
 def _check_count(what: str, count: int, fewest: int, most: int) -> None:

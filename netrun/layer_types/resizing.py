@@ -90,4 +90,5 @@ class Interp(LayerType):
             x = sliced(net, x, axis, start, x.shape[axis] - end)
         sides = model.shape[2:] if model else self.sides(x.shape[2:])
         require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
-        return net.apply(ops.Bilinear(x.shape[2:], sides), x, shape=x.shape[:2] + sides)
+        x = net.apply(ops.Interpolate(3, x.shape[3], sides[1]), x, shape=x.shape[:3] + sides[1:])
+        return net.apply(ops.Interpolate(2, x.shape[2], sides[0]), x, shape=x.shape[:2] + sides)

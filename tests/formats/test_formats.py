@@ -46,9 +46,9 @@ def test_prototxts_as_editors_save_them(content):
     [
         (
             NET.replace("kernel_size", "kernal_size"),
-            r"file:3:\d+: ConvolutionParameter has no field 'kernal_size'; did you mean 'kernel_size'",
+            r"file:3: ConvolutionParameter has no field 'kernal_size'; did you mean 'kernel_size'",
         ),
-        (pool("x", "y", "pool: MEAN"), r"file:1:\d+: MEAN is not a value of .*; known: AVE, MAX, STOCHASTIC"),
+        (pool("x", "y", "pool: MEAN"), r"file:1: MEAN is not a value of .*; known: AVE, MAX, STOCHASTIC"),
         ('net: "a"', "file:1:1: .*this looks like a solver, not a net"),
         (NET[:-3], 'file:3:.*Expected "}"'),
         ("", "file is empty"),

@@ -66,7 +66,7 @@ from netrun.plan.ops.pooling import (
 )
 from netrun.plan.ops.recurrent import LSTMStep, LSTMStepGradient
 from netrun.plan.ops.regions import RegionBins, RegionMax, RegionMaxGradient, RegionMean, RegionMeanGradient
-from netrun.plan.ops.resampling import Bilinear, BilinearGradient, Unpool, UnpoolGradient
+from netrun.plan.ops.resampling import Interpolate, Unpool, UnpoolGradient
 from netrun.plan.ops.scores import Accuracy, Labelled, LogLoss, LogLossGradient, Softmax, SoftmaxGradient
 from netrun.plan.ops.transposition import Transpose
 from netrun.plan.ops.update import Rule, SumOfSquares, Update
@@ -80,8 +80,6 @@ __all__ = [
     "AverageMoments",
     "AveragePool",
     "AveragePoolGradient",
-    "Bilinear",
-    "BilinearGradient",
     "BroadcastScale",
     "CenterLoss",
     "CenterStep",
@@ -106,6 +104,7 @@ __all__ = [
     "GatherGradient",
     "InfogainLoss",
     "InfogainLossGradient",
+    "Interpolate",
     "InverseDeviation",
     "LRNGradient",
     "LSTMStep",

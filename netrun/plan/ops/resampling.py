@@ -1,6 +1,6 @@
 """Ops that give the planes of an image another size."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,41 +9,36 @@ from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
 from netrun.plan.ops.scores import Labelled
 
 
-def neighbours(inputs: int, outputs: int) -> tuple[Array, Array, Array]:
-    """For each output along an axis whose ends are aligned: the inputs before and after it, and the second's share."""
-    before, rest = np.divmod(np.arange(outputs) * (inputs - 1), max(outputs - 1, 1))
-    return before, np.minimum(before + 1, inputs - 1), rest / max(outputs - 1, 1)
-
-
 @dataclass(frozen=True)
-class Bilinear(Op):
-    """Interpolates the last two axes from the sides `inputs` to `outputs`, with the corner values on each other."""
+class Interpolate(Op):
+    """Takes `axis` from `inputs` to `outputs` values linearly, with the ends aligned. Its gradient is `transposed`."""
 
-    inputs: Shape
-    outputs: Shape
+    axis: int
+    inputs: int
+    outputs: int
+    transposed: bool = False
 
-    def matrices(self, xp: Any, dtype: Any) -> list[Array]:
-        """Outputs x inputs, for the rows and for the columns."""
-        found = []
-        for inputs, outputs in zip(self.inputs, self.outputs, strict=True):
-            (before, after, share), matrix = neighbours(inputs, outputs), np.zeros((outputs, inputs))
-            matrix[range(outputs), after] = share
-            matrix[range(outputs), before] = 1 - share
-            found.append(xp.asarray(matrix, dtype))
-        return found
+    def taps(self) -> tuple[Array, Array]:
+        """A row for each result: the places that it sums, and their weights."""
+        gaps = max(self.outputs - 1, 1)
+        before, rest = np.divmod(np.arange(self.outputs) * (self.inputs - 1), gaps)
+        places, weights = np.stack([before, before + (rest > 0)], 1), np.stack([gaps - rest, rest], 1) / gaps
+        if not self.transposed:
+            return places, weights
+        ranked = np.argsort(places, None, kind="stable")
+        rows = places.ravel()[ranked]
+        slots = np.arange(len(rows)) - np.searchsorted(rows, rows)
+        sources, shares = np.zeros((self.inputs, slots.max() + 1), int), np.zeros((self.inputs, slots.max() + 1))
+        sources[rows, slots], shares[rows, slots] = ranked // 2, weights.ravel()[ranked]
+        return sources, shares
 
     def compute(self, xp: Any, x: Array) -> Array:
-        rows, columns = self.matrices(xp, x.dtype)
-        return rows @ xp.ascontiguousarray(x) @ columns.T
+        places, weights = self.taps()
+        weights = xp.asarray(weights.T, x.dtype).reshape(-1, len(places), *[1] * (x.ndim - 1 - self.axis))
+        return sum(x.take(tap, self.axis) * weight for tap, weight in zip(xp.asarray(places.T), weights, strict=True))
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
-        tape.send(node.inputs[0], BilinearGradient(self.inputs, self.outputs), dy)
-
-
-class BilinearGradient(Bilinear):
-    def compute(self, xp: Any, dy: Array) -> Array:
-        rows, columns = self.matrices(xp, dy.dtype)
-        return rows.T @ (xp.ascontiguousarray(dy) @ columns)
+        tape.send(node.inputs[0], replace(self, transposed=not self.transposed), dy)
 
 
 class Unpool(Labelled):
