@@ -8,7 +8,7 @@ from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
 
-def _windows(sides: Shape, kernel: Shape, stride: Shape, pad: Shape, round_up: bool = True) -> ops.Windows:
+def pooling_windows(sides: Shape, kernel: Shape, stride: Shape, pad: Shape, round_up: bool = True) -> ops.Windows:
     outputs = []
     for side, k, step, margin in zip(sides, kernel, stride, pad, strict=True):
         require(margin < k, f"pad ({margin}) must be less than the kernel size ({k})")
@@ -60,7 +60,7 @@ class Pooling(Pooled):
             sized = any(map(p.HasField, ("kernel_size", "kernel_h", "kernel_w")))
             require(not sized and stride == (1, 1) and pad == (0, 0), "global_pooling takes no kernel, stride or pad")
         kernel = sides if p.global_pooling else per_axis(p, "kernel_size", 2, None)
-        return self.pool(net, x, _windows(sides, kernel, stride, pad, self.rounds_up))
+        return self.pool(net, x, pooling_windows(sides, kernel, stride, pad, self.rounds_up))
 
 
 class SPP(Pooled):
@@ -75,7 +75,7 @@ class SPP(Pooled):
         for bins in (2**level for level in range(self.param.pyramid_height)):
             kernel = tuple(-(-side // bins) for side in sides)
             pad = tuple((k * bins - side + 1) // 2 for k, side in zip(kernel, sides, strict=True))
-            levels.append(self.pool(net, x, _windows(sides, kernel, kernel, pad))[0])
+            levels.append(self.pool(net, x, pooling_windows(sides, kernel, kernel, pad))[0])
         if len(levels) == 1:
             return levels[0]
         rows = [reshaped(net, y, (y.shape[0], math.prod(y.shape[1:]))) for y in levels]

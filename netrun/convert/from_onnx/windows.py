@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from netrun.convert.from_onnx.importer import Node, imports
 from netrun.convert.from_onnx.shapes import span
 from netrun.errors import require
-from netrun.layer_types.pooling import _windows as pooling_windows
+from netrun.layer_types.pooling import pooling_windows
 from netrun.plan import ops
 from netrun.plan.graph import Shape
 
