@@ -1,5 +1,7 @@
 """Recurrent layers, unrolled over time. Inside them every value is a matrix, with a row for each step and stream."""
 
+from collections.abc import Callable
+
 from netrun.errors import require, shape_text
 from netrun.layer_types.base import Builder, LayerType, reshaped
 from netrun.layer_types.shapes import sliced
@@ -7,6 +9,18 @@ from netrun.plan import ops
 from netrun.plan.graph import Value
 
 ADD = ops.Sum((1.0, 1.0))
+
+Step = Callable[[Value, Value, list[Value]], list[Value]]  # from the gates, cont and the state to the next, h first
+
+
+def where_continued(net: Builder, state: Value, cont: Value) -> Value:
+    return net.apply(ops.BroadcastScale((1, cont.size, state.shape[1])), state, cont, None)
+
+
+def times(net: Builder, x: Value, weights: Value) -> Value:
+    """x W'"""
+    (rows, depth), width = x.shape, weights.shape[0]
+    return net.apply(ops.MatrixProduct(rows, depth, width, transposed_b=True), x, weights, None, shape=(rows, width))
 
 
 class Recurrent(LayerType, abstract=True):
@@ -37,6 +51,7 @@ class Recurrent(LayerType, abstract=True):
             require(rest[0].shape[:1] == (streams,), f"the static input must have {streams} streams on its first axis")
             static = self.project(net, rest[0], streams, width, bias=False)
         weights = net.parameter((width, units), self.param.weight_filler)
+        step = self.stepper(net, streams, units)
 
         first = rest[len(rest) - exposed :]
         require(
@@ -49,10 +64,8 @@ class Recurrent(LayerType, abstract=True):
         for start in range(0, steps * streams, streams):
             flag, given = (sliced(net, value, 0, start, start + streams) for value in (flags, inputs))
             given = net.apply(ADD, given, static) if static else given
-            previous = net.apply(ops.BroadcastScale((1, streams, units)), state[0], flag, None)
-            product = ops.MatrixProduct(streams, units, width, transposed_b=True)
-            gates = net.apply(ADD, given, net.apply(product, previous, weights, None, shape=given.shape))
-            state = self.step(net, gates, flag, state)
+            gates = net.apply(ADD, given, times(net, where_continued(net, state[0], flag), weights))
+            state = step(gates, flag, state)
             outputs.append(state[0])
         for value, store in zip(state, carried, strict=False):
             net.emit(ops.StopGradient(), [value], store)
@@ -70,8 +83,8 @@ class Recurrent(LayerType, abstract=True):
             ops.MatrixProduct(rows, depth, width, transposed_b=True), x, weights, shift, shape=(rows, width)
         )
 
-    def step(self, net: Builder, gates: Value, cont: Value, state: list[Value]) -> list[Value]:
-        """The next state, h first."""
+    def stepper(self, net: Builder, streams: int, units: int) -> Step:
+        """Declare any further blobs, and return what emits one step."""
         raise NotImplementedError
 
     def read_out(self, net: Builder, h: Value) -> Value:
@@ -83,8 +96,8 @@ class RNN(Recurrent):
 
     states = gates = 1
 
-    def step(self, net: Builder, gates: Value, cont: Value, state: list[Value]) -> list[Value]:
-        return [net.apply(ops.TanH(), gates)]
+    def stepper(self, net: Builder, streams: int, units: int) -> Step:
+        return lambda gates, cont, state: [net.apply(ops.TanH(), gates)]
 
     def read_out(self, net: Builder, h: Value) -> Value:
         return net.apply(ops.TanH(), self.project(net, h, h.shape[0], h.shape[1], bias=True))
@@ -95,10 +108,13 @@ class LSTM(Recurrent):
 
     states, gates = 2, 4
 
-    def step(self, net: Builder, gates: Value, cont: Value, state: list[Value]) -> list[Value]:
-        result = [value.like() for value in state]
-        net.emit(ops.LSTMStep(), [state[1], gates, cont], *result)
-        return result
+    def stepper(self, net: Builder, streams: int, units: int) -> Step:
+        def step(gates: Value, cont: Value, state: list[Value]) -> list[Value]:
+            result = [value.like() for value in state]
+            net.emit(ops.LSTMStep(), [state[1], gates, cont], *result)
+            return result
+
+        return step
 
 
 class LSTMUnit(LayerType):
