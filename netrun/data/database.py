@@ -46,6 +46,10 @@ class Database:
             records += itertools.islice(self.items(), count + 1 - len(records))
         return records[:-1], records[-1][0]
 
+    def borrow(self, key: bytes, count: int) -> tuple[list[Record], bytes]:
+        """Like `read`, but the values may be views of the file, which last as long as the list and the database."""
+        return self.read(key, count)
+
     def keys(self, start: bytes) -> Iterator[bytes]:
         return (key for key, _ in self.items(start))
 
@@ -56,6 +60,10 @@ class Database:
             if passed > count:
                 return key
         return self.key_after(b"", (count - passed) % self.size)
+
+
+class _Borrowed(list[Any]):
+    transaction: lmdb.Transaction  # its buffers are valid while it is open
 
 
 class _Lmdb(Database):
@@ -79,12 +87,26 @@ class _Lmdb(Database):
     def keys(self, start: bytes) -> Iterator[bytes]:
         return self._walk(start, values=False)
 
+    def borrow(self, key: bytes, count: int) -> tuple[list[Record], bytes]:
+        records = _Borrowed()
+        with self._reading():
+            records.transaction = self._shared.get().begin(buffers=True)
+            cursor = records.transaction.cursor()
+            cursor.set_range(key)
+            while len(records) <= count:  # past the end, the cursor starts again
+                records += ((bytes(k), value) for k, value in itertools.islice(cursor, count + 1 - len(records)))
+        return records, records.pop()[0]
+
     def _walk(self, start: bytes, values: bool) -> Iterator[Any]:
+        with self._reading(), self._shared.get().begin() as transaction:
+            cursor = transaction.cursor()
+            if cursor.set_range(start):
+                yield from cursor.iternext() if values else cursor.iternext(values=False)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            with self._shared.get().begin() as transaction:
-                cursor = transaction.cursor()
-                if cursor.set_range(start):
-                    yield from cursor.iternext() if values else cursor.iternext(values=False)
+            yield
         except lmdb.Error as error:
             raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
 
@@ -132,12 +154,10 @@ class DatabaseImages(Images[Record]):
         return self._database.key_after(key, count)
 
     def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
-        return self._database.read(start.key, count)
+        return (self._database.read if self._small or self.encoded else self._database.borrow)(start.key, count)
 
     def load(self, record: Record) -> tuple[Image, int]:
-        if alike := self._layout and self._layout.decode([record[1]]):
-            return alike[0][0], alike[1][0]
-        return datum.decode(record[1], self._color)
+        return (self._layout and self._layout.decode_one(record[1])) or datum.decode(bytes(record[1]), self._color)
 
     def load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
         return self._layout.decode([value for _, value in records]) if self._layout and self._small else None

@@ -16,6 +16,7 @@ Record = TypeVar("Record")
 Stack = Sequence[Image] | NDArray[Any]
 
 DECODERS = min(8, threads.CORES)  # threads for encoded images
+FEW_VALUES = 2**13  # an image with no more is decoded in less time than a thread takes to get its turn
 
 
 class Images(Protocol[Record]):
@@ -74,7 +75,9 @@ class ImageBatcher(Generic[Record]):
     def batch(
         self, records: Sequence[Record], images: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
     ) -> Batch:
-        if self.crop:
+        if self.crop and isinstance(images, np.ndarray):
+            images = _crop_all(images, views, self.crop)
+        elif self.crop:
             corners = views[:, :2].tolist()
             images = tuple(
                 x[:, i : i + self.crop, j : j + self.crop] for x, (i, j) in zip(images, corners, strict=True)
@@ -85,18 +88,19 @@ class ImageBatcher(Generic[Record]):
     def load(self, records: Sequence[Record]) -> tuple[Stack, Sequence[int]]:
         """Their uncropped images, and their labels."""
         if together := self.images.load_together(records):
-            self._load(records[0])  # checks the shape that they share
+            self._load(records[0], (together[0][0], together[1][0]))  # checks the shape that they share
             return together
-        if self.images.encoded and len(records) > 1:
-            loaded = threads.in_parallel(self._load, records, DECODERS, chunk=-(-len(records) // (2 * DECODERS)))
+        first, rest = self._load(records[0]), records[1:]
+        if self.images.encoded and rest and first[0].size > FEW_VALUES:
+            loaded = threads.in_parallel(self._load, rest, DECODERS, chunk=-(-len(rest) // (2 * DECODERS)))
         else:
-            loaded = map(self._load, records)
-        images, labels = zip(*loaded, strict=True)
+            loaded = map(self._load, rest)
+        images, labels = zip(first, *loaded, strict=True)
         return images, labels
 
-    def _load(self, record: Record) -> tuple[Image, int]:
+    def _load(self, record: Record, loaded: tuple[Image, int] | None = None) -> tuple[Image, int]:
         try:
-            image, label = self.images.load(record)
+            image, label = loaded or self.images.load(record)
             if self.shape and image.shape != self.shape:
                 raise DataError(f"it is {shape_text(image.shape)}, but the mean file is {shape_text(self.shape)}")
             if self.crop and self.crop > min(image.shape[1:]):
@@ -111,7 +115,8 @@ class ImageBatcher(Generic[Record]):
             return views
         drawn = draws(seed, position, len(images), 3)
         if self.crop:
-            slack = np.array([image.shape[1:] for image in images]) - self.crop
+            sizes = images.shape[2:] if isinstance(images, np.ndarray) else [image.shape[1:] for image in images]
+            slack = np.array(sizes) - self.crop
             views[:, :2] = drawn[:, :2] % (slack + 1) if self.random_crop else slack // 2
         if self.mirror:
             views[:, 2] = drawn[:, 2] & 1
@@ -126,3 +131,12 @@ class ImageBatcher(Generic[Record]):
                 f"{self.images.name(records[odd])} is {shape_text(images[odd].shape)}, but others in its batch are "
                 f"{shape_text(images[0].shape)}; give the records one shape, or set crop_size or force_color"
             ) from None
+
+
+def _crop_all(images: NDArray[Any], views: NDArray[Any], side: int) -> NDArray[Any]:
+    """One indexing of all the possible crops, in which a row of a crop is a single item."""
+    images = np.ascontiguousarray(images)
+    (count, channels, height, width), (image, channel, row, column) = images.shape, images.strides
+    shape = count, height - side + 1, width - side + 1, channels, side
+    crops = np.ndarray(shape, f"V{side * images.itemsize}", images.data, 0, (image, row, column, channel, row))
+    return crops[np.arange(count), views[:, 0], views[:, 1], ..., None].view(images.dtype)

@@ -82,13 +82,25 @@ class Layout:
         if max(map(len, records)) > self._bytes + LONGEST_FRAME:
             return None
         labels: list[Any] = [label(record[:start], record[stop:]) for record in records]
-        content = b"".join([r[start:stop] for r in records]) if len(records) > 1 else memoryview(records[0])[start:stop]
-        if None in labels or len(content) != len(records) * self._bytes:
+        images = None if None in labels else self._images(b"".join([r[start:stop] for r in records]), len(records))
+        return None if images is None else (images, labels)
+
+    def decode_one(self, record: bytes) -> tuple[Image, int] | None:
+        """The image is a view of the record."""
+        view = memoryview(record)
+        if len(view) > self._bytes + LONGEST_FRAME:
             return None
-        values: Any = np.frombuffer(content, _TAGGED_FLOAT if self._floats else np.uint8).reshape(-1, *self.shape)
+        label = self._label(bytes(view[: self._start]), bytes(view[self._stop :]))
+        images = self._images(view[self._start : self._stop], 1)
+        return None if label is None or images is None else (images[0], label)
+
+    def _images(self, content: bytes | memoryview, count: int) -> NDArray[Any] | None:
+        if len(content) != count * self._bytes:
+            return None
         if not self._floats:
-            return values, labels
-        return (values["value"], labels) if (values["tag"] == _FLOAT_TAG).all() else None
+            return np.frombuffer(content, np.uint8).reshape(count, *self.shape)
+        values = np.frombuffer(content, _TAGGED_FLOAT).reshape(count, *self.shape)
+        return values["value"] if (values["tag"] == _FLOAT_TAG).all() else None
 
 
 def _framed_label(shape: tuple[int, ...], opening: bytes, before: bytes, after: bytes) -> int | None:

@@ -7,21 +7,27 @@ An entry is (key, age, value): of the entries for one key, the one of least age 
 import bisect
 import functools
 import heapq
+import itertools
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import google_crc32c
+
 from netrun.errors import FileError
 from netrun.formats.files import accessing
 
 Entry = tuple[bytes, int, bytes | None]
+Handle = tuple[int, int]  # a block's offset and size
 
-LOG_BLOCK, LOG_HEADER = 32768, struct.Struct("<4xHB")  # a fragment's checksum, length and kind
+LOG_BLOCK, LOG_HEADER = 32768, struct.Struct("<IHB")  # a fragment's checksum, length and kind
 WHOLE, FIRST, MIDDLE, LAST = 1, 2, 3, 4  # the kinds of fragment
 FOOTER, TABLE_MAGIC = 48, 0xDB4775248B80FB57.to_bytes(8, "little")
-PLAIN, SNAPPY = 0, 1  # how a block is stored
+PLAIN, SNAPPY = b"\0", b"\1"  # how a block is stored
+TRAILER, CHECKSUM_OFFSET = 5, 0xA282EAD8  # a block is followed by that byte, and by its checksum
+AT_ONCE = 2**17  # bytes of blocks that are read together
 COMPARATOR, LOG_NUMBER, DELETED_TABLE, NEW_TABLE, PREVIOUS_LOG = 1, 2, 6, 7, 9
 # The fields that follow each tag in a manifest: n is a number, and s a string.
 _EDITS = {1: "s", 2: "n", 3: "n", 4: "n", 5: "ns", 6: "nn", 7: "nnnss", 9: "n"}
@@ -37,8 +43,8 @@ class _Table:
     def entries(self, key: bytes) -> Iterator[Entry]:
         index = _index(self)
         for number in range(bisect.bisect_left(index, (key,)), len(index)):
-            block = _block(self, *index[number][1:])
-            yield from block[bisect.bisect_left(block, (key,)) :]
+            entries = _stretch(self, index[number][1])
+            yield from entries[bisect.bisect_left(entries, (key,)) :]
 
 
 class _Logged:
@@ -107,6 +113,13 @@ def _string(content: bytes, at: int) -> tuple[bytes, int]:
     return content[at : at + size], at + size
 
 
+def _verify(content: bytes, stored: int, before: int = 0) -> None:
+    """A checksum is stored rotated, plus a constant. `before` is that of the bytes before these."""
+    crc = google_crc32c.extend(before, content)
+    if ((crc >> 15 | crc << 17) + CHECKSUM_OFFSET) % 2**32 != stored:
+        raise ValueError
+
+
 def _log_records(path: Path) -> Iterator[bytes]:
     """A last record that is cut short was never committed, and is left out."""
     fragments: list[bytes] = []
@@ -114,12 +127,13 @@ def _log_records(path: Path) -> Iterator[bytes]:
         while block := file.read(LOG_BLOCK):
             at = 0
             while at + LOG_HEADER.size <= len(block):
-                size, kind = LOG_HEADER.unpack_from(block, at)
+                checksum, size, kind = LOG_HEADER.unpack_from(block, at)
                 start, at = at + LOG_HEADER.size, at + LOG_HEADER.size + size
                 if not (size or kind) or len(block) < at <= LOG_BLOCK:  # room that is still unwritten
                     break
                 if at > LOG_BLOCK or kind not in ((MIDDLE, LAST) if fragments else (WHOLE, FIRST)):
                     raise ValueError
+                _verify(block[start - 1 : at], checksum)  # it covers the kind too
                 fragments.append(block[start:at])
                 if kind in (WHOLE, LAST):
                     yield b"".join(fragments)
@@ -187,8 +201,8 @@ def _read_writes(log: Path) -> Iterator[Entry]:
 
 
 @functools.lru_cache(maxsize=64)
-def _index(table: _Table) -> list[tuple[bytes, int, int]]:
-    """For each block: a key that none in it is above, its offset and its size."""
+def _index(table: _Table) -> list[tuple[bytes, tuple[Handle, ...]]]:
+    """For each stretch of blocks: a key that none in it is above, and the blocks."""
 
     def handle(content: bytes, at: int) -> tuple[int, int, int]:
         offset, at = _number(content, at)
@@ -199,35 +213,47 @@ def _index(table: _Table) -> list[tuple[bytes, int, int]]:
         if not footer.endswith(TABLE_MAGIC):
             raise ValueError
         offset, size, _ = handle(footer, handle(footer, 0)[2])  # the first handle is that of the filters
-        return [(key, *handle(value or b"", 0)[:2]) for key, _, value in _block(table, offset, size, index=True)]
+        listed = _entries(_unpack(table, _read(table, offset, size + TRAILER), 0, size), index=True)
+        blocks = [(key, handle(value or b"", 0)[:2]) for key, _, value in listed]
+    stretches = (list(group) for _, group in itertools.groupby(blocks, lambda block: block[1][0] // AT_ONCE))
+    return [(stretch[-1][0], tuple(place for _, place in stretch)) for stretch in stretches]
 
 
-@functools.lru_cache(maxsize=16)  # a batch starts in the block where the last one ended
-def _block(table: _Table, offset: int, size: int, index: bool = False) -> list[Entry]:
+@functools.lru_cache(maxsize=16)  # a batch starts in the stretch where the last one ended
+def _stretch(table: _Table, blocks: tuple[Handle, ...]) -> list[Entry]:
+    start = blocks[0][0]
     with _parsing(table.path):
-        stored = _read(table, offset, size + 1)
-        if stored[size] == SNAPPY:
-            content = _uncompress(memoryview(stored)[:size], table.path)
-            size = len(content)
-        elif stored[size] == PLAIN:
-            content = stored
-        else:
-            raise FileError(f"the LevelDB file {table.path} is damaged, or is compressed with other than Snappy")
-        end = size - 4 - 4 * struct.unpack_from("<I", content, size - 4)[0]  # offsets for searching follow the entries
-        entries: list[Entry] = []
-        at, key = 0, b""
-        while at < end:
-            shared, at = _number(content, at)
-            added, at = _number(content, at)
-            length, at = _number(content, at)
-            start = at + added
-            key, at = key[:shared] + content[at:start], start + length
-            # A stored key ends with a byte that is 0 for a deletion, and seven that count the writes.
-            value = content[start:at] if key[-8] or index else None
-            entries.append((key[:-8], -int.from_bytes(key[-7:], "little"), value))
-        if at != end:
-            raise ValueError
-        return entries
+        stored = _read(table, start, sum(blocks[-1]) + TRAILER - start)
+        return [entry for offset, size in blocks for entry in _entries(_unpack(table, stored, offset - start, size))]
+
+
+def _unpack(table: _Table, stored: bytes, at: int, size: int) -> bytes:
+    block, (kind, checksum) = stored[at : at + size], struct.unpack_from("<cI", stored, at + size)
+    _verify(kind, checksum, google_crc32c.value(block))
+    if kind == SNAPPY:
+        return _uncompress(block, table.path)
+    if kind != PLAIN:
+        raise FileError(f"the LevelDB file {table.path} is compressed with other than Snappy")
+    return block
+
+
+def _entries(content: bytes, index: bool = False) -> list[Entry]:
+    size = len(content)
+    end = size - 4 - 4 * struct.unpack_from("<I", content, size - 4)[0]  # offsets for searching follow the entries
+    entries: list[Entry] = []
+    at, key = 0, b""
+    while at < end:
+        shared, at = _number(content, at)
+        added, at = _number(content, at)
+        length, at = _number(content, at)
+        start = at + added
+        key, at = key[:shared] + content[at:start], start + length
+        # A stored key ends with a byte that is 0 for a deletion, and seven that count the writes.
+        value = content[start:at] if key[-8] or index else None
+        entries.append((key[:-8], -int.from_bytes(key[-7:], "little"), value))
+    if at != end:
+        raise ValueError
+    return entries
 
 
 def _read(table: _Table, offset: int, size: int) -> bytes:
@@ -238,7 +264,7 @@ def _read(table: _Table, offset: int, size: int) -> bytes:
         return file.read(size)
 
 
-def _uncompress(content: memoryview, path: Path) -> bytes:
+def _uncompress(content: bytes, path: Path) -> bytes:
     try:
         import cramjam
     except ImportError:

@@ -49,10 +49,8 @@ def trained_net(
     net = Net(model, schema.TEST, None, level, stages, keep=keep, seed=SEED)
     require(not net.inputs, f"{model} takes its input from a program; give it a data layer")
     net.copy_from(*weights)
-    unfilled = ", ".join(map(repr, net.parameters.unfilled()))
-    require(
-        allow_unfilled or not unfilled, f"there are no weights for {unfilled}; --allow-unfilled runs the net anyway"
-    )
+    if not allow_unfilled:
+        net.require_filled()
     log.info("Using %s", net.parameters.backend)
     return net
 

@@ -159,10 +159,11 @@ def test_records_of_one_layout_are_read_without_parsing(images, flag):
     written = [stored(x, label=label, **flag).SerializeToString() for x, label in zip(images, labels, strict=True)]
     layout = datum.Layout(written[0])
     np.testing.assert_equal(layout.decode(written), (images, labels))
-    np.testing.assert_equal(layout.decode(written[4:5]), (images[4:5], labels[4:5]))
+    np.testing.assert_equal(layout.decode_one(written[4]), (images[4], labels[4]))
     turned = stored(images[0].transpose(0, 2, 1), **flag).SerializeToString()
     for other in turned, written[1][:-20], written[1] + written[2], b"":
         assert layout.decode([written[0], other]) is None
+        assert layout.decode_one(other) is None
 
 
 def test_records_of_other_layouts_are_read_all_the_same():
