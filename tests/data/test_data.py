@@ -47,6 +47,20 @@ def test_the_tuned_transform_matches_the_reference(mean):
     assert not backend.untuned
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_records_of_any_size_are_cropped_and_mirrored(seed):
+    random = np.random.default_rng(seed)
+    shape = random.choice([1, 2, 3, 3]), *random.integers(1, 12 if seed % 2 else 120, 2)
+    images = random.integers(0, 256, (5, *shape)).astype(np.uint8 if seed % 3 else np.float32)
+    crop, mean = random.integers(0, min(shape[1:]) + 1), random.random(shape) * 99 if seed % 4 else np.full(shape, 7)
+    transform = f"scale: 0.5 mirror: true crop_size: {crop} {mean_file(mean) if seed % 4 else 'mean_value: 7'}"
+    net = build(data(raw(*map(datum.encode, images)), 12, transform), backend=Poisoned())
+    views, (height, width) = net.wiring.layers[0].layer.loader.peek().arrays[1], (crop, crop) if crop else shape[1:]
+    for sample, (got, (top, left, mirrored)) in enumerate(zip(net.forward()["data"], views, strict=True)):
+        want = (images[sample % 5] - mean)[:, top : top + height, left : left + width] / 2
+        np.testing.assert_allclose(got, want[..., ::-1] if mirrored else want, atol=1e-4)
+
+
 def test_float_records_take_the_tuned_path():
     floats, backend = IMAGES / np.float32(7), Poisoned()
     net = build(data(raw(*map(datum.encode, floats)), 7, "scale: 2 mean_value: 1"), backend=backend)
