@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from netrun.pycaffe import proto as proto
     from netrun.pycaffe._caffe import init_log as init_log
     from netrun.pycaffe._caffe import layer_type_list as layer_type_list
+    from netrun.pycaffe._caffe import log as log
     from netrun.pycaffe.classifier import Classifier as Classifier
     from netrun.pycaffe.detector import Detector as Detector
     from netrun.pycaffe.module import Module as Module
@@ -28,6 +29,14 @@ if TYPE_CHECKING:
     from netrun.pycaffe.net_spec import layers as layers
     from netrun.pycaffe.net_spec import params as params
     from netrun.pycaffe.net_spec import to_proto as to_proto
+    from netrun.pycaffe.ranks import NCCL as NCCL
+    from netrun.pycaffe.ranks import Timer as Timer
+    from netrun.pycaffe.ranks import has_nccl as has_nccl
+    from netrun.pycaffe.ranks import set_multiprocess as set_multiprocess
+    from netrun.pycaffe.ranks import set_solver_count as set_solver_count
+    from netrun.pycaffe.ranks import set_solver_rank as set_solver_rank
+    from netrun.pycaffe.ranks import solver_count as solver_count
+    from netrun.pycaffe.ranks import solver_rank as solver_rank
     from netrun.randomness import set_random_seed as set_random_seed
     from netrun.solver import AdaDeltaSolver as AdaDeltaSolver
     from netrun.solver import AdaGradSolver as AdaGradSolver
@@ -51,6 +60,7 @@ _HOMES = {
     "Detector": "pycaffe.detector",
     "Layer": "layer_types.python",
     "Module": "pycaffe.module",
+    "NCCL": "pycaffe.ranks",
     "NesterovSolver": "solver",
     "Net": "net",
     "NetSpec": "pycaffe.net_spec",
@@ -58,17 +68,25 @@ _HOMES = {
     "RMSPropSolver": "solver",
     "SGDSolver": "solver",
     "Solver": "solver",
+    "Timer": "pycaffe.ranks",
     "get_solver": "solver",
+    "has_nccl": "pycaffe.ranks",
     "init_log": "pycaffe._caffe",
     "layer_type_list": "pycaffe._caffe",
     "layers": "pycaffe.net_spec",
+    "log": "pycaffe._caffe",
     "params": "pycaffe.net_spec",
     "set_device": "backends",
     "set_mode_cpu": "backends",
     "set_mode_gpu": "backends",
+    "set_multiprocess": "pycaffe.ranks",
     "set_precision": "backends",
     "set_random_seed": "randomness",
+    "set_solver_count": "pycaffe.ranks",
+    "set_solver_rank": "pycaffe.ranks",
     "set_threads": "backends",
+    "solver_count": "pycaffe.ranks",
+    "solver_rank": "pycaffe.ranks",
     "to_proto": "pycaffe.net_spec",
 }
 

@@ -5,8 +5,9 @@ import shutil
 import pytest
 
 from netrun.backends import mode
-from netrun.backends.cuda import device, driver, options
+from netrun.backends.cuda import device, options
 from netrun.logs import log
+from netrun.parallel import team
 from tests.backends import stand_in
 
 REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it
@@ -18,6 +19,8 @@ if not REAL_GPU:
 def fresh_start(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(mode, "_mode", mode.Mode())
+    monkeypatch.setattr(team.position, "rank", 0)
+    monkeypatch.setattr(team.position, "count", 1)
 
 
 @pytest.fixture
@@ -27,9 +30,7 @@ def gpu(tmp_path, monkeypatch):
         return
     if not shutil.which("g++"):
         pytest.skip("the stand-in for a GPU needs g++")
-    monkeypatch.setattr(driver, "libraries", lambda number=0: (stand_in.cupy, stand_in.cudnn))
-    monkeypatch.setattr(driver, "describe", lambda number: stand_in.DESCRIPTION)
-    monkeypatch.setattr(driver, "gpu_count", lambda: 1)
+    stand_in.install(monkeypatch.setattr)
     monkeypatch.setattr(options, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.delenv("NETRUN_GPU_OPTIONS", raising=False)
     device.open_device.cache_clear()

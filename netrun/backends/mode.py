@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from netrun.backends.cuda import driver
+from netrun.backends.cuda.device import open_device
 from netrun.backends.reference import Backend
 from netrun.errors import DeviceError, require, suggestion
 from netrun.logs import log
@@ -60,6 +61,12 @@ def set_threads(count: int | None) -> None:
     """On the CPU. None, the default, means every core that is allowed."""
     require(count is None or count >= 1, f"the number of threads must be at least 1, not {count}")
     _mode.threads = count
+
+
+def synchronize() -> None:
+    """Wait for the calls made so far on the GPU in use, if there is one."""
+    if _mode.gpu:
+        open_device(_mode.device).stream.synchronize()
 
 
 def default_backend(training: bool = False) -> Backend:

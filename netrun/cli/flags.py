@@ -1,5 +1,6 @@
 """Flags that several commands take. Each can be spelt with one dash, as in Caffe, or two."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,9 +19,11 @@ def _split(context: click.Context, parameter: click.Parameter, values: tuple[str
 
 
 def gpu_numbers(text: str) -> list[int]:
+    if text != "all":
+        return [click.INT(number) for number in text.split(",")]
     from netrun.backends.cuda import driver
 
-    return list(range(driver.gpu_count())) if text == "all" else [click.INT(number) for number in text.split(",")]
+    return list(range(driver.gpu_count()))
 
 
 def _use_gpu(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
@@ -30,7 +33,7 @@ def _use_gpu(context: click.Context, parameter: click.Parameter, value: str | No
 
     numbers = gpu_numbers(value)
     if len(numbers) > 1:
-        raise NetrunError(f"--gpu {value} names {len(numbers)} GPUs, but netrun runs on only one so far")
+        raise NetrunError(f"--gpu {value} names {len(numbers)} GPUs, but only `netrun train` runs on several")
     use_gpu(numbers[0])
     return numbers[0]
 
@@ -63,20 +66,17 @@ weights = flag("weights", multiple=True, callback=_split, metavar="FILES", help=
 level = flag("level", type=int, help="The net's level.")
 stage = flag("stage", "stages", multiple=True, callback=_split, metavar="NAMES", help="Stages, separated by commas.")
 gpu = flag("gpu", callback=_use_gpu, metavar="NUMBER", help="Run on this GPU.")
-precision = flag(
+precision_flag = functools.partial(
+    flag,
     "precision",
     type=click.Choice(["float32", "tf32", "bfloat16"]),
-    callback=_use_precision,
-    expose_value=False,
     help="On a GPU. Default: tf32 for training, else float32.",
 )
-threads = flag(
-    "threads",
-    type=click.IntRange(1, 1024),
-    callback=_use_threads,
-    expose_value=False,
-    help="On the CPU. Default: every core allowed.",
+threads_flag = functools.partial(
+    flag, "threads", type=click.IntRange(1, 1024), help="On the CPU. Default: every core allowed."
 )
+precision = precision_flag(callback=_use_precision, expose_value=False)
+threads = threads_flag(callback=_use_threads, expose_value=False)
 
 
 def device(command: Any) -> Any:

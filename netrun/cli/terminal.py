@@ -14,6 +14,7 @@ from rich.table import Column, Table
 from netrun.cli.display import Display
 from netrun.logs import redirected
 from netrun.net import Net
+from netrun.parallel.division import own_batch
 from netrun.solver import Listener, Score, Solver
 from netrun.workflows.evaluate import Evaluation
 from netrun.workflows.timing import Timing
@@ -58,8 +59,8 @@ class TerminalDisplay(Display, Listener):
             yield self
 
     def follow(self, solver: Solver) -> None:
-        self._solver, net = solver, solver.net
-        self._batch = (*net.blobs[net.wiring.layers[0].tops[0]].shape, 1)[0] * solver.param.iter_size
+        self._solver = solver
+        self._batch = own_batch(solver.net) * solver.replica.batch_factor * solver.param.iter_size
         solver.listeners[:] = [self]
 
     def started(self, iteration: int) -> None:

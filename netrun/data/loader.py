@@ -25,10 +25,8 @@ class Loader:
         self._rows, self.whole_batch = share.rows(self.batch_size)
         self.seek(self.place, self.seed)
 
-    def skip(self, start: Place, batches: int) -> None:
-        """Go on from so many batches after `start`."""
-        if self.place.position != start.position + batches * self.whole_batch:
-            self.seek(skipped(self.batcher, start, batches * self.whole_batch), self.seed)
+    def skip(self, batches: int) -> None:
+        self.seek(skipped(self.batcher, self.place, batches * self.whole_batch), self.seed)
 
     def seek(self, place: Place, seed: int, stop: int | None = None) -> None:
         """Go on from `place`. The batch that reaches the position `stop` ends there, even if it is short."""

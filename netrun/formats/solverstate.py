@@ -1,15 +1,27 @@
 """A solver's saved state."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from netrun.errors import FileError, located
 from netrun.formats import blobs, hdf5_snapshots, schema
-from netrun.formats.blobs import StoredArray
+from netrun.formats.blobs import Floats, StoredArray
 from netrun.formats.files import PathLike, read_binary, write_whole
 
 RUN_VERSION = 1  # of the field that netrun adds; see proto/netrun.proto
+
+
+class Carried(NamedTuple):
+    """An array that one rank's passes leave for later ones."""
+
+    rank: int
+    net: int
+    layer: str
+    slot: int
+    statistic: bool  # one of the layer's blobs; otherwise a recurrent state
+    values: Floats
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,10 @@ class SolverState:
     solver_type: str | None
     seed: int | None
     places: Mapping[tuple[int, str], tuple[int, bytes]]  # (position, key) by (net, layer)
+    carried: Sequence[Carried] = ()
+    ranks: int = 1
+    settings: int | None = None  # a hash of the seed and the definitions
+    origin: int | None = None  # the same in all of a run's snapshots
 
 
 def read_state(path: PathLike) -> SolverState:
@@ -34,6 +50,9 @@ def read_state(path: PathLike) -> SolverState:
         raise FileError(f"{path} was written by a newer netrun")
     with located(str(path)):
         history = [blobs.to_array(blob) for blob in stored.history]
+        carried = [
+            Carried(c.rank, c.net, c.layer, c.slot, c.statistic, blobs.to_array(c.values).values) for c in run.carried
+        ]
     # The pair of files may have been moved, and another run's weights may now have the recorded name.
     beside = Path(path).with_name(Path(stored.learned_net).name)
     return SolverState(
@@ -44,6 +63,10 @@ def read_state(path: PathLike) -> SolverState:
         schema.optional(run, "solver_type"),
         schema.optional(run, "seed"),
         {(source.net, source.layer): (source.position, source.key) for source in run.source},
+        carried,
+        run.ranks,
+        schema.optional(run, "settings"),
+        schema.optional(run, "origin"),
     )
 
 
@@ -54,6 +77,10 @@ def write_state(path: PathLike, state: SolverState) -> None:
     stored.run.version, stored.run.solver_type, stored.run.seed = RUN_VERSION, state.solver_type, state.seed
     for (net, layer), (position, key) in state.places.items():
         stored.run.source.add(net=net, layer=layer, position=position, key=key)
+    stored.run.MergeFrom(type(stored.run)(ranks=state.ranks, settings=state.settings, origin=state.origin))
+    for rank, net, layer, slot, statistic, values in state.carried:
+        entry = stored.run.carried.add(rank=rank, net=net, layer=layer, slot=slot, statistic=statistic)
+        blobs.store(entry.values, values)
     if Path(path).suffix == ".h5":
         hdf5_snapshots.write_state(path, stored)
     else:

@@ -25,5 +25,5 @@ class SyntheticData(DummyData):
 
     def _draw(self, top: int) -> NDArray[Any]:
         filler, shape = self._tops[top]
-        drawn = np.asarray(fill(filler, shape, randomness.derive(self.context.seed, top)))
+        drawn = np.asarray(fill(filler, self._own(shape), randomness.derive(self.context.seed, top)))
         return np.minimum(np.floor(drawn), filler.max - 1) if filler.max > 1 else drawn

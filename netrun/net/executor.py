@@ -11,7 +11,7 @@ from netrun.net.blob import Blob
 from netrun.net.flow import Flow
 from netrun.net.host_stage import HostStage
 from netrun.net.parameters import Parameters
-from netrun.net.program import Program
+from netrun.net.program import Bind, Program
 from netrun.net.report import Report
 from netrun.net.segment import Segment
 from netrun.net.tensor import Tensor
@@ -79,8 +79,11 @@ class Executor:
             self._call(self.forward_hooks.after, piece)
         return Report(self.backend, self.parameters.loss_array, checks)
 
-    def backward(self, layers: range, accumulate: bool) -> None:
-        """Unless `accumulate`, the parameters' gradients start from zero."""
+    def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> None:
+        """Unless `accumulate`, the parameters' gradients start from zero.
+
+        `bind` takes the place of the backend's, unless there are hooks, which may read and write any gradient.
+        """
         require(self.has_backward, "a TEST net that is built with `keep` has no backward pass")
         pieces, current = self._pieces(layers, self.backward_hooks), None
         if self.wiring.staged:
@@ -90,7 +93,10 @@ class Executor:
             accumulate = True
         for stage, piece in reversed(pieces):
             self._call(self.backward_hooks.before, piece)
-            stage.backward(piece, accumulate, current)
+            if isinstance(stage, Segment) and not any(self.backward_hooks):
+                stage.backward(piece, accumulate, current, bind)
+            else:
+                stage.backward(piece, accumulate, current)
             self._call(self.backward_hooks.after, piece)
 
     def reshape(self) -> None:

@@ -2,12 +2,21 @@
 
 import logging
 
-from netrun import __version__
+from netrun import __version__, logs
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu
 from netrun.layer_types import LayerType
 from netrun.layer_types.python import BlobVec, Layer
-from netrun.logs import log
 from netrun.net import Blob, Net
+from netrun.pycaffe.ranks import (
+    NCCL,
+    Timer,
+    has_nccl,
+    set_multiprocess,
+    set_solver_count,
+    set_solver_rank,
+    solver_count,
+    solver_rank,
+)
 from netrun.randomness import set_random_seed
 from netrun.solver import (
     AdaDeltaSolver,
@@ -21,6 +30,7 @@ from netrun.solver import (
 )
 
 __all__ = [
+    "NCCL",
     "AdaDeltaSolver",
     "AdaGradSolver",
     "AdamSolver",
@@ -32,14 +42,22 @@ __all__ = [
     "RMSPropSolver",
     "SGDSolver",
     "Solver",
+    "Timer",
     "__version__",
     "get_solver",
+    "has_nccl",
     "init_log",
     "layer_type_list",
+    "log",
     "set_device",
     "set_mode_cpu",
     "set_mode_gpu",
+    "set_multiprocess",
     "set_random_seed",
+    "set_solver_count",
+    "set_solver_rank",
+    "solver_count",
+    "solver_rank",
 ]
 
 
@@ -50,4 +68,8 @@ def layer_type_list() -> list[str]:
 def init_log(level: int | None = None, stderr: bool = True) -> None:
     """Log only from glog's `level` up: 0 for everything, 1 for warnings, 2 for errors. It goes to standard error."""
     if level is not None:
-        log.setLevel(logging.INFO + 10 * level)
+        logs.log.setLevel(logging.INFO + 10 * level)
+
+
+def log(text: str) -> None:
+    logs.log.info("%s", text)

@@ -6,13 +6,14 @@ from pathlib import Path
 from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net import Net
-from netrun.solver.events import Listener, Score, Scores
+from netrun.solver.events import Listener, Score
 
 
 class CaffeLog(Listener):
     def __init__(self, param: Message, net: Net) -> None:
         self._param, self._net = param, net
         self._last: tuple[int, float] | None = None  # the iteration and time of the last display
+        self._scores: list[Score] = []
 
     def started(self, iteration: int) -> None:
         log.info("Solving %s", self._net.name)
@@ -27,6 +28,9 @@ class CaffeLog(Listener):
         for number, score in enumerate(scores):
             log.info("    Test net output #%d: %s", number, score)
 
+    def scored(self, iteration: int, scores: list[Score]) -> None:
+        self._scores = scores
+
     def stepped(self, iteration: int, loss: float, rate: float) -> None:
         display = self._param.display
         if not display or iteration % display:
@@ -35,7 +39,7 @@ class CaffeLog(Listener):
         before, then = self._last or (iteration, now)
         self._last, speed = (iteration, now), (iteration - before) / (now - then or 1)
         log.info("Iteration %d (%g iter/s, %gs/%d iters), loss = %g", iteration, speed, now - then, display, loss)
-        for number, score in enumerate(Scores(self._net).add().means()):
+        for number, score in enumerate(self._scores):
             log.info("    Train net output #%d: %s", number, score)
         log.info("Iteration %d, lr = %g", iteration, rate)
 

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.net import Net
+from netrun.parallel.team import Team
 
 
 class Score(NamedTuple):
@@ -32,12 +33,22 @@ class Scores:
         """Count the last pass. An output that is shorter this time, as for a short batch, adds to the first values."""
         for name in self._net.outputs:
             values = self._net.blobs[name].values.read().ravel()
-            sums = self._sums.get(name, np.zeros((2, 0)))
-            if values.size > sums.shape[1]:
-                sums = self._sums[name] = np.pad(sums, [(0, 0), (0, values.size - sums.shape[1])])
-            sums[0, : values.size] += weight * values.astype(float)
-            sums[1, : values.size] += weight
+            self._count(name, np.stack([weight * values.astype(float), np.full(values.size, weight)]))
         return self
+
+    def share(self, team: Team) -> "Scores":
+        """Count the passes of every rank."""
+        everyone, self._sums = team.gather(self._sums), {}
+        for sums in everyone:
+            for name, more in sums.items():
+                self._count(name, more)
+        return self
+
+    def _count(self, name: str, more: NDArray[np.float64]) -> None:
+        sums, size = self._sums.get(name, np.zeros((2, 0))), more.shape[1]
+        if size > sums.shape[1]:
+            sums = self._sums[name] = np.pad(sums, [(0, 0), (0, size - sums.shape[1])])
+        sums[:, :size] += more
 
     def means(self) -> list[Score]:
         weights = self._net.blob_loss_weights
@@ -57,6 +68,9 @@ class Listener:
     def testing(self, iteration: int, index: int) -> None: ...
 
     def tested(self, iteration: int, index: int, scores: list[Score]) -> None: ...
+
+    def scored(self, iteration: int, scores: list[Score]) -> None:
+        """The training net's outputs, just before `stepped`, where a display is due."""
 
     def stepped(self, iteration: int, loss: float, rate: float) -> None:
         """The loss is the mean over the last average_loss iterations."""

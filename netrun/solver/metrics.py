@@ -16,7 +16,7 @@ from netrun.formats.files import accessing, place_for_previous, write_whole
 from netrun.formats.metrics import ITERATION, LOSS, RATE, SECONDS, SEED, Row
 from netrun.formats.tensorboard import Events
 from netrun.logs import log
-from netrun.solver.events import Listener, Score, Scores
+from netrun.solver.events import Listener, Score
 from netrun.solver.solver import Solver
 
 MOST_ROWS = 1000  # of training, where the solver has no `display`
@@ -35,6 +35,7 @@ class Metrics(Listener):
         self._folder = Path(f"{prefix}_tensorboard") if tensorboard else None
         self._solver, self._recording = solver, False
         self._interval = solver.param.display or -(-solver.param.max_iter // MOST_ROWS) or 1
+        self._scores: list[Score] = []  # of the last display
         self._files = ExitStack()
         weakref.finalize(self, self._files.close)  # a run that fails never finishes
 
@@ -55,11 +56,12 @@ class Metrics(Listener):
     def tested(self, iteration: int, index: int, scores: list[Score]) -> None:
         self._record(iteration, _single(scores, index))
 
+    def scored(self, iteration: int, scores: list[Score]) -> None:
+        self._scores = scores
+
     def stepped(self, iteration: int, loss: float, rate: float) -> None:
         if iteration % self._interval == 0:
-            # Only at a display does the net still hold this iteration's outputs.
-            scores = Scores(self._solver.net).add().means() if self._solver.param.display else []
-            self._record(iteration, {RATE: rate, LOSS: loss} | _single(scores))
+            self._record(iteration, {RATE: rate, LOSS: loss} | _single(self._scores))
 
     def final_loss(self, iteration: int, loss: float) -> None:
         self._record(iteration, {LOSS: loss})

@@ -1,8 +1,10 @@
 """Checks a solver's definition, and finds its nets."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from netrun import randomness
 from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.files import resolve
@@ -88,6 +90,15 @@ def nets(solver: SolverDefinition) -> list[NetChoice]:
     tests += [train] * (len(p.test_iter) - len(tests))
     states = p.test_state or [schema.NetState()] * len(tests)
     return [_choice(train, schema.TRAIN, p.train_state), *map(_choice, tests, [schema.TEST] * len(tests), states)]
+
+
+def digest(solver: SolverDefinition, choices: Sequence[NetChoice]) -> int:
+    """A hash of the definitions, without what resuming or lengthening a run changes."""
+    p = copy.copy(solver.message)
+    for name in "max_iter", "weights":
+        p.ClearField(name)
+    messages = p, *(choice.definition.message for choice in choices)
+    return randomness.derive(*(message.SerializeToString().hex() for message in messages))
 
 
 def _choice(definition: NetDefinition, phase: int, override: Message) -> NetChoice:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -16,11 +16,15 @@ from netrun.formats.blobs import StoredArray
 from netrun.formats.caffemodel import read_weights
 from netrun.formats.files import PathLike, resolve
 from netrun.formats.prototxt import SolverDefinition, read_solver
-from netrun.formats.solverstate import SolverState, read_state, write_state
+from netrun.formats.solverstate import Carried, SolverState, read_state, write_state
 from netrun.layer_types.source import Source
 from netrun.logs import log
 from netrun.net import Net
+from netrun.net.executor import Reduction
 from netrun.net.report import Report
+from netrun.parallel.division import can_share_tests, stretch
+from netrun.parallel.replica import Replica
+from netrun.parallel.team import Team
 from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.caffe_log import CaffeLog
@@ -31,7 +35,10 @@ from netrun.solver.update import Update
 
 
 class Solver:
-    """Trains by the rule that the file names, or by a subclass's own. `keep` is as for the training Net."""
+    """Trains by the rule that the file names, or by a subclass's own. `keep` is as for the training Net.
+
+    Where it is one of several ranks, `split_batch` divides the batch among them. `nets` replace those in the file.
+    """
 
     own_rule: ClassVar[Rule | None] = None
 
@@ -41,6 +48,8 @@ class Solver:
         *,
         keep: Collection[str] | None = None,
         backend: Backend | None = None,
+        split_batch: bool = False,
+        nets: Sequence[settings.NetChoice] | None = None,
     ) -> None:
         definition = solver_file if isinstance(solver_file, SolverDefinition) else read_solver(solver_file)
         self.param = p = definition.message
@@ -55,39 +64,70 @@ class Solver:
         self.stop_requested = self.snapshot_requested = False  # for signal handlers and listeners to set
 
         backend = backend or default_backend(training=True)
-        nets: list[Net] = []
-        for index, (net, phase, level, stages) in enumerate(settings.nets(definition)):
-            own_keep, share = (keep, None) if not nets else (None if keep is None else (), nets[0])
+        choices, built = nets or settings.nets(definition), list[Net]()
+        for index, (net, phase, level, stages) in enumerate(choices):
+            own_keep, share = (keep, None) if not built else (None if keep is None else (), built[0])
             seed = randomness.derive(self.seed, index)
-            nets.append(Net(net, phase, None, level, stages, keep=own_keep, share=share, seed=seed, backend=backend))
-        self.net: Net = nets[0]
-        self.test_nets: list[Net] = nets[1:]
+            built.append(Net(net, phase, None, level, stages, keep=own_keep, share=share, seed=seed, backend=backend))
+        self.net: Net = built[0]
+        self.test_nets: list[Net] = built[1:]
+        self.replica = Replica(built, split_batch)
+        self._digest, self._loaded = settings.digest(definition, choices), list[str]()
         with located(definition.place("weights")):
             paths = [resolve(name.strip(), definition.path) for names in p.weights for name in names.split(",")]
         self.load_weights(*paths)
 
-        self.listeners: list[Listener] = [CaffeLog(p, self.net)]
-        self._schedule, self._files = Schedule(p), SnapshotFiles(definition)
+        self.listeners: list[Listener] = [] if self.replica.rank else [CaffeLog(p, self.net)]
+        self._schedule, self.snapshots = Schedule(p), SnapshotFiles(definition)
         self._update = Update(p, self.rule, self.net.parameters, leave_update=keep is None)
         self._losses: deque[float] = deque(maxlen=p.average_loss)
         self._pending: deque[tuple[int, float, list[Report]]] = deque()  # (iteration, rate, its passes)
         self._callbacks: list[tuple[Callable[[], None], Callable[[], None]]] = []
+        self._before_sums = 0  # how many of the callbacks see this rank's own gradients
         self._saved_at: int | None = None
 
     def load_weights(self, *paths: PathLike) -> None:
         """Into the training net, and into any layers that only a test net has."""
         self.net.copy_from(*paths)
+        self._loaded += map(str, paths)
         for net, path in itertools.product(self.test_nets, paths):
             if net.params.keys() - self.net.params.keys():
                 net.parameters.load(read_weights(path), str(path))
 
-    def add_callback(self, on_start: Callable[[], None], on_gradients_ready: Callable[[], None]) -> None:
-        """Call these in every iteration: before its passes, and between them and the update."""
-        self._callbacks.append((on_start, on_gradients_ready))
+    def join(self, team: Team) -> None:
+        """Train together with the other ranks from now on, starting from rank 0's weights, seed and data."""
+        facts = {
+            "solver or net": self._digest,
+            "rule": self.rule,
+            "max_iter": self.param.max_iter,
+            "iteration": self.iter,
+        }
+        self.replica.join(team, facts, every_gradient=self.param.clip_gradients >= 0)
+        self._reseed(team.first(self.seed))
+        for _, layer in self._sources():
+            layer.loader.seek(team.first(layer.loader.place), layer.context.seed)
+        self.take_first_weights()
+
+    def take_first_weights(self) -> None:
+        """Copy rank 0's to every rank. Statistics that a snapshot has restored stay each rank's own."""
+        self.replica.take_first_weights(statistics=not self.snapshots.resumed)
+
+    def add_callback(
+        self, on_start: Callable[[], None] | Reduction, on_gradients_ready: Callable[[], None] = lambda: None
+    ) -> None:
+        """Call these in every iteration: before its passes, and between them and the update.
+
+        The gradients are summed over the ranks first or, given an NCCL, at its place among the callbacks.
+        """
+        if isinstance(on_start, Reduction):
+            self._before_sums = len(self._callbacks)
+        else:
+            self._callbacks.append((on_start, on_gradients_ready))
 
     def apply_update(self) -> None:
         """Finish an iteration whose passes the caller has run, from the parameters' diffs."""
         with self.net.synchronised():
+            self._sum_gradients()
             self._update.apply(self._schedule.advance(self.iter), self.iter)
         self.iter += 1
 
@@ -95,13 +135,16 @@ class Solver:
         """Run this many iterations, with the tests and snapshots that fall due."""
         p, stop = self.param, self.iter + iters
         try:
-            while self.iter < stop and not self.stop_requested:
+            stopping = self._stopping()
+            while self.iter < stop and not stopping:
                 if self._due(p.test_interval) and (self.iter or p.test_initialization) and not self._test():
                     break
                 self._iterate()
-                if self._due(p.snapshot) or self.snapshot_requested:
+                stopping, saving = self._on_any_rank(self.stop_requested, self.snapshot_requested)
+                if self._due(p.snapshot) or saving:
                     self.snapshot_requested = False
-                    self.snapshot()
+                    self._snapshot_together()
+                    stopping = self._stopping()
             self._settle()
         finally:
             self._pending.clear()
@@ -111,48 +154,43 @@ class Solver:
         p = self.param
         if resume_file is not None:
             self.restore(resume_file)
-        if p.snapshot or p.snapshot_after_train:
-            if not self._files.hdf5:
+        if (p.snapshot or p.snapshot_after_train) and not self.replica.rank:
+            if not self.snapshots.hdf5:
                 self.net.check_saveable(p.snapshot_diff)
-            self._files.prepare()
+            self.snapshots.prepare()
         for listener in self.listeners:
             listener.started(self.iter)
         self.step(p.max_iter - self.iter)
-        if (p.snapshot_after_train or self.stop_requested) and self._saved_at != self.iter:
-            self.snapshot()
+        if (self._stopping() or p.snapshot_after_train) and self._saved_at != self.iter:
+            self._snapshot_together()
         # The test comes first, as a training pass would move BatchNorm's statistics on from the snapshot's.
-        if not self.stop_requested and self._due(p.test_interval):
+        if not self._stopping() and self._due(p.test_interval):
             self._test()
-        if not self.stop_requested and self._due(p.display):
+        if (early := self._stopping()) and self._saved_at != self.iter:
+            self._snapshot_together()
+        if not early and self._due(p.display):
             with self.net.synchronised():
                 self.net.executor.moment = self.iter, 0
-                self._losses.append(self._checked(self.net.executor.forward(self.net.executor.all_layers), self.iter))
+                loss = self._mean_loss([self.net.executor.forward(self.net.executor.all_layers)], self.iter)
             for listener in self.listeners:
-                listener.final_loss(self.iter, sum(self._losses) / len(self._losses))
-        early, self.stop_requested = self.stop_requested, False
+                listener.final_loss(self.iter, loss)
+        self.stop_requested = False
         for listener in self.listeners:
             listener.finished(early)
 
     def snapshot(self) -> None:
-        """Write PREFIX_iter_N.caffemodel and .solverstate, unless the weights are no longer finite."""
+        """Write PREFIX_iter_N.caffemodel and .solverstate, unless the weights are no longer finite.
+
+        Of several ranks, rank 0 does this alone, with its own statistics.
+        """
         self._settle()
-        backend = self.net.parameters.backend
-        for parameter in self.net.parameters.owned:
-            if not np.isfinite(parameter.values.read()).all():
-                raise DivergenceError(_diverged(f"{parameter.owner.place}: its weights are not finite", self.iter))
-        weights, path = self._files.claim(self.iter)
-        (self.net.save_hdf5 if self._files.hdf5 else self.net.save)(weights, self.param.snapshot_diff)
-        history = [StoredArray(backend.read(array), four_axes=False) for array in self._update.history]
-        places = {key: layer.loader.place for key, layer in self._sources()}
-        write_state(
-            path, SolverState(self.iter, weights, history, self._schedule.steps, self.rule.name, self.seed, places)
-        )
-        self._saved_at = self.iter
-        for listener in self.listeners:
-            listener.saved(weights, path)
+        if not self.replica.rank:
+            self._write(self.replica.carried(statistics=False), 1)
+        if self.replica.size == 1:
+            self._saved_at = self.iter
 
     def restore(self, path: PathLike) -> None:
-        """Continue from a solverstate, netrun's or Caffe's."""
+        """Continue from a solverstate, netrun's or Caffe's, whatever number of ranks wrote it."""
         state, shapes = read_state(path), [array.shape for array in self._update.history]
         if state.solver_type not in (None, self.rule.name):
             raise FileError(f"{path} is from a solver of the type {state.solver_type}, not {self.rule.name}")
@@ -162,34 +200,41 @@ class Solver:
             self.net.copy_from(state.weights)
         for array, stored in zip(self._update.history, state.history, strict=True):
             self.net.parameters.backend.write(array, stored.values.reshape(array.shape))
-        self.iter, self._schedule.steps, self._files.resumed = state.iteration, state.schedule_steps, True
+        self.replica.put_back(state.carried if state.ranks == self.replica.size else ())
+        self.iter, self._schedule.steps = state.iteration, state.schedule_steps
+        self.snapshots.resume(state)
         self._losses.clear()
         if state.seed is not None:
-            self.seed = state.seed
-            for index, net in enumerate([self.net, *self.test_nets]):
-                net.wiring.reseed(randomness.derive(self.seed, index))
+            self._reseed(state.seed)
         for key, layer in self._sources():
             if key in state.places:
                 layer.loader.seek(Place(*state.places[key]), layer.context.seed)
             elif key[0] == 0:
-                layer.skip_to(self.iter * self.param.iter_size * layer.loader.batch_size)
+                layer.skip_to(self.iter * self.param.iter_size * layer.loader.whole_batch)
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
+    def _on_any_rank(self, *flags: bool) -> list[bool]:
+        """A signal may set a flag at any moment, so the ranks act only on what they have told each other."""
+        return [any(each) for each in zip(*self.replica.team.gather(flags), strict=True)]
+
+    def _stopping(self) -> bool:
+        return self._on_any_rank(self.stop_requested)[0]
+
     def _iterate(self) -> None:
-        executor, reports = self.net.executor, []
+        executor, buckets, reports = self.net.executor, self.replica.buckets, []
         for on_start, _ in self._callbacks:
             on_start()
+        bind = buckets.bind if buckets and buckets.overlaps and not self._before_sums else None
         with self.net.synchronised(self.param.debug_info and self._due(self.param.display)):
             executor.moment = self.iter, 0
             for batch in range(self.param.iter_size):
                 reports.append(executor.forward(executor.all_layers))
-                executor.backward(executor.all_layers, accumulate=batch > 0)
-            for _, on_gradients_ready in self._callbacks:
-                self.net.parameters.leave()
-                on_gradients_ready()
-                self.net.parameters.enter()
+                executor.backward(executor.all_layers, batch > 0, bind if batch == self.param.iter_size - 1 else None)
+            self._gradients_ready(self._callbacks[: self._before_sums])
+            self._sum_gradients()
+            self._gradients_ready(self._callbacks[self._before_sums :])
             rate = self._schedule.advance(self.iter)
             self._update.apply(rate, self.iter)
         self._pending.append((self.iter, rate, reports))
@@ -197,13 +242,33 @@ class Solver:
         self._settle(0 if self._due(self.param.display) else executor.backend.lag)
         self.iter += 1
 
+    def _gradients_ready(self, callbacks: Sequence[tuple[Callable[[], None], Callable[[], None]]]) -> None:
+        for _, on_gradients_ready in callbacks:
+            self.net.parameters.leave()
+            on_gradients_ready()
+            self.net.parameters.enter()
+
+    def _sum_gradients(self) -> None:
+        if self.replica.buckets:
+            self.replica.buckets.finish()
+
     def _settle(self, lag: int = 0) -> None:
         """Check and announce all but the last `lag` iterations, which a device may still be working on."""
         while len(self._pending) > lag:
             iteration, rate, reports = self._pending.popleft()
-            self._losses.append(sum(self._checked(report, iteration) for report in reports) / len(reports))
+            loss = self._mean_loss(reports, iteration)
+            if self.param.display and iteration % self.param.display == 0:
+                scores = Scores(self.net).add(self.replica.weight).share(self.replica.team).means()
+                for listener in self.listeners:
+                    listener.scored(iteration, scores)
             for listener in self.listeners:
-                listener.stepped(iteration, sum(self._losses) / len(self._losses), rate)
+                listener.stepped(iteration, loss, rate)
+
+    def _mean_loss(self, reports: Sequence[Report], iteration: int) -> float:
+        """Over these passes, the ranks, and the last average_loss iterations."""
+        own = sum(self._checked(report, iteration) for report in reports) / len(reports)
+        self._losses.append(sum(self.replica.team.gather(own * self.replica.weight)))
+        return sum(self._losses) / len(self._losses)
 
     def _checked(self, report: Report, iteration: int) -> float:
         loss = report.wait()
@@ -215,24 +280,77 @@ class Solver:
         return loss
 
     def _test(self) -> bool:
-        """Whether the tests ran to their end. If not, their data is put back."""
+        """Whether the tests ran to their end. If not, their data and states are put back."""
         self._settle()
+        if not self.test_nets:
+            return True
         places = [(layer.loader, layer.loader.place) for (net, _), layer in self._sources() if net]
-        for index, (net, batches) in enumerate(zip(self.test_nets, self.param.test_iter, strict=True)):
-            for listener in self.listeners:
-                listener.testing(self.iter, index)
-            scores, net.executor.moment = Scores(net), (self.iter, 0)
-            with net.synchronised():
-                for _ in range(batches):
-                    if self.stop_requested:
-                        for loader, place in places:
-                            loader.seek(place, loader.seed)
-                        return False
-                    net.executor.forward(net.executor.all_layers).wait()
-                    scores.add()
-            for listener in self.listeners:
-                listener.tested(self.iter, index, scores.means())
+        carried = self.replica.carried(statistics=True)
+        with self.replica.averaged():
+            finished = all(self._test_one(index) for index in range(len(self.test_nets)))
+        if not finished:
+            self.replica.put_back(carried)
+            for loader, place in places:
+                loader.seek(place, loader.seed)
+        return finished
+
+    def _test_one(self, index: int) -> bool:
+        """Each rank scores a stretch of the batches that one alone would."""
+        net, batches, team = self.test_nets[index], self.param.test_iter[index], self.replica.team
+        for listener in self.listeners:
+            listener.testing(self.iter, index)
+        shared, scores = team.size > 1 and can_share_tests(net), Scores(net)
+        own = stretch(batches, team.rank, team.size) if shared else range(0 if team.rank else batches)
+        loaders = [layer.loader for layer in net.wiring.of_type(Source) if shared]
+        for loader in loaders:
+            loader.skip(own.start)
+        net.executor.moment = self.iter, own.start
+        with net.synchronised():
+            for _ in own:
+                if self.stop_requested:
+                    break
+                net.executor.forward(net.executor.all_layers).wait()
+                scores.add()
+        if self._stopping():
+            return False
+        for loader in loaders:  # the rank with the last batch has got to the end
+            loader.seek(max(team.gather(loader.place)), loader.seed)
+        means = scores.share(team).means()
+        for listener in self.listeners:
+            listener.tested(self.iter, index, means)
         return True
+
+    def _snapshot_together(self) -> None:
+        self._settle()
+        team = self.replica.team
+        carried = team.gather(self.replica.carried(statistics=team.size > 1))
+        with self.replica.averaged():
+            if not self.replica.rank:
+                self._write(list(itertools.chain.from_iterable(carried)), team.size)
+        self._saved_at = self.iter
+
+    def _write(self, carried: Sequence[Carried], ranks: int) -> None:
+        backend, files = self.net.parameters.backend, self.snapshots
+        for parameter in self.net.parameters.owned:
+            if not np.isfinite(parameter.values.read()).all():
+                raise DivergenceError(_diverged(f"{parameter.owner.place}: its weights are not finite", self.iter))
+        history = [StoredArray(backend.read(array), four_axes=False) for array in self._update.history]
+        places = {key: layer.loader.place for key, layer in self._sources()}
+        digest = randomness.derive(self.seed, self._digest)
+        if files.origin is None:
+            files.origin = randomness.derive(digest, *self._loaded)
+        weights, path = files.paths(self.iter)
+        run = self.rule.name, self.seed, places, carried, ranks, digest, files.origin
+        with files.writing(self.iter) as folder:
+            (self.net.save_hdf5 if files.hdf5 else self.net.save)(folder / weights.name, self.param.snapshot_diff)
+            write_state(folder / path.name, SolverState(self.iter, weights, history, self._schedule.steps, *run))
+        for listener in self.listeners:
+            listener.saved(weights, path)
+
+    def _reseed(self, seed: int) -> None:
+        self.seed = seed
+        for index, net in enumerate([self.net, *self.test_nets]):
+            net.wiring.reseed(randomness.derive(seed, index))
 
     def _sources(self) -> Iterator[tuple[tuple[int, str], Source]]:
         for index, net in enumerate([self.net, *self.test_nets]):

@@ -1,18 +1,29 @@
 """`netrun train`"""
 
-import signal
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
 
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu, use_gpu
-from netrun.errors import require, shape_text
+from netrun.backends.cuda import driver
+from netrun.errors import DeviceError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.formats.prototxt import read_solver
-from netrun.layer_types.source import Source
+from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net import Net
+from netrun.net.data_shapes import InputShapes
+from netrun.parallel.division import own_batch
+from netrun.parallel.signals import EFFECTS, handled
+from netrun.parallel.team import Team
 from netrun.solver import Solver
+from netrun.solver.snapshots import SnapshotFiles
+from netrun.solver.synthetic import synthetic_nets
+from netrun.workflows.mistakes import likely_mistakes
+from netrun.workflows.ranks import Rank
+
+ALONE = Rank(Team(), 0, None, False, EFFECTS)
 
 
 def prepare(
@@ -21,28 +32,31 @@ def prepare(
     weights: Sequence[PathLike] = (),
     level: int | None = None,
     stages: Sequence[str] = (),
-    gpu: int | None = None,
+    *,
+    resume: bool = False,
+    keep: int | None = None,
+    split_batch: bool = False,
+    synthetic: InputShapes | None = None,
+    rank: Rank = ALONE,
 ) -> Solver:
     """A solver that is ready to `solve`: afresh, resuming from `snapshot`, or fine-tuning `weights`.
 
-    It runs on the GPU numbered `gpu`, or else where its solver_mode says.
+    With `resume`, the newest whole snapshot comes before all of those. Only the run's newest `keep` snapshots stay.
     """
     require(not (snapshot and weights), "give a snapshot to resume from or weights to fine-tune, not both")
-    definition = read_solver(solver_file)
+    definition, team = read_solver(solver_file), rank.team
     param = definition.message
     if level is not None:
         param.train_state.level = level
     param.train_state.stage.extend(stages)
+    nets = None if synthetic is None else synthetic_nets(definition, synthetic)
+    if resume and (newest := team.first(None if team.rank else _take_over(SnapshotFiles(definition)))):
+        snapshot, weights = newest, ()
     if snapshot or weights:
         param.ClearField("weights")
-    if gpu is not None:
-        use_gpu(gpu)
-    elif schema.enum_name(param, "solver_mode") == "GPU":  # which is also the default
-        set_device(param.device_id)
-        set_mode_gpu(quiet=not param.HasField("solver_mode"))
-    else:
-        set_mode_cpu()
-    solver = Solver(definition, keep=())
+    _choose_device(param, rank)
+    solver = Solver(definition, keep=(), split_batch=split_batch, nets=nets)
+    solver.snapshots.keep = keep
     log.info("Using %s", solver.net.parameters.backend)
     for path in weights:
         log.info("Finetuning from %s", path)
@@ -51,31 +65,38 @@ def prepare(
         log.info("Resuming from %s", snapshot)
         solver.restore(snapshot)
     _describe(solver.net)
-    for warning in _likely_mistakes(solver):
+    if team.size > 1:
+        solver.join(team)
+        batches = team.gather(own_batch(solver.net))
+        log.info("%d ranks take a batch of %d in all (%s)", team.size, sum(batches), " + ".join(map(str, batches)))
+    for warning in likely_mistakes(solver.net, solver.test_nets, solver.param.test_iter):
         log.warning("%s", warning)
     return solver
 
 
-@contextmanager
-def signals(solver: Solver, sigint: str = "stop", sighup: str = "snapshot") -> Iterator[None]:
-    """Give signals their effects: "stop" (with a snapshot), "snapshot" or "none". A second stop does not wait."""
+def signals(solver: Solver, effects: Mapping[int, str] = EFFECTS) -> AbstractContextManager[None]:
+    """Meanwhile, signals ask the solver to stop or to snapshot."""
+    return handled(effects, lambda effect: setattr(solver, f"{effect}_requested", True))
 
-    def handler(effect: str) -> Callable[..., None]:
-        def handle(*_: object) -> None:
-            if effect == "stop" and solver.stop_requested:
-                raise KeyboardInterrupt
-            solver.stop_requested |= effect == "stop"
-            solver.snapshot_requested |= effect == "snapshot"
 
-        return handle
+def _take_over(files: SnapshotFiles) -> Path | None:
+    files.clear_leftovers()
+    if not (newest := files.newest()):
+        log.info("There is no snapshot %s_iter_N to resume from, so the run starts afresh", files.prefix)
+    return newest
 
-    effects = {signal.SIGINT: sigint, signal.SIGHUP: sighup, signal.SIGTERM: "stop"}
-    previous = {number: signal.signal(number, handler(effect)) for number, effect in effects.items()}
-    try:
-        yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, old)
+
+def _choose_device(param: Message, rank: Rank) -> None:
+    if rank.gpu is not None:
+        use_gpu(rank.gpu)
+    elif not rank.cpu and schema.enum_name(param, "solver_mode") == "GPU":  # which is also the default
+        set_device(param.device_id)
+        if rank.team.size > 1:
+            with suppress(DeviceError):  # set_mode_gpu reports it
+                set_device(rank.local_rank % driver.gpu_count())
+        set_mode_gpu(quiet=not param.HasField("solver_mode"))
+    else:
+        set_mode_cpu()
 
 
 def _describe(net: Net) -> None:
@@ -85,23 +106,3 @@ def _describe(net: Net) -> None:
     log.info(
         "%s: %d layers, %s parameters; %s", net.name or net.path, len(net.wiring.layers), f"{parameters:,}", shapes
     )
-
-
-def _likely_mistakes(solver: Solver) -> Iterator[str]:
-    for p in solver.net.parameters.owned:
-        if (
-            p.lr_mult
-            and len(p.value.shape) > 1
-            and not p.filled
-            and p.filler
-            and p.filler.type == "constant"
-            and not p.filler.value
-        ):
-            yield f"{p.owner.place}: its weights start as zeros, which may never learn; give it a weight_filler"
-    if not solver.net.executor.has_loss:
-        yield f"{solver.net.path}: the training net has no loss, so it will learn nothing"
-    for index, (net, batches) in enumerate(zip(solver.test_nets, solver.param.test_iter, strict=True)):
-        for layer in net.wiring.of_type(Source):
-            covered, records = batches * layer.loader.batch_size, layer.records
-            if covered != records:
-                yield f"Test net #{index} covers {covered} records (test_iter x batch_size), but has {records}"

@@ -7,6 +7,7 @@ strides that cuDNN is given. Work happens at once, so this shows nothing about s
 import ctypes
 import functools
 import hashlib
+import os
 import re
 import subprocess
 from types import SimpleNamespace
@@ -15,8 +16,9 @@ from unittest.mock import MagicMock
 import numpy as np
 
 from netrun.backends import Backend
-from netrun.backends.cuda import bfloat16
+from netrun.backends.cuda import bfloat16, driver
 from netrun.formats.files import cache_folder
+from netrun.parallel.local import LocalTeam, new_uid
 from netrun.plan import ops
 
 PRELUDE = r"""
@@ -41,7 +43,7 @@ void run(void (*f)(A...), void** a, unsigned grid, unsigned block, std::index_se
 template <typename... A>
 void run(void (*f)(A...), void** a, unsigned g, unsigned b) { run(f, a, g, b, std::index_sequence_for<A...>()); }
 """
-state = SimpleNamespace(streams=0, captured=None, allocations=0, waits=0, memory=80 << 30)
+state = SimpleNamespace(streams=0, captured=None, allocations=0, waits=0, sums=0, memory=80 << 30)
 
 
 def enqueue(work):
@@ -71,7 +73,7 @@ class DeviceArray(np.ndarray):
 
 
 class Stream:
-    def __init__(self, non_blocking):
+    def __init__(self, non_blocking, priority=0):
         self.ptr = 7
         self.wait_event = self.record = lambda *_: MagicMock()
 
@@ -108,10 +110,9 @@ def built(code):
         # A misaligned access, which a GPU does not survive, traps here too.
         flags = "-x c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing "
         flags += "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
-        subprocess.run(
-            ["g++", *flags.split(), "-Wl,-Bsymbolic", "-", "-o", f"{path}.new"], input=text, text=True, check=True
-        )
-        path.with_suffix(".new").rename(path)
+        partial = path.with_suffix(f".{os.getpid()}")
+        subprocess.run(["g++", *flags.split(), "-Wl,-Bsymbolic", "-", "-o", partial], input=text, text=True, check=True)
+        partial.rename(path)
     return ctypes.CDLL(str(path))
 
 
@@ -227,6 +228,32 @@ class Graph:
         enqueue(work)
 
 
+class NcclCommunicator:
+    """Sums in the host's shared memory."""
+
+    def __init__(self, ndev, commId, rank):
+        self._team = LocalTeam(commId.decode(), rank, ndev)
+
+    def allReduce(self, sendbuf, recvbuf, count, datatype, op, stream):
+        assert (sendbuf, datatype, op, stream, state.captured) == (recvbuf, 7, 0, 7, None)
+        state.sums += 1
+        self._team.add(np.ctypeslib.as_array((ctypes.c_float * count).from_address(recvbuf)), 1)
+
+
+def install(set_attribute, gpus=1):
+    set_attribute(driver, "libraries", lambda number=0: (cupy, cudnn))
+    set_attribute(driver, "nccl", lambda: nccl)
+    set_attribute(driver, "describe", lambda number: DESCRIPTION)
+    set_attribute(driver, "gpu_count", lambda: gpus)
+
+
+nccl = SimpleNamespace(
+    NcclCommunicator=NcclCommunicator,
+    NcclError=RuntimeError,
+    get_unique_id=lambda: new_uid().encode(),
+    NCCL_FLOAT32=7,
+    NCCL_SUM=0,
+)
 cupy = CuPy()
 cudnn = MagicMock(
     pygraph=Graph,

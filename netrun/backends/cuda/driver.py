@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import warnings
 from typing import Any
 
 from netrun.errors import DeviceError
@@ -28,10 +29,13 @@ def _load_runtime() -> None:
         pathfinder.load_nvidia_dynamic_lib(name)
 
 
+def _how_to_install(cuda_version: int) -> str:
+    return f"run `pip install '.[cuda{min(cuda_version, 13)}]'` in netrun's source folder"
+
+
 def load_libraries(cuda_version: int = 13) -> tuple[Any, Any]:
     """The modules cupy and cudnn. This needs no GPU."""
-    install = f"run `pip install '.[cuda{min(cuda_version, 13)}]'` in netrun's source folder"
-    what = "CuPy"
+    install, what = _how_to_install(cuda_version), "CuPy"
     try:
         cupy = importlib.import_module("cupy")
         what = "the CUDA runtime"
@@ -57,6 +61,15 @@ def libraries(device: int = 0) -> tuple[Any, Any]:
             f"CuPy is built for CUDA {needed}, but the driver runs only {version}; use the cuda{version} extra"
         )
     return cupy, cudnn
+
+
+def nccl() -> Any:
+    """CuPy's NCCL module."""
+    with warnings.catch_warnings(action="ignore"):  # CuPy's own advice, when the library is missing
+        module = importlib.import_module("cupy.cuda.nccl")
+    if not module.available:
+        raise DeviceError(f"NCCL is missing; {_how_to_install(_driver()[0])}")
+    return module
 
 
 def describe(device: int) -> dict[str, str]:
