@@ -1,4 +1,4 @@
-"""Times one engine's training step on one case of lstm_cases.py, and prints the result as JSON."""
+"""Times one engine's training step on one case of lstm.py, and prints the result as JSON."""
 
 import json
 import sys
@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import worker
+from clock import median_ms
+from worker import DECAY, MOMENTUM, RATE
 
 FILLER = 'weight_filler { type: "gaussian" std: 0.05 }'
 
@@ -41,9 +42,10 @@ def netrun_steps(job: dict[str, Any]) -> Callable[[int], None]:
 
     netrun.set_threads(job["threads"])
     with tempfile.NamedTemporaryFile("w", suffix=".prototxt") as file:
-        file.write(definition(*job["sizes"]))
+        file.write(f'base_lr: {RATE} lr_policy: "fixed" momentum: {MOMENTUM} weight_decay: {DECAY}\n')
+        file.write(f"net_param {{ {definition(*job['sizes'])} }}")
         file.flush()
-        solver = worker.solver_of(file.name, lambda path: netrun.get_solver(path, keep=()))
+        solver = netrun.get_solver(file.name, keep=())
     solver.net.blobs["x"].data[...], solver.net.blobs["target"].data[...] = inputs(*job["sizes"])
     solver.net.blobs["cont"].data[1:] = 1
     return solver.step
@@ -59,7 +61,7 @@ def torch_steps(job: dict[str, Any]) -> Callable[[int], None]:
     x, target = map(torch.from_numpy, inputs(*job["sizes"]))
     lstm, ends = nn.LSTM(units, units), [nn.Embedding(words, units), nn.Linear(units, words)] if words else []
     parameters = nn.ModuleList([lstm, *ends]).parameters()
-    optimizer = torch.optim.SGD(parameters, worker.RATE, worker.MOMENTUM, weight_decay=worker.DECAY, fused=True)
+    optimizer = torch.optim.SGD(parameters, RATE, MOMENTUM, weight_decay=DECAY, fused=True)
 
     def loss() -> Any:
         if words:
@@ -79,4 +81,4 @@ ENGINES = {"netrun": netrun_steps, "PyTorch": torch_steps}
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    print(json.dumps({"ms": worker.median_ms(ENGINES[given["engine"]](given), given)}))
+    print(json.dumps({"ms": median_ms(ENGINES[given["engine"]](given), given["seconds"])}))
