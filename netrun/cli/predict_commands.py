@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from netrun.cli import flags, shape_flag
+from netrun.cli import flags, photo_flags, shape_flag
 from netrun.cli.flags import flag
 from netrun.cli.group import netrun
 from netrun.errors import NetrunError
@@ -17,42 +17,12 @@ if TYPE_CHECKING:
     from netrun.workflows.predict import Found, Prediction
 
 
-def _mean(text: str) -> str | list[float]:
-    try:
-        return list(map(_number, text.split(",")))
-    except click.BadParameter:
-        return text
-
-
-def _number(text: str) -> float:
-    try:
-        numerator, _, denominator = text.partition("/")
-        value = float(numerator) / float(denominator or 1)
-    except (ValueError, ZeroDivisionError):
-        value = math.nan
-    if not math.isfinite(value):
-        raise click.BadParameter(f"expected a number, such as 0.017 or 1/255, not {text!r}")
-    return value
-
-
-def _size(text: str) -> tuple[int, ...]:
-    size = shape_flag.sides(text)
-    if len(size) > 2 or max(size) > 2**15:
-        raise click.BadParameter(f"expected HEIGHT,WIDTH or the shorter side, of at most 32768, not {text!r}")
-    return size
-
-
 @netrun.command()
 @click.argument("model")
 @click.argument("weights")
 @click.argument("images", nargs=-1, required=True)
 @flag("labels", metavar="FILE", help="The classes' names: one a line, or an SSD label map.")
-@flag("mean", type=_mean, metavar="FILE|B,G,R", help="To subtract: a .binaryproto, a .npy, or values.")
-@flag("scale", type=_number, metavar="FACTOR", help="To multiply by after that, such as 1/255.")
-@flag(
-    "resize", type=_size, metavar="H,W|SIDE", help="Resize to this, or the shorter side to this; then crop the centre."
-)
-@flag("rgb", is_flag=True, help="The net takes RGB, not Caffe's BGR.")
+@photo_flags.preprocessing
 @flag("top", type=click.IntRange(1), default=5, show_default=True, metavar="N", help="Classes to print.")
 @flag("threshold", type=float, default=0.5, show_default=True, help="The lowest score of a box to print.")
 @flag("blob", metavar="NAME", help="The blob that holds the result, if the net has several.")

@@ -79,7 +79,7 @@ def deploy_net(
     require(sources, f"{definition.path}: the net has no input")
     with located(str(definition.path)):
         given = data_shapes.by_name(input_shapes, specs)
-    derived = any(spec.type != "Input" for spec in sources) or any(map(_scores, specs))
+    derived = any(spec.type != "Input" for spec in sources) or any(map(judges, specs))
     if derived:
         layers = _predicting(layers, sources)
         require(
@@ -111,8 +111,8 @@ def _test_phase(definition: NetDefinition, level: int, stages: Sequence[str]) ->
         others = [index for index, spec in enumerate(specs) if data_shapes.brings_data(spec)]
         tested = [index for index in others if any(rule.phase == schema.TEST for rule in specs[index].include)]
         chosen += tested[-1:] or others[:1]
-    if all(specs[index].type in _SCORERS for index in chosen if _scores(specs[index])):
-        scored = {name for index in chosen if _scores(specs[index]) for name in specs[index].bottom}
+    if all(specs[index].type in _SCORERS for index in chosen if judges(specs[index])):
+        scored = {name for index in chosen if judges(specs[index]) for name in specs[index].bottom}
         chosen += (i for i, spec in enumerate(specs) if spec.type in _HEADS and scored.issuperset(spec.bottom))
     return sorted(chosen)
 
@@ -128,7 +128,7 @@ def _input_shapes(spec: Message, path: Path, given: dict[str, Shape], wanted: se
     return {top: known[top] for top in spec.top if top in wanted}
 
 
-def _scores(spec: Message) -> bool:
+def judges(spec: Message) -> bool:
     """Whether the layer judges predictions. Forks and Python layers show that by a name or a weight."""
     kind = LayerType.types.get(spec.type)
     if spec.type == "Python":
@@ -153,7 +153,7 @@ def _predicting(layers: dict[int, Message], sources: Sequence[Message]) -> dict[
     for index, spec in layers.items():
         for name in spec.bottom:
             unread.pop(name, None)
-        if _scores(spec) or not labels.isdisjoint(spec.bottom):
+        if judges(spec) or not labels.isdisjoint(spec.bottom):
             labels.update(spec.top)
         elif spec.bottom:
             unread.update(dict.fromkeys(spec.top, index))
@@ -182,7 +182,7 @@ def _predictions(layers: dict[int, Message]) -> dict[int, str]:
     depths: dict[str, int] = {}
     judged: dict[int, tuple[str, frozenset[str]]] = {}
     for index, spec in layers.items():
-        if _scores(spec) and spec.bottom:
+        if judges(spec) and spec.bottom:
             blob = max(spec.bottom, key=lambda name: depths.get(name, 0))
             judged[index] = blob, frozenset(spec.bottom) - {blob}
         depths.update(dict.fromkeys(spec.top, 1 + max((depths.get(name, 0) for name in spec.bottom), default=0)))

@@ -9,6 +9,7 @@ from netrun.formats import schema
 from netrun.formats.prototxt import NetDefinition
 from netrun.net import data_shapes
 from netrun.net.data_shapes import InputShapes
+from netrun.net.deploy import judges
 from netrun.net.outline import Outline
 from netrun.net.wiring import chosen_layers
 from netrun.plan import ops
@@ -59,7 +60,7 @@ def _target_shapes(outline: Outline) -> dict[str, Shape]:
     shapes = {}
     for layer in outline.layers:
         spec = layer.spec
-        if (layer.wired.layer.is_loss or spec.type == "Accuracy") and len(spec.bottom) > 1 and layer.bottoms[0]:
+        if judges(spec) and len(spec.bottom) > 1 and layer.bottoms[0]:
             shape = layer.bottoms[0]
             if spec.type in _CLASS_AXES:
                 axis = getattr(spec, _CLASS_AXES[spec.type]).axis % len(shape)
@@ -71,6 +72,9 @@ def _target_shapes(outline: Outline) -> dict[str, Shape]:
 def _class_counts(outline: Outline) -> dict[Value | None, int]:
     """For each value that ends up as labels: the fewest classes that a reader of it has."""
     counts: dict[Value | None, int] = {}
+    for layer in outline.layers:
+        if layer.blobs is None and judges(layer.spec):  # its classes are not known, but 0 is always one
+            counts.update((outline.made(name), 1) for name in layer.wired.bottoms[1:])
     for node in reversed([node for layer in outline.layers for node in layer.nodes]):
         if isinstance(node.op, ops.Labelled | ops.Contrastive):
             count = node.inputs[0].shape[node.op.axis] if isinstance(node.op, ops.Labelled) else 2

@@ -1,7 +1,7 @@
 """Feeds a deploy net with image files, through the code of the data layers."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -12,16 +12,17 @@ from netrun.data.images import ImageBatcher, Images
 from netrun.errors import DataError, FileError, require, shape_text
 from netrun.formats import images, schema
 from netrun.formats.blobs import Floats, read_mean
-from netrun.formats.files import accessing
+from netrun.formats.files import PathLike, accessing
 from netrun.formats.images import Image
 from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
-from netrun.layer_types import Context
+from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.images import ImageSource
 from netrun.layer_types.source import PREFETCHED
-from netrun.net import data_shapes
+from netrun.net import Net, data_shapes
 from netrun.net.deploy import Deployment, Preprocessing
 from netrun.plan.graph import Shape
+from netrun.workflows.dataset import images_under
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,20 @@ def _given_mean(mean: str | Sequence[float] | None) -> Floats | None:
     return array.reshape(-1, 1, 1) if array.ndim < 2 else array.reshape(-1, *array.shape[-2:])
 
 
+def image_files(given: Sequence[PathLike]) -> list[str]:
+    """The files among these, and the images under the folders."""
+    paths: list[str] = []
+    for path in map(Path, given):
+        with accessing(path):
+            path.stat()
+        found = [str(path / name) for name in images_under(path)] if path.is_dir() else [str(path)]
+        if not found:
+            raise FileError(f"{path} holds no images")
+        paths += found
+    require(paths, "give at least one image")
+    return paths
+
+
 class Photos(Images[int]):
     """A file that cannot be used becomes a black image, so that the others of its batch go on."""
 
@@ -159,13 +174,17 @@ class PhotoLayer(ImageSource, abstract=True):
         return ImageBatcher(self._photos, self._photos.recipe.crop), PREFETCHED // 2
 
 
-def with_photo_layer(definition: NetDefinition, recipe: Recipe, batch_size: int) -> NetDefinition:
-    """The deploy net, with the definition of a PhotoLayer in place of its Input."""
+def photo_net(
+    definition: NetDefinition, photos: Photos, batch_size: int, weights: PathLike, keep: Collection[str] | None
+) -> Net:
+    """The deploy net, with a PhotoLayer in place of its Input."""
     net = copy.deepcopy(definition.message)
     [spec] = (spec for spec in net.layer if spec.type == "Input")
-    options = {
-        "image_data_param": {"source": ".", "batch_size": batch_size},
-        "transform_param": {"scale": recipe.scale},
-    }
-    spec.CopyFrom(schema.LayerParameter(name=spec.name, type=PhotoLayer.__name__, top=spec.top, **options))
-    return replace(definition, message=net)
+    spec.CopyFrom(schema.LayerParameter(name=spec.name, type=PhotoLayer.__name__, top=spec.top))
+    spec.image_data_param.source, spec.image_data_param.batch_size = ".", batch_size
+    spec.transform_param.scale = photos.recipe.scale
+
+    def make(spec: Message, context: Context) -> LayerType:
+        return PhotoLayer(spec, context, photos) if spec.type == PhotoLayer.__name__ else make_layer(spec, context)
+
+    return Net(replace(definition, message=net), schema.TEST, weights, keep=keep, seed=0, make=make)

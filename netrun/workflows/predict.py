@@ -11,19 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import DataError, FileError, located, require, shape_text, suggestion
-from netrun.formats import lists, schema
-from netrun.formats.files import PathLike, accessing
+from netrun.formats import lists
+from netrun.formats.files import PathLike
 from netrun.formats.prototxt import read_label_map, read_net
 from netrun.formats.schema import Message
-from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.source import stop_after_one_pass
-from netrun.net import Net
 from netrun.net.data_shapes import InputShapes
 from netrun.net.deploy import Deployment, deploy_net
 from netrun.net.outline import Outline, Outlined
 from netrun.plan.graph import Shape
-from netrun.workflows.dataset import images_under
-from netrun.workflows.photos import Overrides, PhotoLayer, Photos, Recipe, recipe_for, with_photo_layer
+from netrun.workflows.photos import Overrides, PhotoLayer, Photos, Recipe, image_files, photo_net, recipe_for
 
 BATCH_VALUES, MOST_IMAGES = 2**23, 256  # in a batch's largest blob; in a batch
 
@@ -67,7 +64,7 @@ def predict(
 
     The net is built at once, and the images are read as the results are taken.
     """
-    paths = _files(images)
+    paths = image_files(images)
     deployment = deploy_net(read_net(model), input_shapes, level, stages)
     with located(str(model)):
         recipe = recipe_for(deployment, overrides or Overrides())
@@ -79,12 +76,7 @@ def predict(
     batch_size = min(len(paths), batch_size or _batch_size(single)) if _takes_batches(deployment, single, recipe) else 1
     photos = Photos(paths, recipe)
 
-    def make(spec: Message, context: Context) -> LayerType:
-        return PhotoLayer(spec, context, photos) if spec.type == PhotoLayer.__name__ else make_layer(spec, context)
-
-    net = Net(
-        with_photo_layer(deployment.definition, recipe, batch_size), schema.TEST, weights, keep=kept, seed=0, make=make
-    )
+    net = photo_net(deployment.definition, photos, batch_size, weights, kept)
     if not allow_unfilled:
         net.require_filled()
     detects, shape = _detects(makers[0]), net.blobs[kept[0]].shape
@@ -114,19 +106,6 @@ def predict(
                     yield Prediction(path, classes=_classes(values[0].ravel(), top, names))
 
     return results()
-
-
-def _files(given: Sequence[PathLike]) -> list[str]:
-    paths: list[str] = []
-    for path in map(Path, given):
-        with accessing(path):
-            path.stat()
-        found = [str(path / name) for name in images_under(path)] if path.is_dir() else [str(path)]
-        if not found:
-            raise FileError(f"{path} holds no images")
-        paths += found
-    require(paths, "give at least one image")
-    return paths
 
 
 def _outline(deployment: Deployment, recipe: Recipe, batch_size: int) -> Outline:
@@ -170,7 +149,7 @@ def _result(outline: Outline) -> str:
 
 
 def _names(path: PathLike, maker: Message, classes: int) -> dict[int, str]:
-    lines = [line for _, line in lists.read_lines(Path(path))]
+    lines = lists.read_names(Path(path))
     if any(re.match(r"item\s*:?\s*\{", line) for line in lines):
         return read_label_map(path)
     if maker.type == "DetectionOutput":

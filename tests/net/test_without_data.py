@@ -199,3 +199,9 @@ def test_synthetic_training_has_its_own_snapshots():
 def test_a_missing_bottom_is_explained(text, words):
     with pytest.raises(DefinitionError, match=words):
         netrun.Net(parsed(text), netrun.TEST)
+
+
+def test_synthetic_labels_are_zero_where_the_classes_are_not_known():
+    definition = parsed(data("db", 4, "crop_size: 2") + layer("Python", "data", "scores", PYTHON) + LOSS)
+    fillers = with_synthetic_data(definition, netrun.TRAIN).message.layer[0].dummy_data_param.data_filler
+    assert [(filler.type, filler.value) for filler in fillers] == [("uniform", 0), ("constant", 0)]
