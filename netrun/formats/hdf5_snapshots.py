@@ -12,6 +12,7 @@ from netrun.errors import FileError
 from netrun.formats import blobs, schema
 from netrun.formats.blobs import Floats, StoredArray
 from netrun.formats.files import PathLike, accessing, write_whole
+from netrun.formats.limits import MOST_VALUES
 from netrun.formats.schema import Message
 
 
@@ -27,8 +28,8 @@ def _reading(path: PathLike, description: str) -> Iterator[Any]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             yield file
-    except (OSError, KeyError, ValueError, TypeError, AttributeError):
-        raise FileError(f"{path} is not a {description}, or is cut short") from None
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError, OverflowError):
+        raise FileError(f"{path} is not a {description}, or is cut short or damaged") from None
 
 
 def _write(path: PathLike, groups: list[str], datasets: Mapping[str, Any]) -> None:
@@ -49,6 +50,10 @@ def read_weights(path: PathLike) -> dict[str, list[StoredArray | None]]:
     def visit(name: str, item: Any) -> None:
         if hasattr(item, "dtype"):
             layer, _, slot = name.rpartition("/")
+            if item.external or item.is_virtual:
+                raise FileError(f"{path}: layer {layer!r} keeps its values in another file")
+            if item.size > MOST_VALUES:
+                raise FileError(f"{path}: layer {layer!r} has a blob past the limit of {MOST_VALUES:,} values")
             slots[layer][int(slot)] = StoredArray(np.asarray(item, np.float32), four_axes=False)
 
     with _reading(path, "caffemodel") as file:

@@ -76,7 +76,7 @@ def report(path: PathLike, found: Iterable[tuple[Unknown, int]]) -> str:
         [(unknown, [line])] = lines.items()
         return f"{path}:{line}: {unknown}"
     advice = dict.fromkeys(unknown.advice for unknown in lines if unknown.advice)
-    entries = [f"  {_listed(at)}: {unknown.describe()}" for unknown, at in lines.items()]
+    entries = [f"  {_listed(sorted(set(at)))}: {unknown.describe()}" for unknown, at in lines.items()]
     entries[MOST_NAMES:] = ["  and more"] * (len(entries) > MOST_NAMES)
     return "\n".join([f"{path}: netrun does not know these names:", *entries, *advice]) if lines else ""
 

@@ -141,11 +141,11 @@ class MVN(LayerType):
         require(len(x.shape) <= 4, "the bottom must have at most 4 axes")
         p, shape = self.param, (*x.shape, 1, 1, 1, 1)[:4]
         groups = math.prod(shape[: 1 if p.across_channels else 2])
-        count = max(x.size // max(groups, 1), 1)
+        count = x.size // max(groups, 1)
         total, spread = ops.ProductSum((1, groups, count)), ops.BroadcastScale((1, groups, count))
-        less_mean = net.apply(ops.Sum((-1 / count,)), net.apply(total, x, None, shape=(groups,)))
+        less_mean = net.apply(ops.Sum((-1 / max(count, 1),)), net.apply(total, x, None, shape=(groups,)))
         y = net.apply(spread, x, None, less_mean)
         if p.normalize_variance:
             squares = net.apply(total, y, y, shape=(groups,))
-            y = net.apply(spread, y, net.apply(ops.InverseDeviation(count, p.eps), squares), None)
+            y = net.apply(spread, y, net.apply(ops.InverseDeviation(max(count, 1), p.eps), squares), None)
         return reshaped(net, y, shape)

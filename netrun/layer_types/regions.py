@@ -12,6 +12,7 @@ class RegionPooling(LayerType, abstract=True):
 
     def operands(self, net: Builder, x: Value, regions: Value, bins: Shape, fractional: bool) -> list[Value]:
         require_axes(x, 4)
+        require(x.size, f"the first bottom, of {shape_text(x.shape)}, is empty")
         require(self.param.spatial_scale > 0, "spatial_scale must be above 0")
         count = regions.size // 5
         require(
