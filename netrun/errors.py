@@ -46,6 +46,8 @@ def located(place: str) -> Iterator[None]:
 def suggestion(name: str, known: Iterable[str], *, listing: bool = False) -> str:
     """The end of a message about an unknown name: the nearest known one or, with `listing`, else all of them."""
     folded = {candidate.lower(): candidate for candidate in known}
+    if folded.get(name.lower()) == name:  # `require` words its message whether or not it is needed
+        return ""
     for nearest in difflib.get_close_matches(name.lower(), folded, n=1, cutoff=0.7):
         return f"; did you mean {folded[nearest]!r}?"
     return f"; known: {', '.join(sorted(folded.values()))}" if listing else ""

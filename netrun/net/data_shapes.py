@@ -89,6 +89,8 @@ def top_shapes(spec: Message, path: Path, given: Mapping[str, Shape]) -> list[Sh
 
     A type of layer whose definition says enough has a class method `stated_shapes(definition)`.
     """
+    if all(top in given for top in spec.top):
+        return [given[top] for top in spec.top]
     first, part = given.get(spec.top[0]), batched(spec)
     batch = first[0] if first else part.batch_size if part else 0
     shapes: Sequence[Shape | None] = []

@@ -19,12 +19,15 @@ from netrun.layer_types.python import BlobVec, Layer, Python
 from netrun.logs import log
 from netrun.net.batching import Arrays, in_batches
 from netrun.net.blob import Blob
+from netrun.net.capacity import require_capacity
 from netrun.net.debug import debugging
 from netrun.net.executor import Executor, Reduction
 from netrun.net.listing import Listed, list_layers
 from netrun.net.wiring import Maker, Wiring
 
 Hook = Callable[[int], None]
+
+MOST_HINTS = 20  # each takes a search through all the names
 
 
 class Net:
@@ -56,7 +59,11 @@ class Net:
         self.path, self.phase = definition.path, phase
         seed = randomness.new_seed() if seed is None else seed
         self.wiring = Wiring(definition, phase, level, stages or (), seed, make)
-        self.executor = Executor(self.wiring, backend or default_backend(), keep, training=phase == schema.TRAIN)
+        for warning in self.wiring.warnings:
+            log.warning("%s", warning)
+        backend = backend or default_backend()
+        require_capacity(definition, self.wiring, backend, training=phase == schema.TRAIN, lean=keep is not None)
+        self.executor = Executor(self.wiring, backend, keep, training=phase == schema.TRAIN)
         self.parameters = self.executor.parameters
         self._listed = list_layers(self.wiring)
         self._layer_names = [layer.name for layer in self._listed]
@@ -220,8 +227,9 @@ class Net:
                     f"it has {_some(weights) or 'no weights'}, and the net has {_some(self.params)}"
                 )
             unused += (name for name in weights if name not in self.params)
-        for name in self.parameters.unfilled() if paths else ():
-            log.warning("The layer %r is not in %s%s", name, " or ".join(map(str, paths)), suggestion(name, unused))
+        for count, name in enumerate(self.parameters.unfilled() if paths else ()):
+            hint = suggestion(name, unused) if count < MOST_HINTS else ""
+            log.warning("The layer %r is not in %s%s", name, " or ".join(map(str, paths)), hint)
 
     def require_filled(self) -> None:
         """For the commands that run trained nets."""
@@ -255,10 +263,20 @@ class Net:
 
     load_hdf5 = copy_from
 
-    def check_saveable(self, diffs: bool) -> None:
-        size = 4 * (1 + diffs) * sum(blob.count for blobs in self.params.values() for blob in blobs)
-        if size > caffemodel.SIZE_LIMIT:
-            raise FileError(f"{self.path}: the weights take {size / 2**30:.1f} GiB, but a caffemodel holds at most 2")
+    def check_saveable(self, diffs: bool, histories: int = 0) -> None:
+        """Whether protobuf's files can hold the weights, and a solver's state with that many values for each."""
+        counts = [blob.count for blobs in self.params.values() for blob in blobs]
+        around = sum(wired.layer.definition.ByteSize() + 8 for wired in self.wiring.layers) + 64 * len(counts) + 2**12
+        state = histories * sum(parameter.value.size for parameter in self.parameters.owned)
+        for what, count, file in (
+            ("weights", (1 + diffs) * sum(counts), "caffemodel"),
+            ("solver's histories", state, "solverstate"),
+        ):
+            if 4 * count + around > caffemodel.SIZE_LIMIT:
+                raise FileError(
+                    f"{self.path}: the {what} take {count / 2**28:.1f} GiB, but a {file} holds at most 2; "
+                    "use HDF5, as with snapshot_format: HDF5"
+                )
 
     @contextmanager
     def synchronised(self, debug: bool = False) -> Iterator[None]:

@@ -18,7 +18,7 @@ from netrun.net.data_shapes import InputShapes
 from netrun.net.parameters import Parameters
 from netrun.net.tensor import Tensor
 from netrun.net.trace import Trace, Version
-from netrun.net.wiring import Wired, Wiring, chosen_layers
+from netrun.net.wiring import Wired, Wiring
 from netrun.plan.graph import Array, Node, Shape, Value
 
 
@@ -39,7 +39,10 @@ class Outlined:
 
 
 class Outline:
-    """The layers of one phase. A fault in the wiring is raised; any other is kept with its layer, for `check`."""
+    """The layers of one phase. A fault in the wiring is raised; any other is kept with its layer, for `check`.
+
+    `wiring` is that of a net that is being built, to be used in place of the phase, the level and the stages.
+    """
 
     def __init__(
         self,
@@ -48,12 +51,12 @@ class Outline:
         level: int = 0,
         stages: Sequence[str] = (),
         input_shapes: InputShapes | None = None,
+        wiring: Wiring | None = None,
     ) -> None:
-        self.path = definition.path
-        specs = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
+        self.path, self._definition = definition.path, definition
+        self.wiring = wiring or Wiring(definition, phase, level, stages, 0, _make)
         with located(str(self.path)):
-            self._given = data_shapes.by_name(input_shapes, specs)
-        self.wiring = Wiring(definition, phase, level, stages, 0, _make)
+            self._given = data_shapes.by_name(input_shapes, [wired.layer.definition for wired in self.wiring.layers])
         self.parameters = Parameters(_Dry())
         self._trace = _Stepwise(self.wiring, self.parameters, range(0), self._given)
         self.shapes: dict[str, Shape | None] = {}  # what each blob is left with
@@ -61,6 +64,7 @@ class Outline:
 
     def check(self) -> "Outline":
         """Raise the first layer's problem, if any has one."""
+        self._definition.require_known_types(self.wiring.chosen)
         for layer in self.layers:
             if layer.problem:
                 raise layer.problem
@@ -78,19 +82,21 @@ class Outline:
                 tops = self._tops(index, wired, bottoms) or tops
         except NetrunError as error:
             problem = error
-        for name, shape in zip(wired.tops, tops, strict=True):
-            self.shapes[name], versions = shape, self._trace.versions[name]
-            if shape is not None and (not versions or versions[-1].layer != index):
-                versions.append(Version(index, Value(shape)))
+        try:
+            with located(wired.place):
+                self._trace.take(index, tops)
+        except NetrunError as error:
+            problem, tops = problem or error, [None] * len(tops)
+        self.shapes.update(zip(wired.tops, tops, strict=True))
         opaque = problem or (wired.bottoms and (None in bottoms or wired.layer.type == "Python"))
         blobs = None if opaque else [blob.shape for _, blob in self.parameters.of(wired)]
         return Outlined(wired, bottoms, tops, blobs, self._trace.nodes[start:], problem)
 
     def _tops(self, index: int, wired: Wired, bottoms: list[Any]) -> list[Shape | None] | None:
         layer, spec = wired.layer, wired.layer.definition
-        if isinstance(layer, _Unbuilt):
-            if layer.problem:
-                raise layer.problem
+        if isinstance(layer, _Unbuilt) and layer.problem:
+            raise layer.problem
+        if _from_outside(spec):
             return data_shapes.top_shapes(spec, self.path, self._given) if spec.top and not spec.bottom else None
         if None in bottoms:
             return None
@@ -110,9 +116,13 @@ class _Unbuilt(LayerType, abstract=True):
     problem: NetrunError | None = None
 
 
+def _from_outside(spec: Message) -> bool:
+    return spec.type == "Python" or bool(data_shapes.data_layers([spec]))
+
+
 def _make(spec: Message, context: Context) -> LayerType:
     problem = None
-    if not (spec.type == "Python" or (data_shapes.data_layers([spec]) and spec.type in LayerType.types)):
+    if spec.type not in LayerType.types or not _from_outside(spec):
         try:
             return make_layer(spec, context)
         except NetrunError as error:
@@ -141,6 +151,13 @@ class _Stepwise(Trace):
         self._index, self._wired = index, self.wiring.layers[index]
         self._trace_layer()
         return [self.versions[name][-1].value.shape if self.versions[name] else () for name in self._wired.tops]
+
+    def take(self, index: int, tops: Sequence[Shape | None]) -> None:
+        """Give the blobs of a layer that was not traced these shapes."""
+        self._index = index
+        for name, shape in zip(self.wiring.layers[index].tops, tops, strict=True):
+            if shape is not None and all(layer != index for layer, _ in self.versions[name][-1:]):
+                self.versions[name].append(Version(index, self.feed(shape)))
 
 
 def _shaped(shape: Shape = ()) -> Blob:

@@ -10,7 +10,6 @@ from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.host import HostLayer
-from netrun.logs import log
 
 Layer = TypeVar("Layer", bound=LayerType)
 Maker = Callable[[Message, Context], LayerType]
@@ -55,8 +54,11 @@ class Wiring:
         self.blobs: dict[str, list[int]] = {}  # the layers that write each
         self._unused: set[str] = set()
         self._names: dict[str, int] = {}
-        self._make, self._chosen = make, chosen_layers(definition, phase, level, stages)
-        for index in self._chosen:
+        self.warnings: list[str] = []
+        self._make, self.chosen = make, chosen_layers(definition, phase, level, stages)
+        if make is make_layer:
+            definition.require_known_types(self.chosen)
+        for index in self.chosen:
             spec = net.layer[index]
             with located(definition.place(index)):
                 self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
@@ -99,8 +101,7 @@ class Wiring:
         repeats = self._names[spec.name] = self._names.get(spec.name, 0) + 1
         label = spec.name if repeats == 1 else f"{spec.name}\0{repeats}"
         layer = self._make(spec, Context(definition.path, phase, randomness.derive(seed, label)))
-        for stray in _stray_options(layer):
-            log.warning("%s: a %s layer ignores %s", definition.place(index), layer.type, stray)
+        self.warnings += (f"{definition.place(index)}: a {layer.type} layer ignores {x}" for x in _stray_options(layer))
 
         self._unused.difference_update(bottoms)
         self._unused.update(tops)
@@ -119,7 +120,7 @@ class Wiring:
         self.layers.append(Wired(layer, definition.place(index), label, bottoms, tops, weights))
 
     def _why_missing(self, bottom: str, definition: NetDefinition) -> str:
-        spec, *later = (definition.message.layer[index] for index in self._chosen[len(self.layers) :])
+        spec, *later = (definition.message.layer[index] for index in self.chosen[len(self.layers) :])
         missing = f"no earlier layer in this phase makes the bottom {bottom!r}"
         waiting = set(spec.top) - set(spec.bottom)  # blobs that need this layer first
         for other in later:

@@ -89,6 +89,7 @@ def summarise(
         learned=sum(size for learned, size in sizes if learned),
         not_learned=sum(size for learned, size in sizes if not learned),
         notes=list(_notes(outline)),
+        mistakes=list(outline.wiring.warnings),
     )
     stored = caffemodel.read_weights(weights) if weights else {}
     if weights:
