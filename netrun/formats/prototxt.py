@@ -13,7 +13,7 @@ from google.protobuf import text_format
 from netrun.errors import DefinitionError, FileError, located
 from netrun.formats import schema
 from netrun.formats.files import SWAPPED, PathLike, is_text, read_bytes
-from netrun.formats.limits import MOST_LAYERS, MOST_NESTING, MOST_TEXT_BYTES
+from netrun.formats.limits import MOST_BLOCKS, MOST_LAYERS, MOST_NESTING, MOST_TEXT_BYTES
 from netrun.formats.schema import Message
 from netrun.formats.tokens import block_depths, outline, tokens
 from netrun.formats.unknown import LAYER_TYPES, Unknown, find_unknown, report
@@ -111,15 +111,22 @@ def _read_text(path: PathLike) -> str:
 
 def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
     text = _read_text(path)
-    depths = block_depths(text)
-    if depths.max(initial=0) > MOST_NESTING:
-        raise FileError(f"{path}: the braces are nested past the limit of {MOST_NESTING} levels")
-    if (depths == 1 + (kind is schema.SolverParameter)).sum() > MOST_LAYERS:
-        raise FileError(f"{path} is past the limit of {MOST_LAYERS:,} layers")
+    _check_limits(path, text, layer_depth=2 if kind is schema.SolverParameter else 1)
     try:
         return text_format.Parse(text, kind()), text
     except text_format.ParseError as error:
         raise FileError(_explain(error, path, text, kind)) from None
+
+
+def _check_limits(path: PathLike, text: str, layer_depth: int) -> None:
+    """Parsing is slow, so this comes first."""
+    layers = 0
+    for blocks, depth in enumerate(block_depths(text), 1):
+        layers += depth == layer_depth
+        if depth > MOST_NESTING:
+            raise FileError(f"{path}: the braces are nested past the limit of {MOST_NESTING} levels")
+        if layers > MOST_LAYERS or blocks > MOST_BLOCKS:
+            raise FileError(f"{path} is past the limit of {MOST_LAYERS:,} layers, or {MOST_BLOCKS:,} blocks in braces")
 
 
 def _explain(error: text_format.ParseError, path: PathLike, text: str, kind: Any) -> str:

@@ -3,12 +3,9 @@
 import re
 from collections.abc import Iterator
 
-import numpy as np
-from numpy.typing import NDArray
-
 _COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n]++)*+"?|'(?:\\.|[^'\\\n]++)*+'?"""
 _TOKEN = re.compile(rf"{_COMMENT_OR_STRING}|[\w.+-]+|[{{}}<>:\n]")
-_NO_BRACE = re.compile(rf"""(?:[^{{}}<>#"']++|{_COMMENT_OR_STRING})++""")
+_NEXT_BRACE = re.compile(rf"""(?:[^{{}}<>#"']++|{_COMMENT_OR_STRING})*+(?:([{{<])|[}}>]|\Z)""")
 
 
 def tokens(text: str) -> Iterator[tuple[str, int]]:
@@ -21,12 +18,15 @@ def tokens(text: str) -> Iterator[tuple[str, int]]:
             yield token, line
 
 
-def block_depths(text: str) -> NDArray[np.int32]:
-    """How deep each block lies, the outermost at 1."""
-    braces = np.frombuffer(_NO_BRACE.sub("", text).encode(), np.uint8)
-    opens = (braces == ord("{")) | (braces == ord("<"))
-    depths = opens.astype(np.int32) * 2 - 1
-    return depths.cumsum(out=depths)[opens]
+def block_depths(text: str) -> Iterator[int]:
+    """How deep each block lies, the outermost at 1, up to any brace that closes nothing."""
+    depth = 0
+    for match in _NEXT_BRACE.finditer(text):
+        depth += 1 if match[1] else -1
+        if depth < 0:
+            return
+        if match[1]:
+            yield depth
 
 
 def outline(text: str) -> Iterator[tuple[tuple[str, ...], int, bool]]:

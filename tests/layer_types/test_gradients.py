@@ -137,6 +137,13 @@ CASES = {
     + layer("SmoothL1Loss", "x z inside outside", "y", "smooth_l1_loss_param { sigma: 1.2 }"),
     "center loss": ROWS
     + layer("CenterLoss", "x label", "y", 'center_loss_param { num_output: 4 center_filler { type: "gaussian" } }'),
+    "peephole lstm": STEPS
+    + source("c", 1, 2, 3)
+    + layer("PeepholeLSTM", "x label z h c", "a b d", RECURRENT)
+    + layer("Concat", "a b d", "y", "concat_param { axis: 0 }"),
+    "an rbm's hidden units": X
+    + source("z", 120)
+    + layer("RBM", "x z", "error y", f"loss_weight: [0, 0] rbm_param {{ num_output: 3 {RANDOM} }}"),
     # Caffe gets the gradients of the rest wrong.
     "rnn with its first state": STEPS
     + layer("RNN", "x label z h", "a b", RECURRENT)
