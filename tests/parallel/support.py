@@ -30,4 +30,4 @@ def training(how, ranks=2):
 def call(*command, ok=True):
     done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=600)
     assert (done.returncode == 0) == ok, done.stderr
-    return done.stderr
+    return done.stdout + done.stderr

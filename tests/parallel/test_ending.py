@@ -1,0 +1,109 @@
+"""How jobs of several ranks end: by a failure, a kill or a signal."""
+
+import os
+import re
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import netrun
+from netrun import NetrunError
+from netrun.parallel.team import Team
+from netrun.workflows.ranks import Devices, on_ranks
+from tests.helpers import data, dense, layer, project, write
+from tests.parallel.support import NETRUN, call, environment, mpiexec, training
+
+
+def troubled(trouble="", snapshot=5):
+    path = project(f"max_iter: 100000000 display: 5 snapshot: {snapshot}")
+    python = f'python_param {{ module: "tests.parallel.layers" layer: "Trouble" param_str: "{trouble}" }}'
+    text = data("train_lmdb", 4, "scale: 0.001") + layer("Python", "data", "same", python) + dense("same", "scores", 3)
+    write("net.prototxt", text + layer("SoftmaxWithLoss", "scores label", "loss"))
+    return path
+
+
+def ranks():
+    return [int(path.name[4:]) for path in Path().glob("pid-*")]
+
+
+def running(pid):
+    stat = Path(f"/proc/{pid}/stat")
+    return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def all_ended():
+    """mpiexec does not wait for the ranks that it kills."""
+    deadline = time.monotonic() + 20
+    while any(map(running, ranks())) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return not any(map(running, ranks()))
+
+
+@pytest.mark.parametrize(
+    ("how", "trouble", "cause"),
+    [
+        ("workers", "raise", r"netrun: error: rank 1: Traceback.*layers\.py.*ValueError: a layer's own mistake\n$"),
+        ("workers", "die", r"netrun: error: rank 1: it was ended by signal 9 \(Killed\)"),
+        ("mpi", "raise", r"netrun: error: rank 1: Traceback.*ValueError: a layer's own mistake"),
+        ("mpi", "die", r"signal 9"),
+    ],
+)
+def test_a_failing_rank_ends_the_job_without_waiting_for_the_others(how, trouble, cause):
+    log = call(*training(how), troubled(trouble), ok=False)
+    assert re.search(cause, log, re.DOTALL), log
+    assert len(ranks()) == 2
+    assert all_ended()
+    assert not Path("waited").exists()
+    netrun.get_solver("solver.prototxt").restore("out/run_iter_5.solverstate")
+
+
+@pytest.mark.parametrize(
+    ("how", "number", "group"),
+    [("workers", signal.SIGINT, True), ("workers", signal.SIGTERM, False), ("mpi", signal.SIGINT, True)],
+)
+def test_a_signal_gives_one_snapshot(how, number, group):
+    command = [*training(how), troubled(snapshot=0)]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(), process_group=0) as process:
+        next(line for line in process.stderr if "Iteration 10," in line)
+        os.kill(-process.pid if group else process.pid, number)
+        rest = process.stderr.read()
+    assert (process.returncode, rest.count("Optimization stopped early.")) == (0, 1), rest
+    assert len(list(Path("out").glob("*.solverstate"))) == 1
+    assert all_ended()
+
+
+def test_a_mistake_that_all_ranks_meet_is_reported_once():
+    assert (
+        call(*training("workers"), "nothing", ok=False)
+        == "netrun: error: cannot read nothing: No such file or directory\n"
+    )
+
+
+def test_ranks_with_different_solvers_are_refused():
+    write("other.prototxt", Path(project("base_lr: 0.5")).read_text())
+    command = [*mpiexec(1), *NETRUN, "train", project(), ":", "-n", "1", *NETRUN, "train", "other.prototxt"]
+    assert "ranks 0 and 1 differ in their solver or net" in call(*command, ok=False)
+
+
+@pytest.mark.parametrize(
+    ("devices", "message"), [(Devices([0, 1], 2), "not both"), (Devices([1, 1]), "names a GPU twice")]
+)
+def test_impossible_devices(devices, message):
+    with pytest.raises(NetrunError, match=message):
+        on_ranks(print, devices)
+
+
+def test_batches_that_cannot_be_split():
+    netrun.set_solver_count(5)
+    with pytest.raises(NetrunError, match="cannot divide a batch of 4 among 5 ranks"):
+        netrun.Solver(project(), split_batch=True)
+    with pytest.raises(NetrunError, match="call set_solver_count"):
+        netrun.Solver(project()).join(Team())
+    netrun.set_solver_count(2)
+    summed = 'type: "SoftmaxWithLoss" loss_param { normalization: NONE }'
+    write("net.prototxt", Path("net.prototxt").read_text().replace('type: "SoftmaxWithLoss"', summed))
+    with pytest.raises(NetrunError, match="layer 'loss': --split-batch averages"):
+        netrun.Solver("solver.prototxt", split_batch=True)
