@@ -9,8 +9,10 @@ from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import Product, launch_product, launch_total
 from netrun.backends.cpu.geometry import Geometry
 from netrun.backends.cpu.machine import LANES
+from netrun.backends.cpu.movement import launch_padding
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, load, splat, store
+from netrun.backends.cpu.stencil_code import FILTER, SUM
 from netrun.backends.cpu.volumes import Planar, W, X, Y, in_slices
 from netrun.backends.tuning import (
     all_channels_last,
@@ -54,9 +56,7 @@ def convolution(op: Any, binder: Binder) -> Launches:
 
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
     if g.depthwise:
-        yield stencil.launch_stencil(
-            binder, stencil.FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias
-        )
+        yield stencil.launch_stencil(binder, FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias)
     elif tile := winograd.best_tile(g):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
     else:
@@ -98,9 +98,7 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
 def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
     w = g.windows
     if g.depthwise:
-        yield stencil.launch_stencil(
-            binder, stencil.FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights
-        )
+        yield stencil.launch_stencil(binder, FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights)
     elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
         yield from _tap_products(binder, g, g.images, dy, weights, dx)
     elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed())):
@@ -113,9 +111,7 @@ def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Outp
         for first in range(0, g.images, batch):
             images, part = min(batch, g.images - first), dx.moved(first * math.prod(w.inputs) * g.inputs)
             yield from _tap_products(binder, g, images, dy + first * pixels * g.outputs, weights, Output(products))
-            yield stencil.launch_stencil(
-                binder, stencil.SUM, w, images, g.inputs, products, part, backward=True, per_tap=True
-            )
+            yield stencil.launch_stencil(binder, SUM, w, images, g.inputs, products, part, backward=True, per_tap=True)
 
 
 _PASSES: dict[Any, tuple[Planar, tuple[int, int, int]]] = {
@@ -146,8 +142,7 @@ def _windows(binder: Binder, g: Geometry, x: int) -> tuple[list[Launch], int, Ta
     height, width = w.padded
     if w.padded != w.inputs:
         source, x = x, binder.temporary(g.images * height * width * g.inputs)
-        margins = ops.Windows(w.inputs, w.padded, (1, 1), (1, 1), w.pad, (1, 1))
-        padding.append(stencil.launch_stencil(binder, stencil.SUM, margins, g.images, g.inputs, source, Output(x)))
+        padding.append(launch_padding(binder, w, g.images, g.inputs, source, x))
     row = width * g.inputs
     pixels = grid((g.images, *w.outputs), (height * row, w.stride[0] * row, w.stride[1] * g.inputs))
     taps = grid((*w.kernel, g.group_inputs), (w.dilation[0] * row, w.dilation[1] * g.inputs, 1))

@@ -7,7 +7,7 @@ from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.machine import LANES, LINE
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, finish, load, transpose_block
+from netrun.backends.cpu.simd import Output, finish, get, load, put, splat, store, transpose_block
 from netrun.backends.tuning import (
     copy_orders,
     stretches,
@@ -17,6 +17,7 @@ from netrun.plan.graph import REAL
 from netrun.plan.layout import channels_last, plain
 
 STRETCH = 4096  # the most floats of a row that go to one task undivided
+FEW_CHANNELS = 4  # up to this many are moved one at a time, not as a block of vectors
 
 
 class _Rows(NamedTuple):
@@ -58,6 +59,40 @@ def copy(op: ops.Copy, binder: Binder) -> Launches:
     yield _copy_rows(binder, binder.inputs[0], 0, binder.output, 0, 1, binder.node.output.size)
 
 
+class _Padding(NamedTuple):
+    x: int
+    height: int
+    length: int  # of a row
+    y: int
+    padded_height: int
+    padded_length: int
+    top: int
+    left: int
+    rows: int
+    each: int
+
+
+def launch_padding(binder: Binder, w: ops.Windows, images: int, channels: int, x: int, y: int) -> Launch:
+    """Puts zeros round channels-last images."""
+    (height, width), (tall, wide), (top, left) = w.inputs, w.padded, w.pad
+    each, tasks = binder.share(images * tall, wide * channels)
+    sizes = tall, wide * channels, top, left * channels, images * tall, each
+    return Launch(_pad, _Padding(x, height, width * channels, y, *sizes), tasks)
+
+
+@Kernel
+def _pad(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Padding, arguments)
+    for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
+        image, place = divmod(row, p.padded_height)
+        x, y = p.x + (image * p.height + place - p.top) * p.length, p.y + row * p.padded_length
+        length = min(p.length, p.padded_length - p.left) if 0 <= place - p.top < p.height else 0
+        for i in range(0, p.left, LANES):
+            store(y + i, splat(0), p.left - i)
+        for i in range(0, p.padded_length - p.left, LANES):
+            store(y + p.left + i, load(x + i, length - i), p.padded_length - p.left - i)
+
+
 class _Matrices(NamedTuple):
     x: int
     y: int
@@ -95,6 +130,11 @@ def _transpose(arguments: int, task: int, _: int) -> None:
         x, y, first = p.x + matrix * p.rows * p.columns, p.y + matrix * p.rows * p.columns, part * LINE
         top, bottom = (first, min(first + LINE, p.rows)) if p.by_rows else (0, p.rows)
         left, right = (0, p.columns) if p.by_rows else (first, min(first + LINE, p.columns))
+        if p.rows <= FEW_CHANNELS and not p.by_rows:
+            for i in range(p.rows):
+                for j in range(left, right):
+                    put(y + j * p.rows + i, get(x + i * p.columns + j))
+            continue
         for i in range(top, bottom, LANES):
             for j in range(left, right, LANES):
                 transpose_block(x + i * p.columns + j, p.columns, bottom - i, right - j, y + j * p.rows + i, p.rows)

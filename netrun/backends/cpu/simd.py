@@ -120,11 +120,6 @@ def load_bytes(builder: Builder, address: Register, count: Register) -> Register
     return builder.uitofp(c.load(builder, address, count, c.BYTES), c.FLOATS)
 
 
-@primitive(types.void, INT, floats, INT)
-def store_bytes(builder: Builder, address: Register, value: Register, count: Register) -> None:
-    c.store(builder, address, builder.trunc(builder.fptosi(value, c.WORDS), c.BYTES), count)
-
-
 @primitive(types.float32, INT)
 def get(builder: Builder, address: Register) -> Register:
     return builder.load(c.pointer(builder, address))

@@ -1,58 +1,83 @@
 """One kernel for every op in which a pixel combines, channel by channel, a few pixels of another image.
 
-Pooling, depthwise convolution, their gradients and padding differ only in which pixels those are, which a table
+Pooling, depthwise convolution and their gradients differ only in which pixels those are, which a table
 for each axis tells, and in how they are combined.
 """
 
 import functools
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from netrun.backends.cpu.binding import Binder, Table
 from netrun.backends.cpu.compiler import Kernel, unpack
-from netrun.backends.cpu.machine import AHEAD, LANES
+from netrun.backends.cpu.machine import AHEAD
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, entry, finish, get, load, load_bytes, prefetch, splat, store_bytes, where
+from netrun.backends.cpu.simd import Output, entry
+from netrun.backends.cpu.stencil_code import FILTER, MAXIMUM, RUN, WINNER, emit_run
 from netrun.plan.ops import Windows
 
-SUM = 0  # of the sources
-AVERAGE = 1  # the sum, each times its window's share; `extra` has one for each window
-MAXIMUM = 2  # `extra`, if given, takes the winning tap of each result
-ROUTE = 3  # the sum of the sources whose winning tap, in `extra`, is this pixel
-FILTER = 4  # the sum, each times its tap's weight for the channel, from `extra`
+WIDEST_SLIDING = 7  # taps in a row; each size and stride is a kernel of its own
 
 
 @functools.lru_cache(maxsize=512)
 def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int) -> Table:
-    """For each place along an axis: how many sources it has, then each one's (offset, tap, window)."""
+    """For each row, or each run of columns: its first place, its length, how many sources that place has, and then
+    each one's (offset, tap, window). A backward run's places lie a stride apart."""
     taps = np.arange(w.kernel[axis])
     reach = taps * w.dilation[axis] - w.pad[axis]
+    places = np.arange((w.inputs if backward else w.outputs)[axis])[:, None]
     if backward:
-        sources, remainder = np.divmod(np.arange(w.inputs[axis])[:, None] - reach, w.stride[axis])
+        sources, remainder = np.divmod(places - reach, w.stride[axis])
         present, windows = (remainder == 0) & (sources >= 0) & (sources < w.outputs[axis]), sources
     else:
-        windows = np.arange(w.outputs[axis])[:, None]
-        sources = windows * w.stride[axis] + reach
+        sources, windows = places * w.stride[axis] + reach, places
         present = (sources >= 0) & (sources < w.inputs[axis])
+    table = np.ones((len(places), 1 + len(taps), 3), np.int64)
     if axis == 0:
         taps, windows = taps * w.kernel[1], windows * w.outputs[1]
-    links = np.stack(np.broadcast_arrays(sources * pixel_step + taps * tap_step, taps, windows), -1)
-    links = np.take_along_axis(links, np.argsort(~present, 1, kind="stable")[..., None], 1)
-    return np.ascontiguousarray(np.column_stack([present.sum(1), links.reshape(len(links), -1)]))
+    table[:, 0, :1], table[:, 0, 2] = places, present.sum(1)
+    table[:, 1:, 0], table[:, 1:, 1], table[:, 1:, 2] = sources * pixel_step + taps * tap_step, taps, windows
+    table[:, 1:] = table[places, 1 + np.argsort(~present, 1, kind="stable")]
+    if axis == 1:
+        firsts, lengths = zip(*_runs(present, w.stride[1] if backward else 1), strict=True)
+        table = table[list(firsts)]
+        table[:, 0, 1] = lengths
+    return table.reshape(len(table), -1)
+
+
+def _runs(present: Table, step: int) -> list[tuple[int, int]]:
+    runs: list[tuple[int, int]] = []
+    for residue in range(min(step, len(present))):
+        rows = present[residue::step]
+        changes = np.flatnonzero((rows[1:] != rows[:-1]).any(1)) + 1
+        for start, stop in itertools.pairwise([0, *changes.tolist(), len(rows)]):
+            runs += ((residue + first * step, min(RUN, stop - first)) for first in range(start, stop, RUN))
+    return sorted(runs)
+
+
+@functools.lru_cache(maxsize=512)
+def _sliding_runs(width: int, stride: int, pad: int) -> Table:
+    firsts = [*range(0, width - RUN, RUN), width - RUN]
+    return np.array([(first, RUN, 0, first * stride - pad) for first in firsts], np.int64)
 
 
 class _Arguments(NamedTuple):
     x: int
     x_image: int
+    x_step: int  # between the pixels of a run
+    y_step: int
     ahead: int
+    limit: int  # see emit_run
     extra: int
     bias: int
     y: Output
     channels: int
     height: int
     width: int
-    rows: int
+    runs: int  # in a row
+    pieces: int
     each: int
     row_links: int
     row_step: int
@@ -77,48 +102,37 @@ def launch_stencil(
     """From the windows' inputs to their outputs, or `backward`. With `per_tap`, a source pixel has a value for each."""
     source, (height, width) = (windows.outputs, windows.inputs) if backward else (windows.inputs, windows.outputs)
     pixel, tap = (channels * windows.taps, channels) if per_tap else (channels, 0)
-    rows, columns = _links(windows, 0, backward, source[1] * pixel, tap), _links(windows, 1, backward, pixel, tap)
-    each, tasks = binder.share(images * height, width * channels * windows.taps)
+    size, stride, pad = windows.kernel[1], windows.stride[1], windows.pad[1]
+    # A row's last run overlaps the one before it, so its pixels must not add to what is there.
+    slides = mode in (FILTER, MAXIMUM, WINNER) and width >= RUN and windows.dilation[1] == 1 and y.addend != y.address
+    if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward:
+        kernel, limit = _kernel(mode, -size if backward else size, stride), source[1]
+        columns = _sliding_runs(width, stride, size - 1 - pad if backward else pad)
+    else:
+        kernel, limit = _kernel(mode, 0, 0), size if per_tap else 1 if backward else stride
+        columns = _links(windows, 1, backward, pixel, tap)
+    rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * len(columns)
+    x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
+    each, tasks = binder.share(pieces, RUN * channels * windows.taps // 4)
     arguments = _Arguments(
-        *(x, source[0] * source[1] * pixel, max(AHEAD, 4 * pixel), extra, bias, y),
-        *(channels, height, width, images * height, each),
+        *(x, source[0] * source[1] * pixel, x_step, y_step, max(AHEAD, RUN * x_step), limit, extra, bias, y),
+        *(channels, height, width, len(columns), pieces, each),
         *(binder.keep(rows), rows.shape[1], binder.keep(columns), columns.shape[1]),
     )
-    return Launch(_kernel(mode), arguments, tasks)
+    return Launch(kernel, arguments, tasks)
 
 
 @functools.cache
-def _kernel(mode: int) -> Kernel:
+def _kernel(mode: int, size: int, stride: int) -> Kernel:
     def stencil(arguments: int, task: int, _: int) -> None:
         p = unpack(_Arguments, arguments)
-        for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
+        first, stop = task * p.each, min((task + 1) * p.each, p.pieces)
+        for row in range(first // p.runs, -(-stop // p.runs)):
             image, down = row // p.height * p.x_image, p.row_links + row % p.height * p.row_step
-            for column in range(p.width):
-                across, at = p.column_links + column * p.column_step, (row * p.width + column) * p.channels
-                tall, wide = entry(down), entry(across)
-                for c in range(0, p.channels, LANES):
-                    count = p.channels - c
-                    result, winner = load(p.bias + c, count) if p.bias else splat(0), splat(0)
-                    if mode == MAXIMUM:
-                        result, winner = splat(-np.inf), splat(entry(down + 2) + entry(across + 2))
-                    for i in range(down + 1, down + 1 + 3 * tall, 3):
-                        for j in range(across + 1, across + 1 + 3 * wide, 3):
-                            source, tap = image + entry(i) + entry(j) + c, entry(i + 1) + entry(j + 1)
-                            value = load(p.x + source, count)
-                            prefetch(p.x + source + p.ahead)
-                            if mode == MAXIMUM:
-                                winner = where(value > result, splat(tap), winner)
-                                result = where(value > result, value, where(value == value, result, value))
-                            elif mode == ROUTE:
-                                result = where(load_bytes(p.extra + source, count) == tap, result + value, result)
-                            elif mode == AVERAGE:
-                                result += value * get(p.extra + entry(i + 2) + entry(j + 2))
-                            elif mode == FILTER:
-                                result += value * load(p.extra + tap * p.channels + c, count)
-                            else:
-                                result += value
-                    finish(p.y, at + c, result, count)
-                    if mode == MAXIMUM and p.extra:
-                        store_bytes(p.extra + at + c, winner, count)
+            for run in range(max(first - row * p.runs, 0), min(stop - row * p.runs, p.runs)):
+                across = p.column_links + run * p.column_step
+                source, links = (p.x, image, p.x_step, p.ahead, p.extra, p.bias), (down, across, p.channels)
+                target = ((row * p.width + entry(across)) * p.channels, p.y_step)
+                emit_run(mode, size, stride, source, links, p.y, target, p.limit)
 
-    return Kernel(stencil, mode)
+    return Kernel(stencil, f"{mode}_{size}_{stride}".replace("-", "r"))
