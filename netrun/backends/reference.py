@@ -33,6 +33,9 @@ class Backend:
     def packed(self, node: Node) -> Sequence[Node]:
         return [node]
 
+    def writes_parts(self, node: Node) -> bool:
+        return False
+
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         return [None] * (len(node.inputs) + len(node.outputs))
 

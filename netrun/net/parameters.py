@@ -10,7 +10,7 @@ from netrun.errors import require, shape_text
 from netrun.formats import schema
 from netrun.formats.blobs import StoredArray
 from netrun.formats.schema import Message
-from netrun.layer_types import fillers
+from netrun.layer_types import dialects, fillers
 from netrun.net.blob import Blob
 from netrun.net.tensor import Tensor
 from netrun.net.wiring import Wired
@@ -136,6 +136,8 @@ class Parameters:
 
     def load(self, weights: Mapping[str, Sequence[StoredArray | None]], source: str) -> list[str]:
         """Take the layers that match by name, all or none, and return their names."""
+        layers = {name: (self._users[name].layer, len(pairs)) for name, pairs in self.by_layer.items()}
+        weights = dialects.adapted(weights, layers, source)
         matched = [name for name in self.by_layer if name in weights]
         for name in matched:
             pairs, stored = self.by_layer[name], weights[name]

@@ -47,6 +47,8 @@ class Program:
         self.arrays |= trace.parameters.arrays() | trace.states
         for value, offset in plan.offsets.items():
             self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
+        for value, (whole, start) in plan.parts.items():
+            self.arrays[value] = self.arrays[whole][:, start : start + value.shape[1]]
         self._blobs, self._kept_elsewhere = blobs, {trace.parameters.loss, *trace.states}
         self._checks = label_checks(trace, self.arrays)
         self._forward: dict[range, Pass] = {}

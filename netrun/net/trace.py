@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from numpy.typing import NDArray
 
 from netrun.errors import located, require, shape_text
+from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 from netrun.layer_types.base import reshaped
 from netrun.net.flow import Flow
@@ -16,8 +17,6 @@ from netrun.plan import ops
 from netrun.plan.graph import REAL, Array, Epilogue, Node, Op, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.planner import Request
-
-MOST_VALUES, MOST_AXES = 2**31 - 1, 32  # in a blob, as in Caffe
 
 
 class Version(NamedTuple):

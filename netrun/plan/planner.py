@@ -1,14 +1,14 @@
 """Runs the passes: from what the layers emitted to what a backend binds."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from netrun.plan import fusion, memory, ops
+from netrun.plan import fusion, memory, repeats, sharing
 from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
-from netrun.plan.graph import Epilogue, Node, Order, Value, read_by, written_by
-from netrun.plan.layout import Demands, Layout, Storage, plain, same_storage
+from netrun.plan.graph import Node, Order, Value, read_by, written_by
+from netrun.plan.layout import Demands, Layout, Storage, plain
 
 
 class Target(Demands, Protocol):
@@ -19,6 +19,9 @@ class Target(Demands, Protocol):
 
     def packed(self, node: Node) -> Sequence[Node]:
         """Nodes that do the same, and faster if those that only rearrange the weights need not be repeated."""
+
+    def writes_parts(self, node: Node) -> bool:
+        """Whether the node's output may be some of the channels of a wider image."""
 
     def size_of(self, value: Value, narrow: bool) -> int:
         """In bytes."""
@@ -56,6 +59,7 @@ class Plan:
     cuts: frozenset[int]
     preparation: list[Node]  # to be run again only when a fixed parameter has changed
     prepared: list[Value]  # its results that the passes read; they are stored outside the plan
+    parts: Mapping[Value, sharing.Part]
 
 
 def make_plan(request: Request, target: Target) -> Plan:
@@ -69,7 +73,7 @@ def make_plan(request: Request, target: Target) -> Plan:
     results = [
         found[0] for values in choices if (found := [gradients[value] for value in values if value in gradients])
     ]
-    backward = fusion.prune(derived.nodes, results)
+    backward = repeats.merge_products(fusion.prune(derived.nodes, results))
 
     rule, pinned = fusion.epilogues(target.absorbs), {*request.visible, *read_by(backward)}
     constants = Constants({value: request.external[value] for value in request.fixed}, {*request.visible})
@@ -78,6 +82,7 @@ def make_plan(request: Request, target: Target) -> Plan:
         forward = constants.pack(constants.fold(forward, pinned, cuts), target.packed)
     forward = fusion.fuse(forward, rule, pinned, cuts)
     backward = fusion.fuse(backward, rule, set(results), cuts)
+    forward, backward = (repeats.pack_once(nodes, target.packed) for nodes in (forward, backward))
 
     layout = Layout(target, request.external | constants.orders)
     constants.nodes = layout.arrange(constants.nodes, cuts)
@@ -86,11 +91,13 @@ def make_plan(request: Request, target: Target) -> Plan:
     external = {*request.external, *prepared}
 
     # A pass that starts at a cut may be given one side of a copy and not the other, so there the copies stay.
-    views = {} if cuts else _views(forward + backward, layout.storage, external)
+    views = {} if cuts else sharing.views(forward + backward, layout.storage, external)
     forward, backward = (
         [node for node in nodes if not node.outputs or node.output not in views] for nodes in (forward, backward)
     )
     nodes = forward + backward
+    parts = {} if cuts else sharing.parts(nodes, layout.storage, target.writes_parts)
+    parts = {value: part for value, part in parts.items() if value not in views.values() and part.whole not in external}
     made = written_by(nodes)
     given = [value for node in nodes for value in node.reads() if views.get(value, value) not in made]
     lasting = [*given, *request.visible, *results, *request.seeds.values()]
@@ -100,7 +107,8 @@ def make_plan(request: Request, target: Target) -> Plan:
         saved = written_by(forward)
         lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
     storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
-    offsets, size = memory.place(nodes, lasting, external, views, lambda v: target.size_of(v, storage[v].narrow))
+    within = views | {value: part.whole for value, part in parts.items()}
+    offsets, size = memory.place(nodes, lasting, external, within, lambda v: target.size_of(v, storage[v].narrow))
     return Plan(
         forward,
         backward,
@@ -114,22 +122,5 @@ def make_plan(request: Request, target: Target) -> Plan:
         cuts,
         constants.nodes,
         prepared,
+        parts,
     )
-
-
-def _views(nodes: Sequence[Node], storage: Mapping[Value, Storage], external: Collection[Value]) -> dict[Value, Value]:
-    """The outputs of plain copies, each with the value whose memory it can be instead."""
-    views: dict[Value, Value] = {}
-    for node in nodes:
-        if not isinstance(node.op, ops.Copy | ops.Transpose) or node.epilogue != Epilogue():
-            continue
-        [x], y = node.inputs, node.output
-        source, target = storage.get(x, Storage(plain(x.shape))), storage[y]
-        if isinstance(node.op, ops.Transpose):
-            same = same_storage(x.shape, source.order, tuple(node.op.order[axis] for axis in target.order))
-        else:
-            in_c_order = all(same_storage(v.shape, s.order, plain(v.shape)) for v, s in ((x, source), (y, target)))
-            same = in_c_order or (x.shape, source) == (y.shape, target)
-        if same and source.narrow == target.narrow and x not in external and y not in external:
-            views[y] = views.get(x, x)
-    return views

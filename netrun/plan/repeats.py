@@ -1,11 +1,27 @@
-"""The pass that gives a weight which one layer uses many times, as a recurrent one does, a single gradient product."""
+"""Passes for a weight that one layer uses many times, as a recurrent one does."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from netrun.plan import ops
 from netrun.plan.graph import Node, Value
+
+
+def pack_once(nodes: Sequence[Node], packed: Callable[[Node], Sequence[Node]]) -> list[Node]:
+    """Products with one right operand share a packed copy of it. `packed` gives its node and the new product."""
+    keys = {node: (node.layer, node.op, node.inputs[1]) for node in nodes if type(node.op) is ops.MatrixProduct}
+    uses, result = Counter(keys.values()), []
+    copies: dict[object, Value] = {}
+    for node in nodes:
+        *packing, product = packed(node) if uses[keys.get(node)] > 2 else [node]  # type: ignore[index]
+        if packing and keys[node] not in copies:
+            copies[keys[node]] = product.inputs[1]
+            result += packing
+        result.append(
+            replace(product, inputs=(node.inputs[0], copies[keys[node]], node.inputs[2])) if packing else node
+        )
+    return result
 
 
 def merge_products(backward: Sequence[Node]) -> list[Node]:

@@ -35,7 +35,12 @@ def test_the_layer_cases_reach_every_tuned_op():
         "Update",
         "SumOfSquares",
         "Copy",
+        "Transpose",
+        "Interpolate",
+        "RegionMax",
         "PackFilters",
+        "PackMatrix",
+        "PackedProduct",
         "PackedConvolution",
         "Gather",
         "GatherGradient",
@@ -128,6 +133,28 @@ def test_other_numbers_of_axes_and_deconvolution(kind, shape, options):
         source("x", *shape) + conv("x", "y", 36, options).replace("Convolution", kind),
         untuned=["Reorder"] * (len(shape) == 2),
     )
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_random_sliding_windows(seed):
+    random = np.random.default_rng(seed)
+    size, stride, channels = [(3, 1), (3, 2), (5, 1)][seed % 3] + (int(random.choice([2, 16, 37])),)
+    options = (
+        f"kernel_h: {random.integers(1, 5)} kernel_w: {size} stride: {stride} pad_h: 0 pad_w: {random.integers(size)}"
+    )
+    text = source("x", 2, channels, 5, int(random.integers(11, 40)))
+    compare(text + conv("x", "y", channels, f"{options} group: {channels}") + pool("x", "z", options), 1 + seed % 4)
+
+
+@pytest.mark.parametrize(("groups", "inputs", "outputs"), [(32, 4, 4), (6, 1, 2), (10, 7, 3), (9, 2, 1), (4, 20, 8)])
+@pytest.mark.parametrize("options", ["kernel_size: 3 pad: 1", "kernel_size: [1, 2] stride: 2"])
+def test_narrow_groups(groups, inputs, outputs, options):
+    compare(source("x", 2, groups * inputs, 13, 12) + conv("x", "y", groups * outputs, f"{options} group: {groups}"))
+
+
+@pytest.mark.parametrize("method", ["MAX", "AVE"])
+def test_global_pooling_of_whole_vectors(method):
+    compare(source("x", 3, 144, 5, 3) + pool("x", "y", f"pool: {method} global_pooling: true"))
 
 
 @pytest.mark.parametrize("units", [1, 37, 5000])

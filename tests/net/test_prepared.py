@@ -49,7 +49,7 @@ def kinds(net):
 def test_every_norm_is_folded():
     net, reference = pair()
     agree(net, reference)
-    assert kinds(net) == {"Reorder", "PackedConvolution", "Convolution", "MatrixProduct", "Sum"}
+    assert kinds(net) == {"Reorder", "PackedConvolution", "Convolution", "MatrixProduct", "PackedProduct", "Sum"}
     assert "ChannelAffine" in kinds(reference)
 
 
@@ -134,6 +134,26 @@ def test_wide_packed_convolution(tile, monkeypatch):
     agree(*pair(source("x", 2, 260, 7, 5) + conv("x", "y", 300, "kernel_size: 3 pad: 1 group: 2")))
 
 
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 64, 1), (3, 77, 10), (4, 1000, 131), (1, 5000, 70)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 64, 1), (3, 77, 10), (4, 1000, 131), (1, 5000, 70), (9, 5000, 70)]
+)
 def test_products_of_few_rows(rows, depth, columns):
     agree(*pair(source("x", rows, depth) + dense("x", "y", columns) + in_place("ReLU", "y")))
+
+
+@pytest.mark.parametrize("keep", [None, ()])
+@pytest.mark.parametrize("side", [2, 12])
+def test_convolutions_write_into_the_concat(keep, side):
+    text = (
+        source("x", 2, 1100 if side == 2 else 32, side, side)
+        + conv("x", "a", 5, "kernel_size: 1")
+        + in_place("ReLU", "a")
+    )
+    text += conv("x", "b", 70, "kernel_size: 3 pad: 1") + conv("x", "c", 16, "kernel_size: 1 group: 4")
+    text += conv("x", "shared", 3, "kernel_size: 1") + layer("TanH", "shared", "t")
+    net, reference = pair(
+        text + layer("Concat", "a t b shared c", "all") + conv("all", "y", 4, "kernel_size: 1"), keep=keep
+    )
+    x, names = np.random.default_rng(0).standard_normal(net.blobs["x"].shape, "f"), ["a", "b", "c"] * (keep is None)
+    assert_close(net.forward(names, x=x), reference.forward(names, x=x))
+    assert sorted(part.start for part in net.executor.programs()[0].plan.parts.values()) == [0, 8, 81]

@@ -19,6 +19,7 @@ from netrun.backends.cpu import (  # noqa: F401 (each registers its ops)
     packing,
     pooling,
     recurrent,
+    resampling,
     scores,
     unfold,
     update,
@@ -50,6 +51,10 @@ class CpuBackend(TunedBackend):
 
     def packed(self, node: Node) -> Sequence[Node]:
         return packing.packed(node) if self.tuned(node) else [node]
+
+    def writes_parts(self, node: Node) -> bool:
+        dense = node.epilogue.addend or node.epilogue.gate  # these are laid out as the output is
+        return isinstance(node.op, packing.PackedConvolution) and len(node.output.shape) == 4 and not dense
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
         binder = Binder(arrays, self.threads, address(self._workspace))

@@ -8,6 +8,7 @@ from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid,
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import Product, launch_product, launch_total
 from netrun.backends.cpu.geometry import Geometry
+from netrun.backends.cpu.groups import launch_merging
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.movement import launch_padding
 from netrun.backends.cpu.pool import Launch
@@ -46,12 +47,18 @@ def convolution(op: Any, binder: Binder) -> Launches:
     values = dict(zip(roles, [*binder.node.inputs[:2], binder.node.output], strict=True))
     g, (first, second, bias, *_) = Geometry.of(op, values[X], values[Y]), [*binder.inputs, 0]
     if len(g.windows.kernel) == 3:
-        return in_slices(binder, g, planar, roles, bias)
-    return (
-        _forward(binder, g, first, second, binder.output, bias)
-        if bias
-        else planar(binder, g, first, second, binder.output)
-    )
+        yield from in_slices(binder, g, planar, roles, bias)
+        return
+    merged, y, taps = g.merged(), binder.output, g.windows.taps
+    if merged is not g:
+        weights = binder.temporary(taps * merged.group_inputs * g.outputs)
+        if roles[2] == W:
+            yield from planar(binder, merged, first, second, Output(weights))
+            yield launch_merging(binder, values[W].shape, taps, g.groups, weights, y, splitting=True)
+            return
+        yield launch_merging(binder, values[W].shape, taps, g.groups, second, Output(weights))
+        second = weights
+    yield from _forward(binder, merged, first, second, y, bias) if bias else planar(binder, merged, first, second, y)
 
 
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
@@ -60,18 +67,20 @@ def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias:
     elif tile := winograd.best_tile(g):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
     else:
-        yield from direct(binder, g, x, weights, bias, y)
+        yield from direct(binder, g, x, weights, bias, y, g.outputs)
 
 
-def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, packed: bool = False) -> Launches:
+def direct(
+    binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, y_step: int, packed: bool = False
+) -> Launches:
+    """`y_step` is the distance between y's pixels."""
     padding, x, pixels, taps = _windows(binder, g, x)
     yield from padding
-    steps, group = (
-        ((0, 0), len(taps) * round_up(g.group_outputs, LANES)) if packed else ((g.outputs, 1), g.group_outputs)
-    )
-    y_rows, groups = grid((len(pixels),), (g.outputs,)), (g.groups, g.group_inputs, group, g.group_outputs)
+    columns = g.group_outputs
+    steps, group = ((0, 0), len(taps) * round_up(columns, LANES)) if packed else ((g.outputs, 1), columns)
+    y_rows, groups = grid((len(pixels),), (y_step,)), (g.groups, g.group_inputs, group, columns)
     yield from launch_product(
-        binder, Product(x, pixels, taps, weights, *steps, g.group_outputs, y, y_rows, bias, *groups)
+        binder, Product(x, pixels, taps, weights, *steps, columns, y, y_rows, bias, *groups), y_step == g.outputs
     )
 
 

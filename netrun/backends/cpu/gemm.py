@@ -182,15 +182,16 @@ def _product(arguments: int, task: int, scratch: int) -> None:
 
 class _Packing(NamedTuple):
     b: int
+    b_depth: int
+    b_column: int
     packed: int
     depth: int
     columns: int
-    groups: int
 
 
-def launch_packing(b: int, depth: int, columns: int, groups: int, packed: int) -> Launch:
-    """b is depth x groups x columns. Each group's packed matrix takes depth x columns rounded up to whole vectors."""
-    return Launch(_pack, _Packing(b, packed, depth, columns, groups), groups * ceil_div(columns, PANEL))
+def launch_packing(b: int, b_depth: int, b_column: int, depth: int, columns: int, groups: int, packed: int) -> Launch:
+    """The groups' columns follow one another in b. A packed group is depth x columns rounded up to whole vectors."""
+    return Launch(_pack, _Packing(b, b_depth, b_column, packed, depth, columns), groups * ceil_div(columns, PANEL))
 
 
 @Kernel
@@ -198,8 +199,8 @@ def _pack(arguments: int, task: int, _: int) -> None:
     p = unpack(_Packing, arguments)
     group, panel = divmod(task, -(-p.columns // PANEL))
     left, width = panel * PANEL, -(-p.columns // LANES) * LANES
-    source, target = p.b + group * p.columns + left, p.packed + (group * width + left) * p.depth
-    pack_panel(source, p.groups * p.columns, 1, p.depth, min(PANEL, p.columns - left), target)
+    source, target = p.b + (group * p.columns + left) * p.b_column, p.packed + (group * width + left) * p.depth
+    pack_panel(source, p.b_depth, p.b_column, p.depth, min(PANEL, p.columns - left), target)
 
 
 class _Parts(NamedTuple):

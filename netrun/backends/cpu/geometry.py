@@ -3,6 +3,7 @@
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
+from netrun.backends.cpu.groups import merged_together
 from netrun.plan.graph import Value
 from netrun.plan.ops import Windows
 
@@ -18,13 +19,10 @@ class Geometry:
     @classmethod
     def of(cls, op: Any, x: Value, y: Value) -> Self:
         """Fewer than two axes are filled up to two."""
-        missing = max(0, 2 - len(op.windows.kernel))
-        windows = Windows(
-            *(
-                (neutral,) * missing + sizes
-                for neutral, sizes in zip((1, 1, 1, 1, 0, 1), astuple(op.windows), strict=True)
-            )
-        )
+        windows = op.windows
+        if (missing := 2 - len(windows.kernel)) > 0:
+            fields = zip((1, 1, 1, 1, 0, 1), astuple(windows), strict=True)
+            windows = Windows(*((neutral,) * missing + sizes for neutral, sizes in fields))
         return cls(windows, x.shape[0], x.shape[1], y.shape[1], op.groups)
 
     @property
@@ -38,6 +36,11 @@ class Geometry:
     @property
     def depthwise(self) -> bool:
         return self.inputs == self.outputs == self.groups > 1
+
+    def merged(self) -> Self:
+        """With narrow groups taken several at a time."""
+        together = 1 if self.depthwise else merged_together(self.groups, self.group_outputs)
+        return replace(self, groups=self.groups // together) if together > 1 else self
 
     def transposed(self) -> Self:
         """With a stride of 1: the convolution that, with flipped weights, gives this one's input gradient."""

@@ -14,19 +14,29 @@ from netrun.plan import ops
 FEW_ROWS = 4  # up to this many, transposing the right operand for the microkernel costs more than it saves
 
 
+def is_dots(op: ops.MatrixProduct) -> bool:
+    return op.rows <= FEW_ROWS and op.transposed_b and not op.transposed_a and op.depth >= 4 * LANES
+
+
+def b_steps(op: ops.MatrixProduct) -> tuple[int, int]:
+    """Along the depth, and along the columns."""
+    return (1, op.depth) if op.transposed_b else (op.columns, 1)
+
+
 @tuned(ops.MatrixProduct, orders=all_plain)
 def matrix_product(op: ops.MatrixProduct, binder: Binder) -> Launches:
+    if not is_dots(op):
+        return launch_matrices(op, binder, b_steps(op))
+    (a, b, bias), (each, tasks) = binder.inputs, binder.share(ceil_div(op.columns, 4), 4 * op.depth)
+    return [Launch(_dots, _Dots(a, b, bias, binder.output, op.rows, op.depth, op.columns, 4 * each), tasks)]
+
+
+def launch_matrices(op: ops.MatrixProduct, binder: Binder, steps: tuple[int, int]) -> Launches:
     a, b, bias = binder.inputs
-    if op.rows <= FEW_ROWS and op.transposed_b and not op.transposed_a and op.depth >= 4 * LANES:
-        each, tasks = binder.share(ceil_div(op.columns, 4), 4 * op.depth)
-        return [Launch(_dots, _Dots(a, b, bias, binder.output, op.rows, op.depth, op.columns, 4 * each), tasks)]
     row_step, depth_step = (1, op.rows) if op.transposed_a else (op.depth, 1)
-    b_depth, b_column = (1, op.depth) if op.transposed_b else (op.columns, 1)
     a_rows, a_depth = grid((op.rows,), (row_step,)), grid((op.depth,), (depth_step,))
     y_rows = grid((op.rows,), (op.columns,))
-    return launch_product(
-        binder, Product(a, a_rows, a_depth, b, b_depth, b_column, op.columns, binder.output, y_rows, bias)
-    )
+    return launch_product(binder, Product(a, a_rows, a_depth, b, *steps, op.columns, binder.output, y_rows, bias))
 
 
 class _Dots(NamedTuple):

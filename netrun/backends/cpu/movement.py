@@ -48,10 +48,10 @@ def _rows(arguments: int, task: int, _: int) -> None:
 @tuned(ops.Concat, ops.Slice)
 def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
     for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node, binder.arrays), strict=True):
-        if isinstance(op, ops.Concat):
-            yield _copy_rows(binder, x, length, binder.output.moved(start), step, rows, length)
-        else:
+        if isinstance(op, ops.Slice):
             yield _copy_rows(binder, x + start, step, binder.output, length, rows, length)
+        elif x != binder.output.address + start:  # else it was made in its place
+            yield _copy_rows(binder, x, length, binder.output.moved(start), step, rows, length)
 
 
 @tuned(ops.Copy, ops.StopGradient, ops.Transpose, orders=copy_orders)

@@ -68,12 +68,12 @@ class _Image(NamedTuple):
     tiles_across: int
 
 
-def _images(g: Geometry, m: int, x: int, y: int) -> tuple[_Image, _Image]:
+def _images(g: Geometry, m: int, x: int, y: int, y_pixel: int) -> tuple[_Image, _Image]:
     w = g.windows
     down, across = (ceil_div(side, m) for side in w.outputs)
     return (
         _Image(x, w.inputs[0], w.inputs[1], g.inputs, w.pad[0], w.pad[1], down, across),
-        _Image(y, w.outputs[0], w.outputs[1], g.outputs, 0, 0, down, across),
+        _Image(y, w.outputs[0], w.outputs[1], y_pixel, 0, 0, down, across),
     )
 
 
@@ -161,10 +161,13 @@ def forward(
 ) -> Launches:
     filters = binder.temporary(filter_size(g, m))
     yield launch_filters(m, g.windows.kernel[0], g.groups, g.group_inputs, g.group_outputs, weights, filters, flipped)
-    yield launch_filtering(binder, g, m, x, filters, bias, y)
+    yield launch_filtering(binder, g, m, x, filters, bias, y, g.outputs)
 
 
-def launch_filtering(binder: Binder, g: Geometry, m: int, x: int, filters: int, bias: int, y: Output) -> Launch:
+def launch_filtering(
+    binder: Binder, g: Geometry, m: int, x: int, filters: int, bias: int, y: Output, y_pixel: int
+) -> Launch:
+    """`y_pixel` is the distance between y's pixels."""
     r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
     planes, filter_plane = (m + r - 1) ** 2, _filter_plane(inputs, outputs)
     x_step = _plane(inputs) if inputs >= 8 * LINE else round_up(inputs, LANES)
@@ -180,7 +183,7 @@ def launch_filtering(binder: Binder, g: Geometry, m: int, x: int, filters: int, 
     plane = _plane(tile_block * max(x_step, y_step))
     binder.need_scratch((planes + 1) * plane)
     convolution = _Forward(
-        *(multiply.address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
+        *(multiply.address, *_images(g, m, x, y.address, y_pixel), y, bias, filters, filter_plane),
         *(inputs, outputs, tiles, tile_block, output_block),
         *(plane, x_step, binder.keep(grid((tile_block,), (x_step,)))),
         *(y_step, binder.keep(grid((tile_block,), (y_step,)))),
@@ -301,7 +304,7 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
     binder.need_scratch(planes * (x_plane + dy_plane + dw_plane))
     parts = Output(binder.temporary(splits * size)) if splits > 1 else dw
     gradient = _Gradient(
-        *(multiply.address, *_images(g, m, x, dy), parts, size, g.groups, inputs, outputs),
+        *(multiply.address, *_images(g, m, x, dy, g.outputs), parts, size, g.groups, inputs, outputs),
         *(tiles, split_tiles, tile_block, input_block, output_block),
         *(x_plane, x_step, binder.keep(grid((tile_block,), (x_step,))), dy_plane),
         *(dw_plane, binder.keep(grid((input_block,), (min(PANEL, width),)))),
