@@ -127,9 +127,12 @@ class ImageBatcher(Generic[Record]):
             return np.ascontiguousarray(images)
         except ValueError:
             odd = next(sample for sample, image in enumerate(images) if image.shape != images[0].shape)
+            advice = "set force_color or force_gray"
+            if len(images[odd]) == len(images[0]):
+                advice = "set crop_size, or resize the images: by new_height and new_width, or with `netrun dataset`"
             raise DataError(
                 f"{self.images.name(records[odd])} is {shape_text(images[odd].shape)}, but others in its batch are "
-                f"{shape_text(images[0].shape)}; give the records one shape, or set crop_size or force_color"
+                f"{shape_text(images[0].shape)}; {advice}"
             ) from None
 
 

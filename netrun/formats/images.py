@@ -9,6 +9,8 @@ from netrun.errors import DataError, require
 
 Image = NDArray[Any]  # channels x height x width, uint8 or float32
 
+JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
+
 
 def read(path: str) -> bytes:
     try:
@@ -27,16 +29,34 @@ def decode(content: bytes, color: bool | None = None) -> Image:
 
 
 def decode_any_depth(content: bytes, color: bool | None = None) -> Image:
+    pixels = _pixels(content, color)
+    if pixels is None and content.startswith(JPEG_START):
+        pixels = _unfinished_jpeg(content, color)
+    if pixels is None:
+        raise DataError("its image cannot be decoded")
+    return _channels_first(pixels)
+
+
+def _unfinished_jpeg(content: bytes, color: bool | None) -> NDArray[Any] | None:
+    """Some writers leave out the end marker.
+
+    More is missing if bytes put before the marker change a pixel, or if the last is the grey that fills in for data.
+    """
+    content = content.rstrip(b"\xff")  # it would make a marker of what follows
+    pixels, padded = (_pixels(content + padding + JPEG_END, color) for padding in (b"", b"\x55" * 8))
+    if pixels is not None and (padded is None or (pixels != padded).any() or (pixels[-1, -1] == 128).all()):
+        raise DataError("its image is cut short")
+    return pixels
+
+
+def _pixels(content: bytes, color: bool | None) -> NDArray[Any] | None:
     import cv2
 
     flags = cv2.IMREAD_UNCHANGED if color is None else cv2.IMREAD_COLOR if color else cv2.IMREAD_GRAYSCALE
     try:
-        pixels = cv2.imdecode(np.frombuffer(content, np.uint8), flags)
+        return cv2.imdecode(np.frombuffer(content, np.uint8), flags)
     except cv2.error:  # it is empty, or claims a vast size
-        pixels = None
-    if pixels is None:
-        raise DataError("its image cannot be decoded")
-    return _channels_first(pixels)
+        return None
 
 
 def resize(image: Image, height: int, width: int) -> Image:

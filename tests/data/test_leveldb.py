@@ -4,6 +4,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from netrun import NetrunError
@@ -68,6 +69,21 @@ def test_damage_is_named(folder, pattern, damage, message):
     damage(min(folder.glob(pattern)))
     with pytest.raises(NetrunError, match=message):
         list(open_database(folder).items())
+
+
+@pytest.mark.parametrize("pattern", ["*.ldb", "*.log", "MANIFEST*"])
+def test_a_flipped_bit_never_gives_another_value(folder, pattern):
+    random, refused = np.random.default_rng(0), 0
+    for trial in range(20):
+        path = min(Path(shutil.copytree(folder, f"copy{trial}")).glob(pattern))
+        content = bytearray(path.read_bytes())
+        content[random.integers(len(content))] ^= 1 << int(random.integers(8))
+        path.write_bytes(content)
+        try:
+            assert list(open_database(path.parent).items()) == WRITTEN
+        except NetrunError as error:
+            refused += f"{path.name} is damaged" in str(error)
+    assert refused >= 15
 
 
 def test_snappy_needs_the_extra(folder, monkeypatch):
