@@ -1,10 +1,6 @@
 """The commands that make and read data sets, and rewrite old files."""
 
 import re
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -12,40 +8,11 @@ import click
 from netrun.cli import flags
 from netrun.cli.flags import flag
 from netrun.cli.group import netrun
+from netrun.cli.progress import shown_progress
 from netrun.errors import NetrunError
-from netrun.workflows.progress import Progress
 
-BAR_SECONDS, LOG_SECONDS = 0.1, 10  # between reports of progress
 SIDE = click.IntRange(0, 2**15)
 BACKEND = click.Choice(["lmdb", "leveldb"])
-
-
-def _every(seconds: float, report: Progress) -> Progress:
-    due = time.monotonic() + seconds
-
-    def progress(done: int, total: int | None) -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            report(done, total)
-            due = time.monotonic() + seconds
-
-    return progress
-
-
-@contextmanager
-def _progress(unit: str) -> Iterator[Progress]:
-    """A bar on a terminal, and otherwise lines in the log."""
-    from netrun.logs import log
-
-    if not sys.stderr.isatty():
-        yield _every(LOG_SECONDS, lambda done, total: log.info("Processed %d %s.", done, unit))
-        return
-    from rich import console, progress
-
-    columns = progress.BarColumn(), progress.MofNCompleteColumn(), unit, progress.TimeRemainingColumn()
-    with progress.Progress(*columns, console=console.Console(stderr=True), transient=True) as bar:
-        task = bar.add_task("", total=None)
-        yield _every(BAR_SECONDS, lambda done, total: bar.update(task, completed=done, total=total))
 
 
 @netrun.command()
@@ -85,7 +52,7 @@ def dataset(
 def _build(source: str, target: str, conversion: dict[str, Any], **options: Any) -> None:
     from netrun.workflows.dataset import Conversion, build_dataset
 
-    with _progress("files") as progress:
+    with shown_progress("files") as progress:
         records, skipped = build_dataset(source, target, Conversion(**conversion), progress=progress, **options)
     click.echo(f"Wrote {records:,} records to {target}" + f", and skipped {skipped:,}" * bool(skipped))
 
@@ -97,7 +64,7 @@ def mean(source: str, target: str | None) -> None:
     """Print a database's mean_value, and write its mean image to OUT (.binaryproto or .npy)."""
     from netrun.workflows.mean import compute_mean
 
-    with _progress("files") as progress:
+    with shown_progress("files") as progress:
         image = compute_mean(source, target, progress)
     for value in image.mean((1, 2), "float64"):
         click.echo(f"mean_value: {value:g}")
@@ -124,7 +91,7 @@ def features(level: int | None, gpu: int | None, **options: Any) -> None:
 def _extract(model: str, weights: str, blobs: str, targets: str, **options: Any) -> None:
     from netrun.workflows.features import extract_features
 
-    with _progress("batches") as progress:
+    with shown_progress("batches") as progress:
         counts = extract_features(
             model, weights.split(","), blobs.split(","), targets.split(","), progress=progress, **options
         )
@@ -193,7 +160,7 @@ def compute_image_mean(source: str, target: str | None) -> None:
     from netrun.logs import log
     from netrun.workflows.mean import compute_mean
 
-    with _progress("files") as progress:
+    with shown_progress("files") as progress:
         image = compute_mean(source, target, progress)
     log.info("Number of channels: %d", len(image))
     for channel, value in enumerate(image.mean((1, 2), "float64")):
