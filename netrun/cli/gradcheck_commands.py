@@ -8,6 +8,7 @@ from netrun.cli import flags, shape_flag
 from netrun.cli.flags import flag
 from netrun.cli.group import netrun
 from netrun.errors import NetrunError
+from netrun.workflows.text import printable
 
 if TYPE_CHECKING:
     from netrun.workflows.gradcheck import Checked
@@ -18,7 +19,9 @@ def _show(checked: "Checked") -> None:
     error = max((finding.error for finding in checked.findings), default=0)
     verdict = "WRONG" if checked.faults else "ok" if compared else "unknown"
     detail = f"{compared} values, largest error {error:.1e}" if compared else "no value could be compared"
-    click.echo(f"{verdict:7} {layer.name:24} {layer.type:16} {detail}")
+    if not checked.findings:
+        verdict, detail = "skipped", "it learns by a rule that is no derivative"
+    click.echo(printable(f"{verdict:7} {layer.name:24} {layer.type:16} {detail}"))
     for fault in checked.faults:
         click.echo(f"        {fault}")
 
@@ -45,4 +48,4 @@ def gradcheck(model: str, level: int | None, **options: Any) -> None:
     if wrong := [checked.wired for checked in results if checked.faults]:
         others = f", and so are those of {len(wrong) - 1} more layers" * (len(wrong) > 1)
         raise NetrunError(f"{wrong[0].place}: its gradients are wrong{others}")
-    click.echo(f"No wrong gradient in {len(results)} layers")
+    click.echo(f"Layers checked: {sum(bool(checked.findings) for checked in results)}; no gradient is wrong")

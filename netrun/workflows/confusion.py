@@ -12,6 +12,7 @@ from netrun.errors import FileError, require
 from netrun.formats.files import PathLike, aside, require_no_input
 from netrun.workflows.classification import Tally
 from netrun.workflows.figures import FORMATS, new_figure
+from netrun.workflows.text import printable
 
 MOST_IN_FULL = 21  # classes whose every count is shown
 MOST_MISTAKES = 20
@@ -27,7 +28,7 @@ def class_titles(classes: int, names: Sequence[str]) -> list[str]:
 
 def confusion_text(tally: Tally, names: Sequence[str] = ()) -> str:
     """The whole matrix or, for many classes, the commonest mistakes."""
-    titles = [title[:LONGEST_NAME] for title in class_titles(tally.classes, names)]
+    titles = [printable(title)[:LONGEST_NAME] for title in class_titles(tally.classes, names)]
     if tally.classes > MOST_IN_FULL:
         wrong = [(titles[a], titles[b], str(count)) for (a, b), count in tally.pairs.most_common() if a != b]
         return _table([("label", "taken for", "times"), *wrong[:MOST_MISTAKES]], left=2)
@@ -70,7 +71,7 @@ def _draw(figure: Any, tally: Tally, titles: Sequence[str]) -> None:
     axes = figure.add_subplot(xlabel="predicted", ylabel="label")
     figure.colorbar(axes.imshow(shares, "Blues", vmin=0, vmax=1), shrink=0.7, label="share of the label")
     if tally.classes <= MOST_IN_FULL:
-        short = [title[:LONGEST_NAME] for title in titles]
+        short = [printable(title)[:LONGEST_NAME] for title in titles]
         axes.set_xticks(range(tally.classes), short, rotation=45, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(tally.classes), short)
         for (label, predicted), count in tally.pairs.items():

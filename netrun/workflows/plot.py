@@ -14,6 +14,7 @@ from netrun.extras import extra
 from netrun.formats.files import PathLike
 from netrun.formats.metrics import LOSS, RATE, Curves, read_curves
 from netrun.workflows.figures import new_figure
+from netrun.workflows.text import printable
 
 LOSS_PANEL, ACCURACY_PANEL, RATE_PANEL = "Loss", "Accuracy", "Learning rate"
 PANELS_ACROSS = 3
@@ -37,7 +38,7 @@ def plot(sources: Sequence[PathLike], output: PathLike, names: Sequence[str] = (
         down = -(-len(panels) // across)
         figure.set_size_inches(4 * across, 3.2 * down)
         for number, (title, lines) in enumerate(panels.items(), 1):
-            axes = figure.add_subplot(down, across, number, title=title, xlabel="iteration")
+            axes = figure.add_subplot(down, across, number, title=printable(title), xlabel="iteration")
             _draw(axes, lines, names or _run_names(paths), smooth=title != RATE_PANEL)
             if log_loss and title == LOSS_PANEL:
                 axes.set_yscale("log")
@@ -91,4 +92,4 @@ def _draw(axes: Any, lines: Sequence[Line], runs: Sequence[str], smooth: bool) -
     axes.grid(alpha=0.25)
     axes.locator_params(axis="x", integer=True, nbins=5)
     if any(labels):
-        axes.legend(handles, labels)
+        axes.legend(handles, list(map(printable, labels)))

@@ -90,6 +90,14 @@ def test_a_recurrent_layer_and_one_without_fillers():
     assert verdicts(gradcheck(write("net.prototxt", text))) == {"a": [], "h": []}
 
 
+def test_rules_that_are_no_derivative_are_left_out():
+    text = source("x", 3, 4) + source("label", 3) + layer("Parameter", "", "a", "parameter_param { shape { dim: 4 } }")
+    text += layer("RBM", "x a", "error p", "rbm_param { num_output: 2 }", name="rbm")
+    text += layer("CenterLoss", "p label", "centre", "center_loss_param { num_output: 5 }")
+    rbm, centre = gradcheck(write("net.prototxt", text))
+    assert (rbm.findings, [(found.blob, found.fault) for found in centre.findings]) == ([], [("bottom 'p'", "")])
+
+
 def test_missing_data_is_made_up(logged):
     text = data("gone", 64, "crop_size: 5") + dense("data", "a", 4) + layer("SoftmaxWithLoss", "a label", "loss")
     text += layer("HDF5Output", "a label", "", 'hdf5_output_param { file_name: "out.h5" }', name="out")
@@ -117,7 +125,7 @@ def test_python_layers(cube, options, wrong):
 
 
 def test_the_command_names_the_layer_and_the_value(cube):
-    assert CliRunner().invoke(command, ["gradcheck", cube("")]).stdout.endswith("No wrong gradient in 3 layers\n")
+    assert CliRunner().invoke(command, ["gradcheck", cube("")]).stdout.endswith("checked: 3; no gradient is wrong\n")
     done = CliRunner().invoke(command, ["gradcheck", cube("off"), "--layer", "b"])
     assert str(done.exception) == "net.prototxt:4: layer 'b': its gradients are wrong"
     assert done.stdout.startswith("WRONG   b ")
