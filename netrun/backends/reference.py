@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from netrun.backends.host_memory import require_memory
 from netrun.errors import DeviceError
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
@@ -53,6 +54,7 @@ class Backend:
 
     def allocate(self, size: int) -> Array:
         """Aligned, zeroed bytes."""
+        require_memory(size)
         try:
             memory = np.zeros(size + ALIGNMENT, np.uint8)
         except MemoryError:

@@ -14,7 +14,9 @@ from netrun.net.trace import Trace
 from netrun.net.wiring import Wiring
 from netrun.plan.planner import make_plan
 
-MOST_PROGRAMS = 32  # the least recently used ones are dropped
+# The least recently used programs are dropped, once there are more than this many of the largest size.
+MOST_PROGRAMS = 32
+MOST_NODES = 4096  # in all; a small net keeps more programs
 
 
 class Segment:
@@ -85,7 +87,10 @@ class Segment:
         if self._program is None:
             self._program = self._programs.pop(self._shapes, None) or self._plan()
             self._programs[self._shapes] = self._program
-            if len(self._programs) > MOST_PROGRAMS:
+            while len(self._programs) > MOST_PROGRAMS and (
+                len(self._programs) * len(self.trace.nodes) > MOST_NODES
+                or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
+            ):
                 self._programs.popitem(last=False)
             if self._cuts:  # a partial pass may read what nothing has written
                 self._backend.write(self._memory, 0)

@@ -4,9 +4,10 @@ tools/bench runs it, for Caffe under Python 3.6, so it uses nothing newer.
 """
 
 import json
-import resource
+import re
 import sys
 import tempfile
+from pathlib import Path
 
 import numpy as np
 from clock import median_ms
@@ -97,7 +98,7 @@ def main():
     job = json.loads(sys.argv[1])
     steps, parameters = {"netrun": netrun_steps, "PyTorch": torch_steps, "Caffe": caffe_steps}[job["engine"]](job)
     ms = median_ms(steps, job["seconds"], 1 if job["gpu"] is None else GPU_STEPS)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text()).group(1)) / 1024
     print(json.dumps({"ms": ms, "parameters": parameters, "peak_mb": peak}))
 
 

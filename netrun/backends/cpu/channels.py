@@ -10,13 +10,14 @@ from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.gemm import launch_total
 from netrun.backends.cpu.machine import AHEAD, LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, Vector, finish, get, load, prefetch, put, splat, sqrt, store
+from netrun.backends.cpu.simd import Output, Vector, finish, get, load, prefetch, put, splat, sqrt, store, where
 from netrun.backends.tuning import (
     has_channels,
     sums_apply,
 )
 from netrun.plan import ops
 from netrun.plan.graph import Value
+from netrun.plan.ops.rectifier import PReLU
 
 FEWEST_ROWS, MOST_ROWS = 32, 2048  # in a part: enough to outweigh adding it up, few enough to keep rounding low
 HELD_ROWS = 4  # rows summed in registers before the part in memory is updated
@@ -203,6 +204,33 @@ def _affine(arguments: int, task: int, _: int) -> None:
             if p.dy:
                 y = (y + load(p.dy + at, count)) * load(gain + c, count)
             finish(p.y, at, y, count)
+
+
+class _Slopes(NamedTuple):
+    x: int
+    sign: int
+    slopes: int
+    y: Output
+    rows: int
+    channels: int
+    each: int
+
+
+@tuned(PReLU)
+def prelu(op: PReLU, binder: Binder) -> Launches:
+    (rows, channels), (x, sign, slopes) = _matrix(binder.node.output), binder.inputs
+    each, tasks = binder.share(rows, channels)
+    yield Launch(_prelu, _Slopes(x, sign, slopes, binder.output, rows, channels, each), tasks)
+
+
+@Kernel
+def _prelu(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Slopes, arguments)
+    for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
+        for c in range(0, p.channels, LANES):
+            at, count = row * p.channels + c, p.channels - c
+            x = load(p.x + at, count)
+            finish(p.y, at, where(load(p.sign + at, count) > 0, x, x * load(p.slopes + c, count)), count)
 
 
 class _Stored(NamedTuple):
