@@ -1,6 +1,6 @@
 """Runs a Caffe net beside its counterpart in another format, and compares them layer by layer."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +10,12 @@ from netrun.errors import NetrunError, shape_text
 from netrun.formats.blobs import Floats
 from netrun.layer_types.recurrent import Recurrent
 from netrun.plan import ops
+from netrun.plan.graph import Shape
 
 TOLERANCE = 1e-4  # of a blob's largest value
 FLOOR = 1e-7  # a difference below this is none
+SAMPLE = 2**16  # values of an inner blob
+GOLDEN = (5**0.5 - 1) / 2
 
 
 class MismatchError(NetrunError):
@@ -26,6 +29,8 @@ class Agreement:
     output: str
 
     def __str__(self) -> str:
+        if self.difference == np.inf:
+            return f"every layer agrees when given the same bottoms, but rounding errors change what is in {self.output!r}"
         text = (
             f"the largest difference is {self.difference:.2g} in {self.output!r}, {self.share:.2g} of its largest value"
         )
@@ -57,31 +62,60 @@ def _agrees(difference: float, share: float) -> bool:
     return share <= TOLERANCE or difference <= FLOOR
 
 
-def compare(model: Model, inputs: Arrays, seen: Mapping[Top, Floats]) -> Agreement:
-    """`seen` is what the counterpart gave for the model's outputs, and for as many other tops as it has.
+def _sample(values: Floats) -> Floats:
+    """Spread evenly. The stride is irrational, so that it falls in step with no row or plane."""
+    if values.size <= SAMPLE:
+        return values
+    return values.take((np.arange(SAMPLE) * (GOLDEN * values.size) % values.size).astype(np.intp))
 
-    Where they drift apart, each layer is judged again on the counterpart's own bottoms. That tells a wrong layer from
-    rounding errors that a steep Softmax, an ArgMax or a threshold has magnified.
-    """
-    differences, outputs, overflow = {}, set(model.outputs.values()), None
-    for top, want in model.run(inputs):
-        if not np.isfinite(want).all():
-            overflow = overflow or model.layers[top[0]].place
-            if top in outputs and not np.isfinite(want).any():
-                raise MismatchError(f"{overflow}: its values are not finite, so no conversion can be checked")
-        if top in seen:
-            differences[top] = _difference(want, seen[top])
-    if not all(_agrees(*pair) for pair in differences.values()):
-        for top, want in model.run(inputs, seen):
-            if top in seen and not _agrees(*(pair := _difference(want, seen[top]))):
-                wired, got = model.layers[top[0]], seen[top]
-                what = f"differs by {pair[0]:.3g}, which is {pair[1]:.2g} of its largest value"
-                if want.shape != got.shape:
-                    what = f"is {shape_text(want.shape)} in Caffe's form but {shape_text(got.shape)} in the other"
-                raise MismatchError(
-                    f"{wired.place} is the first that differs: {wired.tops[top[1]]!r} {what}; nothing was written"
-                )
-    return worst(Agreement(*differences.get(top, (0, 0)), name) for name, top in model.outputs.items())
+
+class Expected:
+    """What a model gives: its outputs, and a sample of each other top. It holds no weights."""
+
+    def __init__(self, model: Model, inputs: Arrays) -> None:
+        self.inputs, self._outputs = inputs, {top: name for name, top in model.outputs.items()}
+        self._tops: dict[Top, tuple[Shape, Floats]] = {}
+        overflow = None
+        for top, values in model.run(inputs):
+            self._tops[top] = values.shape, np.array(self._part(top, values))  # a copy, as it may be a weight
+            if not (finite := np.isfinite(self._tops[top][1])).all():
+                overflow = overflow or model.layers[top[0]].place
+                if top in self._outputs and not finite.any():
+                    raise MismatchError(f"{overflow}: its values are not finite, so no conversion can be checked")
+
+    def _part(self, top: Top, values: Floats) -> Floats:
+        return values if top in self._outputs else _sample(values)
+
+    def compare(self, seen: Mapping[Top, Floats], model: Callable[[], Model]) -> Agreement:
+        """`seen` is what the counterpart gave for the outputs, and for as many other tops as it has.
+
+        Where the two drift apart, each layer of the model is judged again, in full, on the counterpart's own bottoms.
+        That tells a wrong layer from rounding errors that a steep Softmax, an ArgMax or a threshold has magnified.
+        """
+        differences = {
+            top: _difference(want, self._part(top, seen[top])) if shape == seen[top].shape else (np.inf, np.inf)
+            for top, (shape, want) in self._tops.items()
+            if top in seen or top in self._outputs
+        }
+        if not all(_agrees(*pair) for pair in differences.values()):
+            _judge_layers(model(), self.inputs, seen)
+        return worst(Agreement(*differences.get(top, (0, 0)), name) for top, name in self._outputs.items())
+
+
+def _judge_layers(model: Model, inputs: Arrays, seen: Mapping[Top, Floats]) -> None:
+    for top, want in model.run(inputs, seen):
+        if top in seen and not _agrees(*(pair := _difference(want, seen[top]))):
+            wired, got = model.layers[top[0]], seen[top]
+            what = f"differs by {pair[0]:.3g}, which is {pair[1]:.2g} of its largest value"
+            if want.shape != got.shape:
+                what = f"is {shape_text(want.shape)} in Caffe's form but {shape_text(got.shape)} in the other"
+            raise MismatchError(
+                f"{wired.place} is the first that differs: {wired.tops[top[1]]!r} {what}; nothing was written"
+            )
+
+
+def compare(model: Model, inputs: Arrays, seen: Mapping[Top, Floats]) -> Agreement:
+    return Expected(model, inputs).compare(seen, lambda: model)
 
 
 def sample_inputs(model: Model, shapes: Shapes) -> dict[str, Floats]:

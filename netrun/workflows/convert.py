@@ -1,6 +1,8 @@
 """`netrun convert`"""
 
 import functools
+import gc
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -11,7 +13,7 @@ from google.protobuf import text_format
 
 from netrun.convert import loading, minerva, rules, sources, weights  # noqa: F401 (the rules register themselves)
 from netrun.convert.axes import Axes
-from netrun.convert.check import MismatchError, compare, sample_inputs, worst
+from netrun.convert.check import Expected, MismatchError, compare, sample_inputs, worst
 from netrun.convert.embedded import read_embedded, require_unambiguous
 from netrun.convert.export import export, objection
 from netrun.convert.fold import fold
@@ -153,18 +155,21 @@ class _Job:
         )
 
     def export(self, new_target: Callable[[], Target], beside: Sequence[str]) -> None:
-        definition = self.deployment().definition
+        load = functools.partial(self.model, self.deployment().definition, objection)
         with self.staged(*beside) as (path, *_):
-            model = self.model(definition, objection)
-            axes = Axes(model)
-            target, free = export(model, axes, new_target, self.options.fixed_shape)
-            target.write(path)
-            trials = [sample_inputs(model, shapes) for shapes in axes.trials(free)]
+            target, trials = self.write_target(load(), new_target, path)
+            gc.collect()  # the source's weights make room for the result's
             with target.opened(path) as run:
-                self.result.check = str(worst(compare(model, inputs, run(inputs)) for inputs in trials))
-        self.result.notes[:0] = (
-            f"The input {name!r} is {' x '.join(map(str, sizes))}" for name, sizes in axes.declared(free).items()
-        )
+                results = [run(trial.inputs) for trial in trials]
+            self.result.check = str(worst(map(Expected.compare, trials, results, itertools.repeat(functools.cache(load)))))
+
+    def write_target(self, model: Model, new_target: Callable[[], Target], path: Path) -> tuple[Target, list[Expected]]:
+        axes = Axes(model)
+        target, free = export(model, axes, new_target, self.options.fixed_shape)
+        target.write(path)
+        shapes = {name: " x ".join(map(str, sizes)) or "a scalar" for name, sizes in axes.declared(free).items()}
+        self.result.notes[:0] = (f"The input {name!r} is {text}" for name, text in shapes.items())
+        return target, [Expected(model, sample_inputs(model, shapes)) for shapes in axes.trials(free)]
 
     def write_deploy(self) -> None:
         net = self.deployment().definition.message

@@ -52,9 +52,10 @@ def module(path="model.py"):
     return runpy.run_path(str(Path(path).resolve()))["load"]()
 
 
-def execute(path, inputs, outputs):
+def execute(path, inputs, outputs, checked=True):
     if str(path).endswith(".onnx"):
-        onnx.checker.check_model(path, full_check=True)
+        if checked:
+            onnx.checker.check_model(path, full_check=True)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         return dict(zip(outputs, onnxruntime.InferenceSession(path, options).run(outputs, inputs), strict=True))

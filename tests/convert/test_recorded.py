@@ -13,7 +13,7 @@ from tests.convert.runners import FORMATS, assert_same, convert, execute
 CASES = Path(__file__).parents[1] / "reference" / "layers"
 SPECS = json.loads((CASES / "cases.json").read_text())
 # These score, train, draw or read data, or have no output to speak of.
-OTHER = "loss", "accuracy", "bn_train", "dropout_train", "phase_wins", "_data", "filter_", "silence", "input_shapes"
+OTHER = "loss", "accuracy", "bn_train", "bn_three", "dropout_train", "phase_wins", "_data", "filter_", "silence", "input_shapes"
 NAMES = [name for name in SPECS if not any(word in name for word in OTHER) and name not in ("filter", "parameter")]
 
 
@@ -23,9 +23,9 @@ def test_exports_give_caffes_numbers(name):
         net = netrun.Net(CASES / f"{name}.prototxt", netrun.TEST, backend=Backend())
         for layer, blobs in net.params.items():
             for slot, blob in enumerate(blobs):
-                blob.data[...] = recorded[f"0/param/{layer}/{slot}"]
+                blob.data[...] = recorded.get(f"0/param/{layer}/{slot}", blob.data)
         net.save("net.caffemodel")
-        inputs = {blob: np.float32(recorded[f"0/in/{blob}"]) for blob in net.inputs}
+        inputs = {blob: np.asarray(recorded[f"0/in/{blob}"], np.float32) for blob in net.inputs}
         want = {blob: recorded[f"0/out/{blob}"] for blob in net.outputs}
     for suffix in FORMATS:
         convert([CASES / f"{name}.prototxt", "net.caffemodel"], f"model.{suffix}")

@@ -1,0 +1,213 @@
+import os
+import random
+import subprocess
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnx import helper, numpy_helper
+from torch import nn
+
+from netrun.convert.check import MismatchError
+from netrun.convert.from_onnx import importer
+from netrun.errors import DefinitionError
+from tests.convert.runners import assert_same, convert, drawn, execute, forward, loaded, saved
+from tests.helpers import conv, dense, in_place, norm, pool, source
+
+CAFFE = Path(os.environ.get("CAFFE_DIR", "/opt/caffe"), "bin/python")
+CAFFE_1_TYPES = set(
+    "AbsVal BNLL BatchNorm Bias Concat Convolution Crop Deconvolution Dropout ELU Eltwise Exp Flatten InnerProduct Input "
+    "LRN Log PReLU Parameter Pooling Power ReLU Reshape Scale Sigmoid Silence Slice Softmax Split TanH Tile".split()
+)
+SHAPE = 2, 4, 8, 7
+
+
+def write_model(*nodes, opset=19, shape=("n", *SHAPE[1:]), outputs=("y",)):
+    """A node is (operator, inputs, outputs, attributes), and an input is a name or a constant."""
+    made, constants = [], []
+    for kind, inputs, results, attributes in nodes:
+        names = [x if isinstance(x, str) else f"k{len(made)}_{i}" for i, x in enumerate(inputs)]
+        constants += [numpy_helper.from_array(np.asarray(x), name) for name, x in zip(names, inputs, strict=True) if name is not x]
+        made.append(helper.make_node(kind, names, results.split(), **attributes))
+    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes) for name in names] for names, sizes in ((["x"], shape), (outputs, None))]
+    model = helper.make_model(helper.make_graph(made, "net", *ends, constants), opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    onnx.save(model, "model.onnx")
+
+
+def node(kind, *inputs, to="y", **attributes):
+    return kind, inputs, to, attributes
+
+
+def agrees(shape=SHAPE, outputs=("y",)):
+    convert("model.onnx", "net.prototxt")
+    net, inputs = loaded("net"), {"x": drawn(*shape)}
+    assert {each.type for each in net.layers} <= CAFFE_1_TYPES
+    assert_same(forward(net, inputs), execute("model.onnx", inputs, list(outputs), checked=False))
+
+
+f = np.float32
+SQUEEZED = node("GlobalAveragePool", "x", to="s")
+CASES = {
+    **{kind: [node(kind, "x")] for kind in ("Abs", "Elu", "Exp", "HardSigmoid", "HardSwish", "Identity", "LeakyRelu")},
+    **{kind: [node(kind, "x")] for kind in ("LogSoftmax", "Mish", "Neg", "Sigmoid", "Softmax", "Softplus", "Tanh")},
+    **{f"{kind} by channel": [node(kind, "x", drawn(4, 1, 1))] for kind in ("Add", "Sub", "Mul", "Div", "PRelu")},
+    **{f"{kind} from a constant": [node(kind, drawn(4, 1, 7), "x")] for kind in ("Sub", "Div")},
+    **{f"{kind} of two": [node("Exp", "x", to="e"), node(kind, "x", "e")] for kind in ("Sub", "Mul", "Div", "Max", "Mean")},
+    **{f"{kind} squeezed": [SQUEEZED, node(kind, "s", "x")] for kind in ("Sub", "Mul")},
+    "by pixel": [node("Conv", "x", drawn(1, 4, 1, 1), to="m"), node("Mul", "x", "m")],
+    "Clip": [node("Clip", "x", f(-0.5), f(0.7))],
+    "Clip above": [node("Clip", "x", "", f(0.7))],
+    "Conv": [node("Conv", "x", drawn(6, 2, 3, 2), drawn(6), group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 0])],
+    "Conv as TensorFlow pads": [node("Conv", "x", drawn(3, 4, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER")],
+    "Conv after Pad": [node("Pad", "x", [0, 0, 2, 0, 0, 0, 0, 1], to="p"), node("Conv", "p", drawn(3, 4, 3, 3))],
+    "ConvTranspose": [node("ConvTranspose", "x", drawn(4, 3, 3, 3), drawn(3), strides=[2, 2], pads=[1, 0, 1, 1], output_padding=[1, 0])],
+    "Gemm": [node("Flatten", "x", to="r"), node("Gemm", "r", drawn(224, 3), drawn(1, 3), alpha=0.5, beta=2.0)],
+    "LRN": [node("LRN", "x", size=3, alpha=0.5, bias=2.0)],
+    "MatMul": [node("MatMul", "x", drawn(7, 3))],
+    "Pad": [node("Pad", "x", [0, 0, 1, 0, 0, 0, 2, 3])],
+    "Pow": [node("Pow", "x", f(2))],
+    "ReduceMean": [node("ReduceMean", "x", [-1, -2], keepdims=0)],
+    "Resize": [node("Resize", "x", "", f([1, 1, 2, 3]))],
+    "Resize linearly": [node("Resize", "x", "", f([1, 1, 2, 3]), mode="linear")],
+    "Slice": [node("Slice", "x", [1, -3], [3, 99], [1, -1])],
+    "Split": [node("Split", "x", [1, 2, 1], to="a b c", axis=1), node("Concat", "c", "a", axis=1)],
+    "Transpose": [node("Transpose", "x", perm=[0, 2, 3, 1])],
+    "computed shape": [node("Shape", "x", end=1, to="n"), node("Concat", "n", [2, -1], axis=0, to="s"), node("Reshape", "x", "s")],
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_operators(name):
+    write_model(*CASES[name])
+    agrees()
+
+
+def pooling(seed):
+    choose = random.Random(seed).randint
+    kernel = [choose(2, 4), choose(2, 4)]
+    options = {"strides": [choose(1, k) for k in kernel], "pads": [choose(0, k // 2) for k in kernel] * 2, "ceil_mode": choose(0, 1)}
+    kind, more = ("MaxPool", {}) if seed % 3 == 0 else ("AveragePool", {"count_include_pad": seed % 2})
+    return node(kind, "x", kernel_shape=kernel, **options, **more)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_pooling(seed):
+    write_model(pooling(seed))
+    agrees()
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_pooling_as_tensorflow_pads(kind, stride):
+    write_model(node(kind, "x", kernel_shape=[3, 3], strides=[stride] * 2, auto_pad="SAME_UPPER"))
+    agrees()
+
+
+def test_old_softmax_joins_axes():
+    write_model(node("Softmax", "x"), opset=11)
+    agrees()
+
+
+def test_an_output_can_be_read_too():
+    write_model(node("Conv", "x", drawn(3, 4, 1, 1)), node("Relu", "y", to="z"), outputs=["y", "z"])
+    agrees(outputs=["y", "z"])
+
+
+def test_an_export_comes_back():
+    text = source("x", *SHAPE) + conv("x", "c", 3, "kernel_size: 1") + norm("c") + in_place("PReLU", "c")
+    saved(text + pool("c", "p", "pool: AVE kernel_size: 3 stride: 2 pad: 1") + pool("p", "q") + dense("q", "y", 3))
+    convert("net.prototxt net.caffemodel", "model.onnx")
+    agrees()
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs, stride):
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
+        shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
+        self.downsample = nn.Sequential(*shortcut) if stride > 1 else nn.Identity()
+
+    def forward(self, x):
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
+
+
+def resnet18(width=64):
+    torch.manual_seed(0)
+    layers = [nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
+    for stage in range(4):
+        layers += Block(width << max(stage - 1, 0), width << stage, 1 + bool(stage)), Block(width << stage, width << stage, 1)
+    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 1000))
+    net(torch.randn(2, 3, 64, 64))  # moves the running statistics
+    return net.eval()
+
+
+def export_resnet18(x, width, **options):
+    net = resnet18(width)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(net, (torch.from_numpy(x),), "model.onnx", input_names=["x"], output_names=["y"], dynamo=False, **options)
+    convert("model.onnx", "net.caffemodel")
+    return {"y": net(torch.from_numpy(x)).detach().numpy()}
+
+
+@pytest.mark.parametrize("folded", [True, False])
+def test_resnet18(folded):
+    x = drawn(1, 3, 64, 64)
+    want = export_resnet18(x, 4, do_constant_folding=folded)
+    assert_same(forward(loaded("net"), {"x": x}), want)
+
+
+@pytest.mark.skipif(not CAFFE.exists(), reason="needs a real Caffe in CAFFE_DIR")
+def test_real_caffe_agrees():
+    inputs = {"resnet": drawn(1, 3, 224, 224)}
+    want = {"resnet": export_resnet18(inputs["resnet"], 64, do_constant_folding=False)["y"]}
+    convert("model.onnx", "resnet.prototxt")
+    for name, nodes in (CASES | {f"pool {seed}": [pooling(seed)] for seed in range(30)}).items():
+        write_model(*nodes)
+        convert("model.onnx", f"{name}.prototxt")
+        inputs[name] = drawn(*SHAPE)
+        want[name] = execute("model.onnx", {"x": inputs[name]}, ["y"], checked=False)["y"]
+    np.savez("inputs.npz", **inputs)
+    script = """if 1:
+        import caffe, numpy
+        outputs = {}
+        for name, x in numpy.load("inputs.npz").items():
+            net = caffe.Net(name + ".prototxt", caffe.TEST, weights=name + ".caffemodel")
+            net.blobs["x"].reshape(*x.shape)
+            outputs[name] = net.forward(x=x)["y"].copy()
+        numpy.savez("outputs.npz", **outputs)
+    """
+    subprocess.run([CAFFE, "-c", script], check=True, env={"GLOG_minloglevel": "2"})
+    assert_same(dict(np.load("outputs.npz")), want)
+
+
+def test_all_nodes_without_an_equivalent_are_named():
+    write_model(node("Erf", "x", to="a"), node("Pad", "a", [0, 0, 1, 1] * 2, mode="reflect", to="b"), node("Sin", "b"))
+    with pytest.raises(DefinitionError, match=r"(?s)3 layers.*Erf node 'a'.*Pad node 'b': Caffe pads only.*Sin node 'y'"):
+        convert("model.onnx", "net.prototxt")
+    assert os.listdir() == ["model.onnx"]
+
+
+def test_free_sides_need_a_shape():
+    write_model(node("Relu", "x"), shape=["n", 4, "h", "w"])
+    with pytest.raises(DefinitionError, match="--input-shape"):
+        convert("model.onnx", "net.prototxt")
+    convert("model.onnx", "net.prototxt", input_shapes={"x": SHAPE})
+    assert loaded("net").blobs["y"].shape == SHAPE
+
+
+def test_a_mismatch_names_the_node(monkeypatch):
+    monkeypatch.setitem(importer.OPERATORS, "Tanh", lambda n: n.add("Sigmoid", [n.blob()]))
+    write_model(node("Relu", "x", to="a"), node("Tanh", "a", to="b"), node("Exp", "b"))
+    with pytest.raises(MismatchError, match="model.onnx: Tanh node 'b' is the first that differs"):
+        convert("model.onnx", "net.prototxt")
+    assert os.listdir() == ["model.onnx"]
+
+
+def test_external_data_is_read():
+    write_model(*CASES["Conv"])
+    onnx.save(onnx.load("model.onnx"), "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    agrees()
