@@ -30,7 +30,9 @@ class Agreement:
 
     def __str__(self) -> str:
         if self.difference == np.inf:
-            return f"every layer agrees when given the same bottoms, but rounding errors change what is in {self.output!r}"
+            return (
+                f"every layer agrees when given the same bottoms, but rounding errors change what is in {self.output!r}"
+            )
         text = (
             f"the largest difference is {self.difference:.2g} in {self.output!r}, {self.share:.2g} of its largest value"
         )
@@ -112,10 +114,6 @@ def _judge_layers(model: Model, inputs: Arrays, seen: Mapping[Top, Floats]) -> N
             raise MismatchError(
                 f"{wired.place} is the first that differs: {wired.tops[top[1]]!r} {what}; nothing was written"
             )
-
-
-def compare(model: Model, inputs: Arrays, seen: Mapping[Top, Floats]) -> Agreement:
-    return Expected(model, inputs).compare(seen, lambda: model)
 
 
 def sample_inputs(model: Model, shapes: Shapes) -> dict[str, Floats]:

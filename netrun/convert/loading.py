@@ -1,5 +1,7 @@
 """Gives a deploy net its weights, without running any code that the model names."""
 
+import gc
+import logging
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,7 @@ from netrun.convert.model import Model, require_convertible
 from netrun.convert.weights import Weights, require_filled
 from netrun.formats import schema
 from netrun.formats.prototxt import NetDefinition
+from netrun.logs import redirected
 from netrun.net import Net
 from netrun.net.outline import Outline, Outlined
 from netrun.net.parameters import Parameter
@@ -31,7 +34,9 @@ def load_model(
 ) -> Model:
     """Names every layer that cannot be converted before it reads any weights."""
     problems = []
-    for outlined in Outline(definition).layers:
+    with redirected(logging.NullHandler()):  # the net itself will say the same
+        layers = Outline(definition).layers
+    for outlined in layers:
         layer, place = outlined.wired.layer, outlined.wired.place
         if outlined.problem:
             problems.append(str(outlined.problem))
@@ -40,6 +45,7 @@ def load_model(
         elif reason := objection(outlined):
             problems.append(f"{place}: {reason}")
     require_convertible(problems)
+    gc.collect()  # an earlier net's weights make room for these
     return Model(_Holder(definition, schema.TEST, fill, keep=(), seed=0, backend=Backend()))
 
 

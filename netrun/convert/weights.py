@@ -93,10 +93,13 @@ def read_safetensors(path: Path) -> Weights:
 
 
 def save_arrays(path: Path, arrays: Named) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # the library's own file is private to its owner
     try:
         safetensors.numpy.save_file({name: np.asarray(array, order="C") for name, array in arrays.items()}, path)
     except safetensors.SafetensorError as error:
         raise FileError(f"cannot write {path.name}: {error}") from None
+    path.chmod(mode)
 
 
 def write_safetensors(path: Path, weights: Weights) -> None:

@@ -13,7 +13,7 @@ from google.protobuf import text_format
 
 from netrun.convert import loading, minerva, rules, sources, weights  # noqa: F401 (the rules register themselves)
 from netrun.convert.axes import Axes
-from netrun.convert.check import Expected, MismatchError, compare, sample_inputs, worst
+from netrun.convert.check import Expected, MismatchError, sample_inputs, worst
 from netrun.convert.embedded import read_embedded, require_unambiguous
 from netrun.convert.export import export, objection
 from netrun.convert.fold import fold
@@ -26,11 +26,11 @@ from netrun.convert.to_onnx import OnnxTarget
 from netrun.convert.to_torch import TorchTarget
 from netrun.convert.weights import Weights
 from netrun.errors import FileError, NetrunError, require, shape_text
-from netrun.formats import blobs, caffemodel
+from netrun.formats import blobs, caffemodel, schema
 from netrun.formats.files import PathLike
 from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.formats.schema import Message
-from netrun.formats.solverstate import SolverState, read_state, write_state
+from netrun.formats.solverstate import SolverState, read_state
 from netrun.logs import log
 from netrun.net.data_shapes import InputShapes
 from netrun.net.deploy import Deployment, deploy_net
@@ -161,7 +161,9 @@ class _Job:
             gc.collect()  # the source's weights make room for the result's
             with target.opened(path) as run:
                 results = [run(trial.inputs) for trial in trials]
-            self.result.check = str(worst(map(Expected.compare, trials, results, itertools.repeat(functools.cache(load)))))
+            self.result.check = str(
+                worst(map(Expected.compare, trials, results, itertools.repeat(functools.cache(load))))
+            )
 
     def write_target(self, model: Model, new_target: Callable[[], Target], path: Path) -> tuple[Target, list[Expected]]:
         axes = Axes(model)
@@ -178,20 +180,25 @@ class _Job:
         self.result.check = "the net reads back the same"
 
     def write_folded(self) -> None:
-        definition = self.deployment().definition
+        load = functools.partial(self.model, self.deployment().definition)
         with self.staged(".prototxt") as (weights_path, net_path):
-            model = self.model(definition)
+            model = load()
             net, arrays, origins = fold(model)
-            inputs = sample_inputs(model, model.inputs)
-            folded = _written(net_path, weights_path, net, arrays)
-            self.result.check = str(compare(model, inputs, {origins[top]: y for top, y in folded.run(inputs)}))
-        self.result.notes.append(f"{len(model.layers)} layers became {len(folded.layers)}")
+            _write_pair(net_path, weights_path, net, arrays)
+            self.result.notes.append(f"{len(model.layers)} layers became {len(net.layer)}")
+            expected = Expected(model, sample_inputs(model, model.inputs))
+            del model, arrays
+            seen = {origins[top]: values for top, values in _load_pair(net_path, weights_path).run(expected.inputs)}
+            self.result.check = str(expected.compare(seen, load))
 
     def import_onnx(self) -> None:
         with self.staged(".prototxt" if self.to == "caffemodel" else ".caffemodel") as paths:
-            importer = Importer(self.files["onnx"], self.options.input_shapes)
             net_path, weights_path = paths if self.to == "prototxt" else paths[::-1]
-            self.result.check = str(importer.check(_written(net_path, weights_path, importer.net, importer.weights)))
+            importer = Importer(self.files["onnx"], self.options.input_shapes)
+            _write_pair(net_path, weights_path, importer.net, importer.weights)
+            check = importer.checker()
+            del importer
+            self.result.check = str(check(_load_pair(net_path, weights_path)))
 
     def fitted_weights(self) -> Weights:
         if self.options.random_weights:
@@ -244,7 +251,10 @@ class _Job:
             by_layer = minerva.read_snapshot(folder, self.layout, minerva.shapes_of(self.layout, folder), momentum=True)
             history = minerva.history_in_order(self.layout, by_layer, folder)
             weights.write_caffemodel(weights_path, arrays, net.name, net.layer)
-            write_state(state_path, SolverState(iteration, self.result.files[1], history, 0, None, None, {}))
+            state = schema.StoredState(iter=iteration, learned_net=str(self.result.files[1]))
+            for blob in history:
+                blobs.store(state.history.add(), blob.values)
+            state_path.write_bytes(state.SerializeToString())
             self.same(weights.fingerprints({"history": history}), {"history": read_state(state_path).history})
             self.same(weights.fingerprints(arrays), caffemodel.read_weights(weights_path))
 
@@ -267,21 +277,20 @@ class _Job:
         self.result.check = "the largest difference is 0: every array reads back the same"
 
 
-def _write_net(path: Path, net: Message) -> NetDefinition:
+def _write_net(path: Path, net: Message) -> None:
     path.write_bytes(text_format.MessageToBytes(net, as_utf8=True))
-    definition = read_net(path)
-    if definition.message != net:
+    if read_net(path).message != net:
         raise MismatchError("the prototxt does not read back as it was; nothing was written")
-    return definition
 
 
-def _written(net_path: Path, weights_path: Path, net: Message, arrays: Weights) -> Model:
-    """Write a prototxt and its caffemodel, and load them again."""
-    definition = _write_net(net_path, net)
+def _write_pair(net_path: Path, weights_path: Path, net: Message, arrays: Weights) -> None:
+    _write_net(net_path, net)
     weights.write_caffemodel(weights_path, arrays, net.name, net.layer)
-    return loading.load_model(
-        definition, loading.filling(lambda: caffemodel.read_weights(weights_path), weights_path.name)
-    )
+
+
+def _load_pair(net_path: Path, weights_path: Path) -> Model:
+    read = functools.partial(caffemodel.read_weights, weights_path)
+    return loading.load_model(read_net(net_path), loading.filling(read, weights_path.name))
 
 
 def _read_mean(path: Path, kind: str) -> blobs.Floats:

@@ -185,7 +185,19 @@ def test_the_module_is_plain_pytorch():
 
 
 def test_names_stay_names():
-    names = [r"a\"); import os; (\"", r"two\nlines", "../up", "class", "torch", "self", "forward", "0", "é", "a/b", "a_b"]
+    names = [
+        r"a\");import(os);(\"",
+        r"two\nlines",
+        "../up",
+        "class",
+        "torch",
+        "self",
+        "forward",
+        "0",
+        "é",
+        "a/b",
+        "a_b",
+    ]
     names += ["__x", "{x}", r"\\", "F", "training", r"'''\"\"\""]
     text = r'name: "\"\"\"\nraise" ' + source(r"in\n\"put", 1, 2, 3, 3) + source("zip", 1, 2)
     for name in names:
@@ -197,7 +209,13 @@ def test_names_stay_names():
 
 
 def test_copies_and_inputs_can_be_outputs():
-    agree(IMAGE + layer("Split", "x", "a b") + layer("ReLU", "x", "c") + layer("Dropout", "c", "d") + layer("Split", "c", "e"))
+    agree(
+        IMAGE
+        + layer("Split", "x", "a b")
+        + layer("ReLU", "x", "c")
+        + layer("Dropout", "c", "d")
+        + layer("Split", "c", "e")
+    )
 
 
 def test_a_training_net_is_deployed():
@@ -233,10 +251,11 @@ def test_a_mismatch_that_the_output_hides_is_found(monkeypatch):
         convert("net.prototxt", "model.onnx")
 
 
-def test_magnified_rounding_is_no_mismatch():
-    text = IMAGE + conv("x", "c", 3) + layer("Power", "c", "d", "power_param { scale: 1.0000001 }")
-    saved(text + layer("Eltwise", "c d", "y", "eltwise_param { coeff: [1, -1] }"))
-    assert "every layer agrees" in convert(BOTH, "model.onnx").check
+def test_magnified_rounding_is_no_mismatch(monkeypatch):
+    monkeypatch.setitem(export.OP_RULES, ops.Abs, lambda site, node, x: site.target.call("Abs", x) * 1.000001)
+    text = IMAGE + layer("ReLU", "x", "a") + layer("AbsVal", "a", "b")
+    write("net.prototxt", text + layer("Eltwise", "a b", "y", "eltwise_param { coeff: [1, -0.999] }"))
+    assert "every layer agrees" in convert("net.prototxt", "model.onnx").check
 
 
 def test_weights_that_are_not_finite_are_refused():

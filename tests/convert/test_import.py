@@ -1,5 +1,6 @@
 import os
 import random
+import re
 import subprocess
 import warnings
 from pathlib import Path
@@ -18,10 +19,11 @@ from tests.convert.runners import assert_same, convert, drawn, execute, forward,
 from tests.helpers import conv, dense, in_place, norm, pool, source
 
 CAFFE = Path(os.environ.get("CAFFE_DIR", "/opt/caffe"), "bin/python")
-CAFFE_1_TYPES = set(
-    "AbsVal BNLL BatchNorm Bias Concat Convolution Crop Deconvolution Dropout ELU Eltwise Exp Flatten InnerProduct Input "
-    "LRN Log PReLU Parameter Pooling Power ReLU Reshape Scale Sigmoid Silence Slice Softmax Split TanH Tile".split()
-)
+CAFFE_1_TYPES = {  # those of the cases recorded from it
+    kind
+    for path in (Path(__file__).parents[1] / "reference" / "layers").glob("*.prototxt")
+    for kind in re.findall(r'type: "(\w+)"', path.read_text())
+}
 SHAPE = 2, 4, 8, 7
 
 
@@ -30,10 +32,17 @@ def write_model(*nodes, opset=19, shape=("n", *SHAPE[1:]), outputs=("y",)):
     made, constants = [], []
     for kind, inputs, results, attributes in nodes:
         names = [x if isinstance(x, str) else f"k{len(made)}_{i}" for i, x in enumerate(inputs)]
-        constants += [numpy_helper.from_array(np.asarray(x), name) for name, x in zip(names, inputs, strict=True) if name is not x]
+        constants += [
+            numpy_helper.from_array(np.asarray(x), name) for name, x in zip(names, inputs, strict=True) if name is not x
+        ]
         made.append(helper.make_node(kind, names, results.split(), **attributes))
-    ends = [[helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes) for name in names] for names, sizes in ((["x"], shape), (outputs, None))]
-    model = helper.make_model(helper.make_graph(made, "net", *ends, constants), opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
+    ends = [
+        [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, sizes) for name in names]
+        for names, sizes in ((["x"], shape), (outputs, None))
+    ]
+    model = helper.make_model(
+        helper.make_graph(made, "net", *ends, constants), opset_imports=[helper.make_opsetid("", opset)], ir_version=9
+    )
     onnx.save(model, "model.onnx")
 
 
@@ -55,15 +64,24 @@ CASES = {
     **{kind: [node(kind, "x")] for kind in ("LogSoftmax", "Mish", "Neg", "Sigmoid", "Softmax", "Softplus", "Tanh")},
     **{f"{kind} by channel": [node(kind, "x", drawn(4, 1, 1))] for kind in ("Add", "Sub", "Mul", "Div", "PRelu")},
     **{f"{kind} from a constant": [node(kind, drawn(4, 1, 7), "x")] for kind in ("Sub", "Div")},
-    **{f"{kind} of two": [node("Exp", "x", to="e"), node(kind, "x", "e")] for kind in ("Sub", "Mul", "Div", "Max", "Mean")},
+    **{
+        f"{kind} of two": [node("Exp", "x", to="e"), node(kind, "x", "e")]
+        for kind in ("Sub", "Mul", "Div", "Max", "Mean")
+    },
     **{f"{kind} squeezed": [SQUEEZED, node(kind, "s", "x")] for kind in ("Sub", "Mul")},
     "by pixel": [node("Conv", "x", drawn(1, 4, 1, 1), to="m"), node("Mul", "x", "m")],
     "Clip": [node("Clip", "x", f(-0.5), f(0.7))],
     "Clip above": [node("Clip", "x", "", f(0.7))],
-    "Conv": [node("Conv", "x", drawn(6, 2, 3, 2), drawn(6), group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 0])],
+    "Conv": [
+        node("Conv", "x", drawn(6, 2, 3, 2), drawn(6), group=2, strides=[2, 1], dilations=[1, 2], pads=[1, 0, 1, 0])
+    ],
     "Conv as TensorFlow pads": [node("Conv", "x", drawn(3, 4, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER")],
     "Conv after Pad": [node("Pad", "x", [0, 0, 2, 0, 0, 0, 0, 1], to="p"), node("Conv", "p", drawn(3, 4, 3, 3))],
-    "ConvTranspose": [node("ConvTranspose", "x", drawn(4, 3, 3, 3), drawn(3), strides=[2, 2], pads=[1, 0, 1, 1], output_padding=[1, 0])],
+    "ConvTranspose": [
+        node(
+            "ConvTranspose", "x", drawn(4, 3, 3, 3), drawn(3), strides=[2, 2], pads=[1, 0, 1, 1], output_padding=[1, 0]
+        )
+    ],
     "Gemm": [node("Flatten", "x", to="r"), node("Gemm", "r", drawn(224, 3), drawn(1, 3), alpha=0.5, beta=2.0)],
     "LRN": [node("LRN", "x", size=3, alpha=0.5, bias=2.0)],
     "MatMul": [node("MatMul", "x", drawn(7, 3))],
@@ -75,7 +93,11 @@ CASES = {
     "Slice": [node("Slice", "x", [1, -3], [3, 99], [1, -1])],
     "Split": [node("Split", "x", [1, 2, 1], to="a b c", axis=1), node("Concat", "c", "a", axis=1)],
     "Transpose": [node("Transpose", "x", perm=[0, 2, 3, 1])],
-    "computed shape": [node("Shape", "x", end=1, to="n"), node("Concat", "n", [2, -1], axis=0, to="s"), node("Reshape", "x", "s")],
+    "computed shape": [
+        node("Shape", "x", end=1, to="n"),
+        node("Concat", "n", [2, -1], axis=0, to="s"),
+        node("Reshape", "x", "s"),
+    ],
 }
 
 
@@ -88,7 +110,11 @@ def test_operators(name):
 def pooling(seed):
     choose = random.Random(seed).randint
     kernel = [choose(2, 4), choose(2, 4)]
-    options = {"strides": [choose(1, k) for k in kernel], "pads": [choose(0, k // 2) for k in kernel] * 2, "ceil_mode": choose(0, 1)}
+    options = {
+        "strides": [choose(1, k) for k in kernel],
+        "pads": [choose(0, k // 2) for k in kernel] * 2,
+        "ceil_mode": choose(0, 1),
+    }
     kind, more = ("MaxPool", {}) if seed % 3 == 0 else ("AveragePool", {"count_include_pad": seed % 2})
     return node(kind, "x", kernel_shape=kernel, **options, **more)
 
@@ -139,7 +165,10 @@ def resnet18(width=64):
     torch.manual_seed(0)
     layers = [nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
     for stage in range(4):
-        layers += Block(width << max(stage - 1, 0), width << stage, 1 + bool(stage)), Block(width << stage, width << stage, 1)
+        layers += (
+            Block(width << max(stage - 1, 0), width << stage, 1 + bool(stage)),
+            Block(width << stage, width << stage, 1),
+        )
     net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 1000))
     net(torch.randn(2, 3, 64, 64))  # moves the running statistics
     return net.eval()
@@ -148,7 +177,9 @@ def resnet18(width=64):
 def export_resnet18(x, width, **options):
     net = resnet18(width)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(net, (torch.from_numpy(x),), "model.onnx", input_names=["x"], output_names=["y"], dynamo=False, **options)
+        torch.onnx.export(
+            net, (torch.from_numpy(x),), "model.onnx", input_names=["x"], output_names=["y"], dynamo=False, **options
+        )
     convert("model.onnx", "net.caffemodel")
     return {"y": net(torch.from_numpy(x)).detach().numpy()}
 
@@ -186,9 +217,11 @@ def test_real_caffe_agrees():
 
 def test_all_nodes_without_an_equivalent_are_named():
     write_model(node("Erf", "x", to="a"), node("Pad", "a", [0, 0, 1, 1] * 2, mode="reflect", to="b"), node("Sin", "b"))
-    with pytest.raises(DefinitionError, match=r"(?s)3 layers.*Erf node 'a'.*Pad node 'b': Caffe pads only.*Sin node 'y'"):
+    with pytest.raises(
+        DefinitionError, match=r"(?s)3 layers.*Erf node 'a'.*Pad node 'b': Caffe pads only.*Sin node 'y'"
+    ):
         convert("model.onnx", "net.prototxt")
-    assert os.listdir() == ["model.onnx"]
+    assert list(Path().iterdir()) == [Path("model.onnx")]
 
 
 def test_free_sides_need_a_shape():
@@ -204,7 +237,7 @@ def test_a_mismatch_names_the_node(monkeypatch):
     write_model(node("Relu", "x", to="a"), node("Tanh", "a", to="b"), node("Exp", "b"))
     with pytest.raises(MismatchError, match="model.onnx: Tanh node 'b' is the first that differs"):
         convert("model.onnx", "net.prototxt")
-    assert os.listdir() == ["model.onnx"]
+    assert list(Path().iterdir()) == [Path("model.onnx")]
 
 
 def test_external_data_is_read():

@@ -13,7 +13,18 @@ from tests.convert.runners import FORMATS, assert_same, convert, execute
 CASES = Path(__file__).parents[1] / "reference" / "layers"
 SPECS = json.loads((CASES / "cases.json").read_text())
 # These score, train, draw or read data, or have no output to speak of.
-OTHER = "loss", "accuracy", "bn_train", "bn_three", "dropout_train", "phase_wins", "_data", "filter_", "silence", "input_shapes"
+OTHER = (
+    "loss",
+    "accuracy",
+    "bn_train",
+    "bn_three",
+    "dropout_train",
+    "phase_wins",
+    "_data",
+    "filter_",
+    "silence",
+    "input_shapes",
+)
 NAMES = [name for name in SPECS if not any(word in name for word in OTHER) and name not in ("filter", "parameter")]
 
 

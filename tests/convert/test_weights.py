@@ -84,7 +84,7 @@ def test_damaged_files_are_named(suffix, content):
     Path(f"bad.{suffix}").write_bytes(content)
     with pytest.raises(FileError, match=f"bad.{suffix}"):
         convert(f"bad.{suffix}", {"npy": "out.binaryproto", "binaryproto": "out.npy"}.get(suffix, "out.caffemodel"))
-    assert os.listdir() == [f"bad.{suffix}"]
+    assert list(Path().iterdir()) == [Path(f"bad.{suffix}")]
 
 
 def test_arrays_must_fit_the_net():
@@ -130,8 +130,14 @@ SHARED = 'param { name: "w" }'
         (pool("x", "y") + norm("y"), "Pooling Scale"),
         (conv("x", "a", 3) + layer("BatchNorm", "a", "b") + layer("Eltwise", "a b", "y"), "Convolution Scale Eltwise"),
         (conv("x", "a", 3) + layer("TanH", "a", "b") + norm("a"), "Convolution TanH Scale"),
-        (conv("x", "a", 3, extra=SHARED) + norm("a") + conv("x", "b", 3, extra=SHARED), "Convolution Scale Convolution"),
-        (conv("x", "y", 3) + in_place("BatchNorm", "y", "batch_norm_param { use_global_stats: false }"), "Convolution BatchNorm"),
+        (
+            conv("x", "a", 3, extra=SHARED) + norm("a") + conv("x", "b", 3, extra=SHARED),
+            "Convolution Scale Convolution",
+        ),
+        (
+            conv("x", "y", 3) + in_place("BatchNorm", "y", "batch_norm_param { use_global_stats: false }"),
+            "Convolution BatchNorm",
+        ),
     ],
 )
 def test_folding(text, types):
@@ -152,7 +158,13 @@ def test_batch_norms_factor_is_applied():
 
 
 def trained(kind="SGD"):
-    text = layer("DummyData", "", "x t", "dummy_data_param { shape { dim: [2, 4, 6, 5] } shape { dim: [2, 2] } data_filler { value: 1 } }", "data")
+    text = layer(
+        "DummyData",
+        "",
+        "x t",
+        "dummy_data_param { shape { dim: [2, 4, 6, 5] } shape { dim: [2, 2] } data_filler { value: 1 } }",
+        "data",
+    )
     write("net.prototxt", text + conv("x", "a/b", 3) + dense("a/b", "y", 2) + layer("EuclideanLoss", "y t", "loss"))
     text = f'net: "net.prototxt" type: "{kind}" base_lr: 0.001 momentum: 0.9 lr_policy: "fixed" snapshot_prefix: "run"'
     solver = netrun.get_solver(write("solver.prototxt", text))
@@ -164,7 +176,13 @@ def trained(kind="SGD"):
 def test_minerva_snapshots_carry_weights_and_momentum():
     solver = trained()
     convert("net.prototxt run_iter_2.solverstate", "prefix/snapshot1", to="minerva")
-    own, history = weights(solver.net), [blobs.to_array(blob).values for blob in schema.StoredState.FromString(Path("run_iter_2.solverstate").read_bytes()).history]
+    own, history = (
+        weights(solver.net),
+        [
+            blobs.to_array(blob).values
+            for blob in schema.StoredState.FromString(Path("run_iter_2.solverstate").read_bytes()).history
+        ],
+    )
     want = {
         "a_b_weights": own["a/b", 0][:, :, ::-1, ::-1],
         "a_b_bias": own["a/b", 1],
@@ -175,7 +193,9 @@ def test_minerva_snapshots_carry_weights_and_momentum():
         "y_weightdelta": -history[2].T,
         "y_biasdelta": -history[3],
     }
-    assert {path.stem: path.read_bytes() for path in Path("prefix/snapshot1").iterdir()} == {name: values.tobytes() for name, values in want.items()}
+    assert {path.stem: path.read_bytes() for path in Path("prefix/snapshot1").iterdir()} == {
+        name: values.tobytes() for name, values in want.items()
+    }
 
     convert("net.prototxt prefix/snapshot1", "back/run.solverstate", iteration=2)
     resumed = netrun.get_solver("solver.prototxt")
@@ -222,7 +242,13 @@ def as_caffe_saves_it(model):
     """From training: with a data layer, a loss, a phase in every layer, and a Split."""
     _, product, scores = (schema.LayerParameter.FromString(each.SerializeToString()) for each in model.layer)
     del model.layer[:]
-    model.layer.add(name="data", type="Data", top=["x", "label"], include=[{"phase": "TRAIN"}], data_param={"source": "gone", "batch_size": 9})
+    model.layer.add(
+        name="data",
+        type="Data",
+        top=["x", "label"],
+        include=[{"phase": "TRAIN"}],
+        data_param={"source": "gone", "batch_size": 9},
+    )
     model.layer.add(name="x_data_0_split", type="Split", bottom=["x"], top=["x_data_0_split_0"])
     product.bottom[0] = "x_data_0_split_0"
     model.layer.extend([product, scores])

@@ -142,7 +142,8 @@ def _batch_normalization(n: Node) -> str:
 def _matrix_product(n: Node) -> str:
     matrix, bias = n.constant(1), n.constant(2)
     require(matrix.ndim == 2 and not n.get("transA"), "Caffe multiplies only rows by a constant matrix")
-    blobs = [(matrix if n.get("transB") else matrix.T) * np.float32(n.get("alpha", 1))]
+    matrix = matrix if n.get("alpha", 1) == 1 else matrix * np.float32(n.get("alpha"))
+    blobs = [matrix if n.get("transB") else matrix.T]
     if bias is not None:
         require(bias.size in (1, bias.shape[-1:] and bias.shape[-1]), "Caffe needs one bias for all samples")
         blobs.append(np.broadcast_to(bias.ravel() * np.float32(n.get("beta", 1)), n.result[-1:]))
@@ -172,7 +173,8 @@ def _with_constant(n: Node, x: str, values: Any, first: bool) -> str:
     blob = np.broadcast_to(padded.reshape(padded.shape[start:stop]), n.result[start:stop])
     kind = "Bias" if adding else "Scale"
     options: dict[str, Any] = {f"{kind.lower()}_param": {"axis": start, "num_axes": stop - start}}
-    return n.add(kind, [x], [blob], frozen=True, **options)
+    preprocessing = not any(layer.type in ("Convolution", "InnerProduct") for layer in n.importer.net.layer)
+    return n.add(kind, [x], [blob], frozen=preprocessing, **options)
 
 
 def _broadcast(n: Node, x: str, y: str, shape: Shape, adding: bool) -> str:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.convert.check import Agreement, compare
+from netrun.convert.check import Agreement, Expected
 from netrun.convert.from_onnx.graph import Graph
 from netrun.convert.model import Model, require_convertible
 from netrun.convert.target import Names
@@ -131,11 +131,17 @@ class Importer:
             if layer.type in _REUSABLE:
                 reusable.update(tops)
 
-    def check(self, model: Model) -> Agreement:
-        """Of the net as it was written, against ONNX Runtime."""
-        pairs = zip(model.layers, self._places, strict=True)
-        model.layers = [dataclasses.replace(wired, place=place) for wired, place in pairs]
-        return compare(model, self.graph.inputs, {top: self.values[name] for top, name in self._values_of.items()})
+    def checker(self) -> Callable[[Model], Agreement]:
+        """Compares the net, as it was written, with what ONNX Runtime gave. It holds no weights."""
+        inputs, places = self.graph.inputs, self._places
+        seen = {top: self.values[name] for top, name in self._values_of.items()}
+
+        def check(model: Model) -> Agreement:
+            pairs = zip(model.layers, places, strict=True)
+            model.layers = [dataclasses.replace(wired, place=place) for wired, place in pairs]
+            return Expected(model, inputs).compare(seen, lambda: model)
+
+        return check
 
 
 class Node:

@@ -150,9 +150,12 @@ def _pool(n: Node) -> str:
         kernel = tuple(
             side - (count - 1) * step for side, count, step in zip(w.inputs, w.outputs, w.stride, strict=True)
         )
-        require(min(kernel) > 0, "Caffe cannot have a window that starts in the padding")
-        model = _pooling(n, "MAX", dataclasses.replace(w, kernel=kernel, pad=(0, 0)))
-        y = n.add("Crop", [y, model], crop_param={"offset": short.tolist()} if short.any() else None)
+        if min(kernel) > 0:
+            model = _pooling(n, "MAX", dataclasses.replace(w, kernel=kernel, pad=(0, 0)))
+            y = n.add("Crop", [y, model], crop_param={"offset": short.tolist()} if short.any() else None)
+        else:
+            for axis, (size, start, count) in enumerate(zip(own.outputs, short.tolist(), w.outputs, strict=True), 2):
+                y = span(n, y, axis, size, start, start + count)
     if method == "MAX":
         return y
     areas, counted = [], n.get("count_include_pad", 0)
