@@ -19,11 +19,11 @@ class Flow:
 
         self.runs = [False] * len(wiring.layers)  # whether each layer has a backward pass
         self.reached: dict[int, frozenset[str]] = {}  # by a stage's stop: the blobs that later layers send gradients to
-        reached = set[str]()
+        reached, stops, outputs = set[str](), set(wiring.stage_stops), set(wiring.outputs)
         for index, wired in reversed(list(enumerate(wiring.layers))):
-            if index + 1 in wiring.stage_stops:
+            if index + 1 in stops:
                 self.reached[index + 1] = frozenset(reached)
-            given = any(wired.loss_weights) or (forced and not set(wired.tops).isdisjoint(wiring.outputs))
+            given = any(wired.loss_weights) or (forced and not outputs.isdisjoint(wired.tops))
             self.runs[index] = learning[index] and (given or not reached.isdisjoint(wired.tops))
             reached.difference_update(wired.tops)
             reached.update(

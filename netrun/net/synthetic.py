@@ -7,6 +7,7 @@ from dataclasses import replace
 from netrun.errors import DefinitionError
 from netrun.formats import schema
 from netrun.formats.prototxt import NetDefinition
+from netrun.layer_types import LayerType
 from netrun.net import data_shapes
 from netrun.net.data_shapes import InputShapes
 from netrun.net.deploy import judges
@@ -31,6 +32,9 @@ def with_synthetic_data(
     definition = replace(definition, message=copy.deepcopy(definition.message))
     specs = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
     sources = [spec for spec in specs if data_shapes.brings_data(spec)]
+    for spec in sources:
+        if spec.type not in LayerType.types:  # a fork's; as little is known of it as of a Python layer
+            spec.type = "Python"
     outline = Outline(definition, phase, level, stages, input_shapes)
     known = _target_shapes(outline)
     known.update((top, value.shape) for spec in sources for top in spec.top if (value := outline.made(top)))

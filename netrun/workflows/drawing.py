@@ -8,6 +8,7 @@ from netrun.formats.files import PathLike, require_no_input, write_whole
 from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net.data_shapes import InputShapes, by_name
+from netrun.net.deploy import judges
 from netrun.net.outline import Outline
 from netrun.net.wiring import chosen_layers
 from netrun.plan.graph import Shape
@@ -94,7 +95,7 @@ def _statements(specs: Sequence[Message], shapes: Sequence[Sequence[Shape | None
         yield f"  {node} -> layer{box}{label};"
     for number, name in enumerate(sorted(unread)):
         box, shape = makers[name]
-        if shape != ():
+        if shape != () and not judges(specs[box]):
             yield f"  output{number} [label=<<b>{_text(name)}</b><br/>{_sides(shape)}>];"
             yield f"  layer{box} -> output{number};"
 
