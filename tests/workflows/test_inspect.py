@@ -1,7 +1,9 @@
+import random
 import re
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -12,7 +14,11 @@ from google.protobuf import text_format
 
 from netrun import NetrunError
 from netrun.cli.group import netrun as command
+from netrun.cli.summary_table import summary_lines
 from netrun.formats import schema
+from netrun.formats.prototxt import read_net
+from netrun.net.deploy import deploy_net
+from netrun.net.synthetic import with_synthetic_data
 from netrun.workflows.drawing import draw
 from netrun.workflows.summary import summarise
 from tests.helpers import build, conv, data, dense, in_place, layer, norm, project, source, write
@@ -107,6 +113,37 @@ def test_looking_runs_no_code_of_the_model_and_loads_no_compiler():
         print("loaded:", {"trap", "numba", "cupy", "cv2"} & set(sys.modules))"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.stdout.endswith("loaded: set()\n") and not Path("sprung").exists(), done.stderr
+
+
+def test_a_mutated_net_gives_a_result_or_a_clear_error():
+    project()
+    text = Path("net.prototxt").read_text() + source("x", 2, 3) + layer("Filter", "x x", "kept")
+    parts = re.findall(r'\w+: (?:"[^"]*"|[\w.]+)|\[.*?\]|\S+', text)
+    kinds = ["Data", "ImageData", "WindowData", "HDF5Data", "MemoryData", "DummyData", "TextData", "Input", "Python"]
+    kinds += ["Silence", "Accuracy", "HingeLoss", "Parameter", "Split", "Nope"]
+    draws, results = random.Random(0), 0
+    for _ in range(60):
+        mutated = list(parts)
+        for at in draws.sample([at for at, part in enumerate(parts) if ": " in part], 2):
+            field = parts[at].partition(":")[0]
+            others = (
+                [f'type: "{kind}"' for kind in kinds] if field == "type" else [p for p in parts if p.startswith(field)]
+            )
+            mutated[at] = draws.choice(
+                ["", re.sub(r"\b\d+$", "0", parts[at]), draws.choice(others), draws.choice(others)]
+            )
+        path = write("mutated.prototxt", " ".join(mutated))
+        shapes = draws.choice([{}, {}, {0: (5,)}, {0: (1, 3, 6, 6)}])
+        for look in (
+            lambda path, shapes: list(summary_lines(summarise(path, input_shapes=shapes))),
+            lambda path, shapes: draw(path, "net.dot", input_shapes=shapes),
+            lambda path, shapes: deploy_net(read_net(path), shapes),
+            lambda path, shapes: with_synthetic_data(read_net(path), schema.TRAIN, input_shapes=shapes),
+        ):
+            with suppress(NetrunError):
+                look(path, shapes)
+                results += 1
+    assert 80 < results < 240
 
 
 def arrows(text):
