@@ -80,6 +80,10 @@ class DetectionOutput(HostLayer):
         passing = scores > self.threshold
         if 0 <= p.background_label_id < p.num_classes:
             passing[p.background_label_id :: p.num_classes] = False
+        if self.top_k and np.count_nonzero(passing) > self.top_k * p.num_classes:  # selecting is quicker than sorting
+            table = scores.reshape(-1, p.num_classes)
+            by_class = np.negative(table.T, order="C")
+            passing &= ~(table < -np.partition(by_class, self.top_k - 1)[:, self.top_k - 1]).ravel()
         ranked = np.flatnonzero(passing)
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
         places, classes = np.divmod(ranked, p.num_classes)

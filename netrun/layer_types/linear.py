@@ -8,6 +8,7 @@ from netrun.formats import schema
 from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
+from netrun.plan.ops import rectifier
 from netrun.plan.ops.linear import around
 
 
@@ -115,8 +116,9 @@ class PReLU(LayerType):
         require(len(x.shape) >= 2, "the bottom must have at least 2 axes")
         p, filler = self.param, schema.optional(self.param, "filler") or schema.FillerParameter(value=0.25)
         slope = net.parameter(() if p.channel_shared else x.shape[1:2], filler)
-        positive, negative = net.apply(ops.ReLU(0.0), x), net.apply(ops.Clip(-math.inf, 0), x)
-        return net.apply(ops.Sum((1.0, 1.0)), positive, _broadcast(net, negative, 1, slope, None))
+        if p.channel_shared:  # one for each channel; the gradient adds up
+            slope = net.apply(ops.BroadcastScale((x.shape[1], 1, 1)), None, slope, None, shape=x.shape[1:2])
+        return net.apply(rectifier.PReLU(), x, x, slope)
 
 
 class Parameter(LayerType):
