@@ -30,7 +30,7 @@ def test_the_layer_table_is_current():
 
 
 def test_the_python_examples(monkeypatch):
-    training, gain = examples("python.md")
+    training, gain, *_ = examples("python.md")
     monkeypatch.chdir(write_project(Path("demo")))
     exec(training, {})
     Path("documented.py").write_text(gain)
@@ -38,6 +38,15 @@ def test_the_python_examples(monkeypatch):
     text = layer("Python", "x", "y", 'python_param { module: "documented" layer: "Gain" param_str: "3" }')
     results = run(build("force_backward: true\n" + source("x", 4) + text))
     np.testing.assert_allclose(results["x.diff"], 3 * results["y.diff"])
+
+
+def test_the_examples_without_a_prototxt(monkeypatch):
+    monkeypatch.setattr("netrun.randomness._seed", None)  # an example sets it
+    *_, three_lines, mlp, own_layer = examples("python.md")
+    exec(three_lines, results := {})
+    assert (results["y"].shape, results["dx"].shape) == ((2, 8, 7, 7), (2, 3, 9, 9))
+    exec(mlp, {})
+    exec(own_layer, {})
 
 
 def test_the_example_of_a_new_layer(monkeypatch):

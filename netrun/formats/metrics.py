@@ -49,7 +49,7 @@ def read_rows(path: Path) -> list[Row]:
     try:
         columns = [name.strip() for name in next(filter(any, reader), [])]
         if ITERATION not in columns:
-            raise FileError(f"{path} is not a file of metrics: its first row has no column {ITERATION!r}")
+            raise FileError(f"{path} is not a file of metrics: no {ITERATION!r} heads a comma-separated column")
         for cells in reader:
             if len(cells) < len(columns) and reader.line_num == len(lines):
                 break

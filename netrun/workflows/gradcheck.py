@@ -54,7 +54,7 @@ def gradcheck(
         names = [spec.name for spec in specs]
         require(name in names, f"{model} has no layer {name!r} in its TRAIN phase{suggestion(name, names)}")
     for spec in data_shapes.data_layers(specs):
-        if spec.type in (*data_shapes.IMAGE_LAYERS, "HDF5Data", "MemoryData") and (part := data_shapes.batched(spec)):
+        if part := data_shapes.batched(spec):
             part.batch_size = batch_size
     made_up = synthetic or bool(input_shapes) or any(spec.type in ("Input", "MemoryData") for spec in specs)
     net = _build(definition, level, stages, made_up, input_shapes)

@@ -28,12 +28,15 @@ class Line(NamedTuple):
     points: dict[int, float]
 
 
-def plot(sources: Sequence[PathLike], output: PathLike, names: Sequence[str] = (), log_loss: bool = False) -> None:
-    """Draw the runs whose metrics or logs these are. `names` are the runs' in the legend."""
+def plot(
+    sources: Sequence[PathLike], output: PathLike, names: Sequence[str] = (), log_loss: bool = False, start: int = 0
+) -> None:
+    """Draw the runs whose metrics or logs these are, from the iteration `start` on. `names` are for the legend."""
     require(len(names) in (0, len(sources)), f"give one name for each of the {len(sources)} runs, not {len(names)}")
     paths = list(map(Path, sources))
     with new_figure(output, *paths) as figure:
-        panels = arrange(list(map(read_curves, paths)))
+        panels = arrange([_from(start, read_curves(path)) for path in paths])
+        require(panels, f"no run has figures from iteration {start} on")
         across = min(len(panels), PANELS_ACROSS)
         down = -(-len(panels) // across)
         figure.set_size_inches(4 * across, 3.2 * down)
@@ -42,8 +45,17 @@ def plot(sources: Sequence[PathLike], output: PathLike, names: Sequence[str] = (
             _draw(axes, lines, names or _run_names(paths), smooth=title != RATE_PANEL)
             if log_loss and title == LOSS_PANEL:
                 axes.set_yscale("log")
+                low, high = axes.get_ylim()
                 axes.yaxis.set_major_formatter("{x:g}")
-                axes.yaxis.set_minor_formatter(extra("matplotlib.ticker").LogFormatter())
+                axes.yaxis.set_major_locator(
+                    extra("matplotlib.ticker").LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,))
+                )
+                axes.minorticks_off()
+
+
+def _from(start: int, curves: Curves) -> Curves:
+    late = {name: {at: value for at, value in curve.items() if at >= start} for name, curve in curves.items()}
+    return {name: curve for name, curve in late.items() if curve}
 
 
 def arrange(runs: Sequence[Curves]) -> dict[str, list[Line]]:

@@ -95,6 +95,13 @@ def test_runs_are_drawn_together_under_their_names():
     assert all(f"<!-- {text} -->" in drawn for text in ("_a$^$&lt;: test loss", "b: train", "Learning rate"))
 
 
+def test_early_iterations_can_be_left_out():
+    plot([write("log", LOG)], "late.svg", start=1)
+    assert [title in Path("late.svg").read_text() for title in ("Loss", "Accuracy")] == [True, False]
+    with pytest.raises(NetrunError, match="no run has figures from iteration 3 on"):
+        plot(["log"], "later.svg", start=3)
+
+
 def test_an_input_is_never_overwritten():
     with pytest.raises(NetrunError, match="is also an input"):
         plot([write("log.svg", LOG)], "log.svg")
