@@ -55,6 +55,8 @@ def train(
     from netrun.parallel.signals import EFFECTS
     from netrun.workflows.ranks import Devices, on_ranks
 
+    # A rank that is killed cannot show the cursor that its progress bar hid. Only a terminal gets this.
+    click.get_current_context().call_on_close(lambda: click.echo("\x1b[?25h", nl=False, err=True))
     on_ranks(
         functools.partial(_train, solver_file=one_of("solver", solver_file, solver), **options),
         Devices(flags.gpu_numbers(gpu) if gpu else (), workers, threads, precision),

@@ -1,11 +1,11 @@
-"""Divides a training net's batches, and a test's, among the ranks."""
+"""Divides a training net's batches among the ranks."""
 
 import math
 
 from netrun.data.batches import Share
 from netrun.errors import located, require
 from netrun.formats import schema
-from netrun.layer_types.host import HostLayer
+from netrun.layer_types.host import HDF5Output, HostLayer
 from netrun.layer_types.inputs import MemoryData
 from netrun.layer_types.source import Source
 from netrun.net import Net
@@ -27,6 +27,7 @@ def divide(net: Net, rank: int, size: int, split: bool) -> Share:
         return Share()
     share = _split(net, rank, size) if split else Share(rank, 1, size)
     for wired in net.wiring.layers:
+        require(not isinstance(wired.layer, HDF5Output), f"{wired.place}: several ranks cannot write one file")
         wired.layer.share = share
         if isinstance(wired.layer, Source):
             wired.layer.loader.divide(share)
@@ -58,8 +59,3 @@ def _split(net: Net, rank: int, size: int) -> Share:
     )
     own = stretch(parts, rank, size)
     return Share(own.start, len(own), parts, parts)
-
-
-def can_share_tests(net: Net) -> bool:
-    """Whether a rank can start at any batch: no layer but a data layer remembers the earlier ones."""
-    return not (net.wiring.staged or net.parameters.states or net.wiring.of_type(MemoryData))

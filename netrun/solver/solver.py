@@ -22,7 +22,6 @@ from netrun.logs import log
 from netrun.net import Net
 from netrun.net.executor import Reduction
 from netrun.net.report import Report
-from netrun.parallel.division import can_share_tests, stretch
 from netrun.parallel.replica import Replica
 from netrun.parallel.team import Team
 from netrun.plan.ops import Rule
@@ -31,6 +30,7 @@ from netrun.solver.caffe_log import CaffeLog
 from netrun.solver.events import Listener, Scores
 from netrun.solver.schedule import Schedule
 from netrun.solver.snapshots import SnapshotFiles
+from netrun.solver.testing import score
 from netrun.solver.update import Update
 
 
@@ -156,7 +156,7 @@ class Solver:
             self.restore(resume_file)
         if (p.snapshot or p.snapshot_after_train) and not self.replica.rank:
             if not self.snapshots.hdf5:
-                self.net.check_saveable(p.snapshot_diff)
+                self.net.check_saveable(p.snapshot_diff, self.rule.histories)
             self.snapshots.prepare()
         for listener in self.listeners:
             listener.started(self.iter)
@@ -295,30 +295,14 @@ class Solver:
         return finished
 
     def _test_one(self, index: int) -> bool:
-        """Each rank scores a stretch of the batches that one alone would."""
-        net, batches, team = self.test_nets[index], self.param.test_iter[index], self.replica.team
         for listener in self.listeners:
             listener.testing(self.iter, index)
-        shared, scores = team.size > 1 and can_share_tests(net), Scores(net)
-        own = stretch(batches, team.rank, team.size) if shared else range(0 if team.rank else batches)
-        loaders = [layer.loader for layer in net.wiring.of_type(Source) if shared]
-        for loader in loaders:
-            loader.skip(own.start)
-        net.executor.moment = self.iter, own.start
-        with net.synchronised():
-            for _ in own:
-                if self.stop_requested:
-                    break
-                net.executor.forward(net.executor.all_layers).wait()
-                scores.add()
-        if self._stopping():
-            return False
-        for loader in loaders:  # the rank with the last batch has got to the end
-            loader.seek(max(team.gather(loader.place)), loader.seed)
-        means = scores.share(team).means()
-        for listener in self.listeners:
-            listener.tested(self.iter, index, means)
-        return True
+        net, batches = self.test_nets[index], self.param.test_iter[index]
+        scores = score(net, batches, self.iter, self.replica.team, lambda: self.stop_requested)
+        if scores is not None:
+            for listener in self.listeners:
+                listener.tested(self.iter, index, scores)
+        return scores is not None
 
     def _snapshot_together(self) -> None:
         self._settle()

@@ -1,5 +1,6 @@
 """Several ranks give what one gives on the same total batch."""
 
+import functools
 import pickle
 import shutil
 import sys
@@ -76,10 +77,15 @@ def result(name, rank=0, tag="results"):
     return pickle.loads(Path(tag, f"{name}-{rank}.pickle").read_bytes())
 
 
+@functools.cache
+def on_one_rank(batch, whole):
+    return {path.stem: train(path) for path in cases(batch, whole)}
+
+
 def check(how, ranks):
     project()
     whole = 2 * ranks + 1
-    alone = {path.stem: train(path) for path in cases(2 * ranks, whole)}
+    alone = on_one_rank(2 * ranks, whole)
     list(cases(2, whole))
     log = run(how, ranks)
     assert f"{ranks} ranks take a batch of {whole} in all (3 + 2" in log

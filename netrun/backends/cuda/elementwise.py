@@ -59,7 +59,7 @@ def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Calls:
             yield _copy_rows(binder, x.moved(start), step, binder.output, length, rows, length, start)
 
 
-@tuned(ops.Copy, ops.StopGradient, orders=copy_orders)
+@tuned(ops.Copy, ops.StopGradient, ops.Transpose, orders=copy_orders)
 def copy(op: ops.Copy, binder: Binder) -> Calls:
     yield _copy_rows(binder, binder.inputs[0], 0, binder.output, 0, 1, binder.node.output.size)
 
