@@ -27,7 +27,7 @@ CHECKSUM_BYTES = 32
 def cached_cfunc(function: Callable[..., None], signature: Any, options: Mapping[str, Any], folder: Path) -> Any:
     """Like `numba.cfunc`. The folder's name must change whenever any source that is compiled in does."""
     compiled = CFunc(function, (signature.args, signature.return_type), {}, dict(options))
-    compiled._cache = _Cache(function, folder)
+    compiled._cache = _Cache(function, folder)  # type: ignore[attr-defined]
     compiled.compile()
     return compiled
 

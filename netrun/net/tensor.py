@@ -65,6 +65,10 @@ class Tensor:
             self.mirror = np.empty(self.shape, self.backend.real)
         self.mirror[...], self.array = values, None
 
+    def give(self, values: ArrayLike) -> None:
+        """Take an input's values just before a forward pass, with as few copies as can be."""
+        (self.write if self.given and self.array is not None else self.replace)(values)
+
     def enter(self, array: Array) -> None:
         """Before a pass that reads the values from `array`."""
         self.reshape(array.shape)

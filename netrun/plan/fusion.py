@@ -47,6 +47,20 @@ def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Col
     return fused
 
 
+def pool_before_relu(nodes: Sequence[Node], pinned: Collection[Value]) -> list[Node]:
+    """The two commute. In this order the backward pass needs only the smaller image to be kept."""
+    readers = Counter(value for node in prune(nodes, pinned) for value in node.reads())
+    relus = {node.output: node for node in nodes if node.op == ops.ReLU(0.0) and node.output not in pinned}
+    swapped: dict[Node, list[Node]] = {}
+    for node in nodes:
+        relu = relus.get(node.inputs[0]) if type(node.op) is ops.MaxPool else None
+        if relu and readers[relu.output] == 1 and not any(v in pinned or readers[v] for v in node.outputs[1:]):
+            pooled = node.output.like()
+            pool = replace(node, inputs=relu.inputs, outputs=(pooled, *node.outputs[1:]))
+            swapped |= {relu: [], node: [pool, Node(relu.op, (pooled,), (node.output,), node.layer)]}
+    return [new for node in nodes for new in swapped.get(node, [node])]
+
+
 def scale_after_norm(node: Node) -> Iterator[tuple[Value, Callable[[Node], Node | None]]]:
     """BatchNorm and Scale become one op. This runs before differentiation, so their gradients are one too."""
 

@@ -65,6 +65,8 @@ class Plan:
 def make_plan(request: Request, target: Target) -> Plan:
     cuts, seeded = request.cuts, [*request.seeds, *request.weights]
     forward = fusion.fuse(request.nodes, fusion.scale_after_norm, {*request.visible, *seeded}, cuts)
+    if seeded and not cuts:
+        forward = fusion.pool_before_relu(forward, {*request.visible, *seeded})
     derived = BackwardPass(
         forward, request.seeds, request.weights, request.wanted, request.parameters, separate=bool(cuts)
     )

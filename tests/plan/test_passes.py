@@ -5,8 +5,8 @@ import pytest
 
 import netrun
 from netrun.plan import memory, ops
-from netrun.plan.graph import Node, Value
-from tests.helpers import Poisoned, assert_close, build, conv, dense, exact, in_place, layer, norm, run, source
+from netrun.plan.graph import Node, Value, read_by, written_by
+from tests.helpers import Poisoned, assert_close, build, conv, dense, exact, in_place, layer, norm, pool, run, source
 from tests.plan.nets import random_net
 
 BLOCK = (
@@ -86,3 +86,12 @@ def test_live_values_never_overlap(seed):
         if last[first] >= born and first.size and second.size:
             assert offsets[first] + first.size <= offsets[second] or offsets[second] + second.size <= offsets[first]
     assert all(offsets[value] % memory.ALIGNMENT == 0 and offsets[value] + value.size <= size for value in values)
+
+
+def test_a_relu_moves_behind_its_pooling_where_its_blob_is_not_kept():
+    text = "force_backward: true\n" + source("x", 2, 3, 9, 9) + conv("x", "a", 4) + in_place("ReLU", "a")
+    text += pool("a", "p", "kernel_size: 3 stride: 2") + dense("p", "y", 2)
+    net = build(text, keep=())
+    assert_close(run(net), run(build(text, backend=exact())))
+    plan = net.executor.programs()[0].plan
+    assert (2, 4, 7, 7) not in [value.shape for value in written_by(plan.forward) & read_by(plan.backward)]

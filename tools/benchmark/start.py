@@ -30,7 +30,7 @@ def run(nets: Sequence[str], job: Job) -> Rows:
 
 def _until(arguments: list[str], sign: str, cache: str) -> float:
     command, start = [sys.executable, "-m", "netrun", *arguments], time.perf_counter()
-    settings = os.environ | {"NETRUN_CACHE_DIR": cache}
+    settings = os.environ | {"XDG_CACHE_HOME": cache}
     with subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as child:
         seconds = next(time.perf_counter() - start for line in child.stdout if sign in line)
         child.stdout.read()

@@ -20,8 +20,8 @@ from netrun import randomness
 from netrun.backends import formulas
 from netrun.backends.cpu import codegen, machine
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
+from netrun.backends.kernel_cache import cached_cfunc
 from netrun.formats.files import cache_folder
-from netrun.logs import log
 from netrun.plan.ops import scores, update
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -52,24 +52,12 @@ class Kernel:
 
     @functools.cached_property
     def compiled(self) -> Any:
-        function, folder = self._function, _kernel_folder()
-        if not any(folder.glob(f"*/{Path(function.__code__.co_filename).stem}.{function.__qualname__}-*")):
-            _announce()
-        signature = types.void(*[INT] * function.__code__.co_argcount)
-        previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(folder)
-        try:
-            return numba.cfunc(signature, cache=True, **_OPTIONS)(function)
-        finally:
-            numba.config.CACHE_DIR = previous
+        signature = types.void(*[INT] * self._function.__code__.co_argcount)
+        return cached_cfunc(self._function, signature, _OPTIONS, _kernel_folder())
 
     @property
     def address(self) -> int:
         return self.compiled.address
-
-
-@functools.cache
-def _announce() -> None:
-    log.info("Compiling CPU kernels; later runs will find them in %s", cache_folder())
 
 
 @functools.cache

@@ -22,6 +22,7 @@ class _Lookup(NamedTuple):
     picks: int
     length: int
     each: int
+    adding: int
 
 
 @inline
@@ -36,7 +37,7 @@ def gather(op: ops.Gather, binder: Binder) -> Launches:
     length = y.size // indices.size
     each, tasks = binder.share(indices.size, length)
     addresses = map(binder.at, (table, indices, y, fault))
-    yield Launch(_gather, _Lookup._make([*addresses, table.shape[0], indices.size, length, each]), tasks)
+    yield Launch(_gather, _Lookup._make([*addresses, table.shape[0], indices.size, length, each, 0]), tasks)
 
 
 @Kernel
@@ -56,10 +57,12 @@ def _gather(arguments: int, task: int, _: int) -> None:
 
 @tuned(ops.GatherGradient, orders=all_plain)
 def gather_gradient(op: ops.GatherGradient, binder: Binder) -> Launches:
-    (dy, indices), size, direct = binder.inputs, binder.node.output.size, binder.node.epilogue == Epilogue()
+    node, (dy, indices) = binder.node, binder.inputs
+    size, adding = node.output.size, node.epilogue == Epilogue(addend=node.output)
+    direct = adding or node.epilogue == Epilogue()
     table, length = binder.output.address if direct else binder.temporary(size), size // op.rows
     each, tasks = binder.share(op.rows, length)
-    yield Launch(_scatter, _Lookup(table, indices, dy, 0, op.rows, binder.node.inputs[1].size, length, each), tasks)
+    yield Launch(_scatter, _Lookup(table, indices, dy, 0, op.rows, node.inputs[1].size, length, each, adding), tasks)
     if not direct:
         yield launch_total(binder, table, 1, size, binder.output)
 
@@ -69,7 +72,7 @@ def _scatter(arguments: int, task: int, _: int) -> None:
     """A task owns some of the table's rows."""
     p = unpack(_Lookup, arguments)
     first, stop = task * p.each, min((task + 1) * p.each, p.rows)
-    for at in range(first * p.length, stop * p.length, LANES):
+    for at in range(first * p.length, 0 if p.adding else stop * p.length, LANES):
         store(p.table + at, splat(0), stop * p.length - at)
     for pick in range(p.picks):
         row = _row(p, pick)

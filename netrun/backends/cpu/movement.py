@@ -9,6 +9,7 @@ from netrun.backends.cpu.machine import LANES, LINE
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, finish, get, load, put, splat, store, transpose_block
 from netrun.backends.tuning import (
+    all_plain,
     copy_orders,
     stretches,
 )
@@ -57,6 +58,41 @@ def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
 @tuned(ops.Copy, ops.StopGradient, ops.Transpose, orders=copy_orders)
 def copy(op: ops.Copy, binder: Binder) -> Launches:
     yield _copy_rows(binder, binder.inputs[0], 0, binder.output, 0, 1, binder.node.output.size)
+
+
+class _Tiles(NamedTuple):
+    backward: int
+    x: int
+    y: Output
+    tiles: int
+    length: int
+    pieces: int
+    each: int
+
+
+@tuned(ops.Tile, ops.TileGradient, orders=all_plain)
+def tile(op: ops.Tile, binder: Binder) -> Launches:
+    (rows, tiles, length), backward = op.sizes, isinstance(op, ops.TileGradient)
+    pieces = rows * ceil_div(length, STRETCH)
+    each, tasks = binder.share(pieces, tiles * min(length, STRETCH))
+    yield Launch(_tile, _Tiles(backward, binder.inputs[0], binder.output, tiles, length, pieces, each), tasks)
+
+
+@Kernel
+def _tile(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Tiles, arguments)
+    for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
+        row, part = divmod(piece, -(-p.length // STRETCH))
+        for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
+            single, first, count = row * p.length + i, row * p.tiles * p.length + i, p.length - i
+            value = splat(0) if p.backward else load(p.x + single, count)
+            for at in range(first, first + p.tiles * p.length, p.length):
+                if p.backward:
+                    value += load(p.x + at, count)
+                else:
+                    finish(p.y, at, value, count)
+            if p.backward:
+                finish(p.y, single, value, count)
 
 
 class _Padding(NamedTuple):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
+from netrun.plan.ops.elementwise import Sum
 
 
 @dataclass(frozen=True)
@@ -77,5 +78,10 @@ class ProductSum(Op):
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         x, factor = node.inputs
+        if x is factor:
+            twice = dy.like()
+            tape.emit(Sum((2.0,)), [dy], twice)
+            tape.send(x, BroadcastScale(self.sizes), x, twice, None)
+            return
         tape.send(x, BroadcastScale(self.sizes), factor, dy, None)
         tape.send(factor, BroadcastScale(self.sizes), x, dy, None)
