@@ -137,7 +137,7 @@ class Net:
         """Run the layers from `start` to `end`. Returns the data of the outputs, or of `end`'s tops, and of `blobs`."""
         first, last = self._span(start, end)
         for blob, values in self._given(inputs, self.inputs):
-            blob.data[...] = values
+            blob.values.give(values)
         self._forward(first, last)
         results = self.outputs if end is None else self._listed[last].tops
         return {name: self._blob(name).data for name in (*results, *(blobs or ()))}

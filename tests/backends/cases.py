@@ -40,6 +40,7 @@ LAYERS = {
     "euclidean loss": layer("TanH", "x", "a") + layer("EuclideanLoss", "x a", "y"),
     "im2col": layer("Im2col", "x", "y", "convolution_param { kernel_size: [3, 2] stride: 2 pad: 1 }"),
     "tile": layer("Tile", "x", "y", "tile_param { axis: 2 tiles: 3 }"),
+    "many tiles": layer("Tile", "x", "y", "tile_param { axis: 3 tiles: 19 }"),
     "lstm": dense("x", "a", 5, "axis: 2")
     + layer("Reduction", "x", "r", "reduction_param { axis: 2 }")
     + layer("Threshold", "r", "cont")

@@ -35,7 +35,6 @@ def test_the_layer_cases_reach_every_tuned_op():
         "Update",
         "SumOfSquares",
         "Copy",
-        "PReLU",
         "Transpose",
         "Interpolate",
         "RegionMax",
