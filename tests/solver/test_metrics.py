@@ -3,9 +3,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import netrun
+from netrun.cli import netrun as command
 from netrun.formats.metrics import read_curves, read_rows
 from netrun.solver import Listener
 from netrun.solver.metrics import Metrics
@@ -143,3 +145,11 @@ def test_tensorboard_shows_the_unbroken_run():
     train("max_iter: 2", tensorboard=True)
     assert len(shown()["lr"]) == 1
     assert len(shown("out/run_tensorboard.previous-1")["lr"]) == 10
+
+
+def test_the_train_command_records_and_resumes():
+    for iterations in 4, 8:
+        arguments = "train", project(f"display: 2 max_iter: {iterations}"), "--tensorboard", "--resume"
+        CliRunner().invoke(command, arguments, catch_exceptions=False)
+    assert list(read_curves(CSV)["lr"]) == [step for step, _ in shown()["lr"]] == [0, 2, 4, 6]
+    assert kept() == []
