@@ -15,7 +15,7 @@ from netrun import NetrunError
 from netrun.backends.cuda import bfloat16, convolution, driver, options
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.backends.cuda.binding import tuned
-from netrun.cli import commands
+from netrun.cli import netrun as command_group
 from netrun.solver import Listener, SGDSolver
 from tests.backends import stand_in
 from tests.backends.cases import LAYERS, SHAPES, after_pooling, random_convolution
@@ -261,7 +261,9 @@ def test_running_out_of_memory():
     ],
 )
 def test_train_chooses_the_device_and_says_so(settings, flags, used, logged):
-    CliRunner().invoke(commands.train, [project(settings + " max_iter: 3"), *flags], catch_exceptions=False)
+    CliRunner().invoke(
+        command_group.commands["train"], [project(settings + " max_iter: 3"), *flags], catch_exceptions=False
+    )
     assert re.search(f"Using {used}", logged.text)
     assert "Optimization Done." in logged.text
 
@@ -270,7 +272,10 @@ def test_the_other_commands_and_set_mode_gpu(logged):
     netrun.set_mode_gpu()
     netrun.get_solver(project()).solve()
     netrun.set_mode_cpu()
-    for command, arguments in (commands.test, ["out/run_iter_40.caffemodel"]), (commands.time, ["-iterations", "2"]):
+    for command, arguments in (
+        (command_group.commands["test"], ["out/run_iter_40.caffemodel"]),
+        (command_group.commands["time"], ["-iterations", "2"]),
+    ):
         CliRunner().invoke(
             command,
             ["net.prototxt", *arguments, "--gpu", "all" if driver.gpu_count() == 1 else "0"],
@@ -279,7 +284,9 @@ def test_the_other_commands_and_set_mode_gpu(logged):
     assert re.search(
         "Using GPU 0 .*float32(.|\n)*accuracy = 1(.|\n)*Using GPU 0 .*tf32(.|\n)*Benchmark ends", logged.text
     )
-    assert "Device id: 0" in CliRunner().invoke(commands.device_query, [], catch_exceptions=False).output
+    assert (
+        "Device id: 0" in CliRunner().invoke(command_group.commands["device_query"], [], catch_exceptions=False).output
+    )
 
 
 def test_the_cases_reach_every_tuned_op():
