@@ -15,6 +15,9 @@ from netrun.formats.hdf5_snapshots import is_hdf5
 from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net
+from netrun.layer_types import LayerType
+
+FORKS_FIELDS = 28274  # netrun numbers them from here, unlike any fork
 
 
 def read_embedded(path: Path) -> NetDefinition:
@@ -61,8 +64,18 @@ def require_unambiguous(definition: NetDefinition) -> None:
     require_convertible(
         f"{definition.place(index)}: only its prototxt can tell what its field {number} means"
         for index, layer in enumerate(definition.message.layer)
-        for number in list(_doubtful(layer))[:1]
+        for number in [*_doubtful(layer), *_misread(layer)][:1]
     )
+
+
+def _misread(layer: Message) -> list[int]:
+    """The fields of a fork's layer that have been taken for those of one of Caffe's."""
+    options = getattr(LayerType.types.get(layer.type), "options", ())
+    if not options or layer.DESCRIPTOR.fields_by_name[options[0]].number < FORKS_FIELDS:
+        return []
+    return [
+        field.number for field, _ in layer.ListFields() if field.name.endswith("_param") and field.name not in options
+    ]
 
 
 def _doubtful(message: Message) -> Iterator[int]:

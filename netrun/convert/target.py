@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netrun.convert.axes import Axis
 from netrun.convert.model import Affine, Arrays, Top, Weight
@@ -186,6 +186,10 @@ class Target(ABC):
 
     @abstractmethod
     def zeros(self, shape: Sequence[Size], like: Term) -> Term: ...
+
+    @abstractmethod
+    def table(self, values: Sequence[Any], like: Term) -> Term:
+        """A few numbers, in nested sequences."""
 
     @abstractmethod
     def count(self, stop: Size, like: Term) -> Term:

@@ -189,6 +189,9 @@ class OnnxTarget(Target):
     def zeros(self, shape: Sequence[Size], like: Term) -> Term:
         return self._node("ConstantOfShape", self._integers(shape))
 
+    def table(self, values: Sequence[Any], like: Term) -> Term:
+        return self._constant(values)
+
     def count(self, stop: Size, like: Term) -> Term:
         return self._node("Range", 0, self.reshape(self.real(stop), []) if isinstance(stop, Term) else stop, 1)
 

@@ -263,6 +263,9 @@ class TorchTarget(Target):
     def zeros(self, shape: Sequence[Size], like: Term) -> Term:
         return self._method(like, "new_zeros", *shape)
 
+    def table(self, values: Sequence[Any], like: Term) -> Term:
+        return self._method(like, "new_tensor", values)
+
     def count(self, stop: Size, like: Term) -> Term:
         return self._method(self._term("torch.arange", stop), "to", like)
 

@@ -267,6 +267,13 @@ def test_a_caffemodel_converts_without_its_prototxt():
     assert_same(execute("model.onnx", inputs, ["y"]), forward(net, inputs))
 
 
+def test_a_forks_field_is_not_taken_for_one_of_caffes():
+    saved(IMAGE + conv("x", "c", 2) + layer("Upsample", "c", "y"))
+    rewrite(lambda model: model.layer[2].MergeFromString(b"\xca\x08\x02\x08\x03"))  # SegNet's, at embed_param's number
+    with pytest.raises(DefinitionError, match="field 137"):
+        convert("net.caffemodel", "model.onnx")
+
+
 def test_a_forks_fields_need_the_prototxt():
     saved(SMALL)
     rewrite(lambda model: model.layer[2].MergeFromString(b"\xd2\x0c\x02\x08\x01"))  # SSD's permute_param

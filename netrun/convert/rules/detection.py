@@ -1,9 +1,9 @@
 """The detectors' layers."""
 
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
 from netrun.convert.export import Site, exports
-from netrun.convert.model import Weight
 from netrun.convert.target import Operand, Suppression, Term
 from netrun.errors import require
 
@@ -15,10 +15,10 @@ def _prior_box(site: Site, x: Term, image: Term) -> Term:
     if not any(x.depends[2:] + image.depends[2:]):
         return g.weight(site.step.stored[site.step.tops[0]], "priors")
 
-    def table(role: str, values: object) -> Term:
-        return g.weight(Weight(np.array(values, np.float32)), role)
+    def table(name: str, values: Sequence[Any]) -> Term:
+        return g.let(name, g.table(values, x))
 
-    across, down = table("x", [1, 0, 1, 0]), table("y", [0, 1, 0, 1])
+    across, down = table("across", [1, 0, 1, 0]), table("down", [0, 1, 0, 1])
 
     def corners(y: Operand, x: Operand) -> Term:
         """(x, y, x, y)"""
