@@ -100,7 +100,9 @@ def _layer_rule(kind: type[LayerType]) -> Rule | None:
 def objection(outlined: Outlined) -> str | None:
     """What can be said against exporting a layer without its weights."""
     layer = outlined.wired.layer
-    if any(isinstance(node.op, ops.Dropout | ops.StochasticPool) for node in outlined.nodes):
+    fillers = outlined.spec.dummy_data_param.data_filler if layer.type == "DummyData" else ()
+    drops = any(isinstance(node.op, ops.Dropout) for node in outlined.nodes)
+    if drops or any(filler.type != "constant" for filler in fillers):
         return "it draws random numbers even in the TEST phase"
     plain = all(type(node.op) in (*OP_RULES, ops.StoredMoments) or node.op.changes_inputs for node in outlined.nodes)
     if _layer_rule(type(layer)) or (plain and not isinstance(layer, HostLayer)):

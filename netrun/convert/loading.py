@@ -1,6 +1,5 @@
 """Gives a deploy net its weights, without running any code that the model names."""
 
-import gc
 import logging
 import math
 from collections.abc import Callable
@@ -45,7 +44,6 @@ def load_model(
         elif reason := objection(outlined):
             problems.append(f"{place}: {reason}")
     require_convertible(problems)
-    gc.collect()  # an earlier net's weights make room for these
     return Model(_Holder(definition, schema.TEST, fill, keep=(), seed=0, backend=Backend()))
 
 

@@ -1,7 +1,6 @@
 """`netrun convert`"""
 
 import functools
-import gc
 import itertools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -157,8 +156,7 @@ class _Job:
     def export(self, new_target: Callable[[], Target], beside: Sequence[str]) -> None:
         load = functools.partial(self.model, self.deployment().definition, objection)
         with self.staged(*beside) as (path, *_):
-            target, trials = self.write_target(load(), new_target, path)
-            gc.collect()  # the source's weights make room for the result's
+            target, trials = self.write_target(load(), new_target, path)  # which frees the source's weights
             with target.opened(path) as run:
                 results = [run(trial.inputs) for trial in trials]
             self.result.check = str(
