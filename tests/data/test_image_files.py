@@ -1,5 +1,6 @@
 """Image files of every kind, through a list and through a database of encoded records. Caffe gives these values."""
 
+from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -75,6 +76,18 @@ def test_a_jpeg_may_lack_its_end_marker_but_no_pixels():
     for missing in range(4, 120):
         with pytest.raises(NetrunError, match="its image is cut short"):
             images.decode(content[:-missing], color=True)
+
+
+@pytest.mark.parametrize("picture", [RGB, GREY])
+def test_a_progressive_jpeg_is_whole_or_refused_wherever_it_is_cut(picture):
+    Image.fromarray(picture[::2, ::2]).save("thumbnail.jpg")
+    Image.fromarray(picture).save("a.jpg", quality=100, progressive=True, comment=Path("thumbnail.jpg").read_bytes())
+    content = Path("a.jpg").read_bytes()
+    whole = images.decode(content)
+    np.testing.assert_equal(images.decode(content[:-2]), whole)
+    for end in range(len(content)):
+        with suppress(NetrunError):
+            np.testing.assert_equal(images.decode(content[:end]), whole)
 
 
 def test_files_of_mixed_sizes_are_named_by_their_line():
