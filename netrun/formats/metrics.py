@@ -7,6 +7,7 @@ import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,6 +21,7 @@ ITERATION, SECONDS, SEED, RATE, LOSS = "iteration", "seconds", "seed", "lr", "lo
 BOOKKEEPING = ITERATION, SECONDS, SEED
 
 _NUMBER = r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf))"
+_OWN_COLUMN = re.compile(rf"{RATE}|{LOSS}|(?:train|test(?:#\d+)?) .*", re.DOTALL)
 _ITERATION = re.compile(r"\bIteration (\d+)\b")
 _FIGURE = re.compile(rf", (loss|lr) = {_NUMBER}")
 _TESTING = re.compile(r"Testing net(?: \(#(\d+)\))?")
@@ -41,34 +43,47 @@ def row_writer(file: TextIO, columns: Iterable[str], header: bool = False) -> An
     return csv.DictWriter(file, columns, extrasaction="ignore", lineterminator="\n")
 
 
-def read_rows(path: Path) -> list[Row]:
-    """The cells that are not empty. A last row that lacks some cells was cut short by a crash, and is left out."""
+def read_rows(path: Path, with_notes: bool = False) -> list[Row]:
+    """The cells that are not empty. A last row that lacks some cells was cut short by a crash, and is left out.
+
+    A spreadsheet may have saved the file again. `with_notes` passes over the text in columns that were added there.
+    """
     with accessing(path), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         lines = list(file)
-    reader, rows = csv.reader(lines), list[Row]()
+    reader, columns = _under_headings(lines, path)
+    rows = list[Row]()
     try:
-        columns = [name.strip() for name in next(filter(any, reader), [])]
-        if ITERATION not in columns:
-            raise FileError(f"{path} is not a file of metrics: no {ITERATION!r} heads a comma-separated column")
         for cells in reader:
             if len(cells) < len(columns) and reader.line_num == len(lines):
                 break
             if row := {name: cell.strip() for name, cell in zip(columns, cells, strict=False) if cell.strip()}:
-                _check(row, len(cells) == len(columns))
-                rows.append(row)
+                if len(cells) != len(columns):
+                    raise ValueError("the row does not have one cell for each column")
+                rows.append(_numbers(row, with_notes))
     except (csv.Error, ValueError) as error:
         raise FileError(f"{path}:{reader.line_num}: {error}") from None
     return rows
 
 
-def _check(row: Row, whole: bool) -> None:
-    if not whole:
-        raise ValueError("the row does not have one cell for each column")
+def _under_headings(lines: list[str], path: Path) -> tuple[Any, list[str]]:
+    for delimiter in ",;\t":
+        reader = csv.reader(lines, delimiter=delimiter)
+        with suppress(csv.Error):
+            if ITERATION in (columns := [name.strip() for name in next(filter(any, reader), [])]):
+                return reader, columns
+    raise FileError(f"{path} is not a file of metrics: no column is headed {ITERATION!r}")
+
+
+def _numbers(row: Row, with_notes: bool) -> Row:
     if not row.get(ITERATION, "").isdecimal():
         raise ValueError(f"expected a whole number as the iteration, but got {row.get(ITERATION, '')!r}")
+    numbers = {}
     for name, cell in row.items():
-        if not re.fullmatch(_NUMBER, cell, re.IGNORECASE):
+        if name and re.fullmatch(_NUMBER, number := cell.replace(",", "."), re.IGNORECASE):
+            numbers[name] = number
+        elif not with_notes or _OWN_COLUMN.fullmatch(name):
             raise ValueError(f"expected a number in the column {name!r}, but got {cell[:50]!r}")
+    return numbers
 
 
 def figures(row: Row) -> Iterator[tuple[str, float]]:
@@ -79,7 +94,7 @@ def read_curves(path: Path) -> Curves:
     """From a file whose name ends in .csv, or else from a log."""
     curves: Curves = defaultdict(dict)
     if path.suffix.lower() == ".csv":
-        for row in read_rows(path):
+        for row in read_rows(path, with_notes=True):
             for name, value in figures(row):
                 curves[name][int(row[ITERATION])] = value
     else:

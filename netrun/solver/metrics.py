@@ -79,7 +79,11 @@ class Metrics(Listener):
         earlier = self.path.parent.glob(f"{glob.escape(self.path.stem)}.previous-*.csv") if iteration else ()
         paths = [self.path, *sorted(earlier, key=lambda path: (len(path.name), path.name), reverse=True)]
         histories = (
-            [row for row in _rows_of(path) if row.get(SEED) == self._seed and int(row[ITERATION]) < iteration]
+            [
+                row
+                for row in _rows_of(path, with_notes=True)
+                if row.get(SEED) == self._seed and int(row[ITERATION]) < iteration
+            ]
             for path in paths
         )
         return max(histories, key=lambda rows: int(rows[-1][ITERATION]) if rows else -1)
@@ -130,9 +134,9 @@ class Metrics(Listener):
                 self._files.close()
 
 
-def _rows_of(path: Path) -> list[Row]:
+def _rows_of(path: Path, with_notes: bool = False) -> list[Row]:
     try:
-        return metrics.read_rows(path)
+        return metrics.read_rows(path, with_notes)
     except FileError:  # it is missing, or something else has the name
         return []
 

@@ -107,6 +107,15 @@ def test_a_file_of_another_kind_is_kept(resume):
     assert Path("out/run_metrics.previous-1.csv").read_bytes() == b"my notes\xff"
 
 
+def test_a_run_goes_on_from_a_file_that_a_spreadsheet_has_saved_and_keeps_its_notes():
+    train("max_iter: 5")
+    saved = CSV.read_text().replace(",", ";").replace(".", ",").replace("\n", ";note\n")
+    CSV.write_text(saved)
+    train("max_iter: 8", 5)
+    assert Path("out/run_metrics.previous-1.csv").read_text() == saved
+    assert list(read_curves(CSV)["lr"]) == [0, 2, 4, 6]
+
+
 def test_names_stay_text_in_a_spreadsheet():
     project(SETTINGS + " max_iter: 1")
     write("net.prototxt", Path("net.prototxt").read_text().replace('"accuracy"', r'"=1+1;=é,\"\n@x"'))

@@ -59,8 +59,19 @@ def test_a_resumed_run_replaces_what_it_repeats():
     assert curves("log", text) == {"loss": {0: 5, 2: 4, 3: 2, 5: 1}}
 
 
-def test_a_csv_that_a_spreadsheet_has_saved():
-    assert curves("a.CSV", "\ufeff" + CSV.replace("\n", "\r\n") + ",,,\r\n") == curves("b.csv", CSV)
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CSV.replace("\n", "\r\n") + ",,,\r\n",
+        CSV.replace(",", ";"),
+        CSV.replace(",", ";").replace(".", ",").replace("0,1", "1,00E-01"),
+        CSV.replace(",", "\t").replace(".", ","),
+        CSV.replace("0.1", '"0,1"'),
+        'notes; mine,iteration,lr,loss,test accuracy,\n"a, b",0,,,0.5,\n,0,0.1,2,,why?\nbest,10,0.1,1,,7\n',
+    ],
+)
+def test_a_csv_that_a_spreadsheet_has_saved(text):
+    assert curves("a.CSV", text) == curves("b.csv", CSV)
 
 
 @pytest.mark.parametrize(
