@@ -6,6 +6,7 @@ from typing import Any
 from netrun.plan.graph import Array, Node, Op, Tape, Value
 from netrun.plan.ops.elementwise import Sum
 from netrun.plan.ops.linear import BroadcastScale
+from netrun.plan.ops.scatter import add_to_rows
 from netrun.plan.ops.scores import Labelled
 
 
@@ -49,5 +50,5 @@ class CenterStep(Op):
     def compute(self, xp: Any, differences: Array, labels: Array) -> Array:
         classes = Labelled(0, None).classes(xp, labels, self.classes)[0]
         sums = xp.zeros((self.classes, differences.shape[1]), differences.dtype)
-        xp.add.at(sums, classes, differences)
+        add_to_rows(xp, sums, classes, differences)
         return -sums / (xp.bincount(classes, minlength=self.classes)[:, None] + 1)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
+from netrun.plan.ops.scatter import add_to_rows
 from netrun.plan.ops.scores import Labelled
 
 
@@ -81,7 +82,8 @@ class RegionMaxGradient(Op):
     def compute(self, xp: Any, dy: Array, winners: Array) -> Array:
         count, channels, height, width = self.shape
         dx = xp.zeros((1 + count * height * width) * channels, dy.dtype)  # empty bins add to a spare first pixel
-        xp.add.at(dx, ((winners.astype(int) + 1) * channels + xp.arange(channels)[:, None, None]).ravel(), dy.ravel())
+        places = (winners.astype(int) + 1) * channels + xp.arange(channels)[:, None, None]
+        add_to_rows(xp, dx, places.ravel(), dy.ravel())
         return dx[channels:].reshape(count, height, width, channels).transpose(0, 3, 1, 2)
 
 
@@ -116,6 +118,7 @@ class RegionMeanGradient(Op):
     def compute(self, xp: Any, dy: Array, rows: Array, columns: Array, images: Array) -> Array:
         count, channels, height, width = self.shape
         steps, image = xp.zeros((count, channels, height + 1, width + 1)), Labelled(0, None).classes(xp, images, count)
-        for at, weight in _corners(xp, self.shape, rows, columns, image[0]):
-            xp.add.at(steps, at, dy * weight)
+        for (n, c, row, column), weight in _corners(xp, self.shape, rows, columns, image[0]):
+            places = ((n.astype(int) * channels + c) * (height + 1) + row) * (width + 1) + column
+            add_to_rows(xp, steps.ravel(), places.ravel(), (dy * weight).ravel())
         return steps.cumsum(2).cumsum(3)[..., :-1, :-1]
