@@ -289,6 +289,16 @@ def test_the_other_commands_and_set_mode_gpu(logged):
     )
 
 
+@pytest.mark.parametrize("order", ["0, 2, 3, 1", "0, 3, 1, 2", "1, 0, 3, 2"])
+def test_permute(order):
+    text = "force_backward: true\n" + source("x", 2, 3, 5, 7) + conv("x", "a", 4)
+    text += layer("Permute", "a", "b", f"permute_param {{ order: [{order}] }}") + conv("b", "y", 2, "kernel_size: 1")
+    net = build(text, backend=(backend := Watched()))
+    net.forward(end="b")  # without a cut, the transposition is only a view
+    assert_close(run(net), run(build(text, backend=exact())))
+    assert "Transpose" in {type(node.op).__name__ for node in net.executor.programs()[0].plan.forward} - backend.untuned
+
+
 def test_the_cases_reach_every_tuned_op():
     seen = set()
     for text in [*LAYERS.values(), conv("x", "y", 2)]:
@@ -298,7 +308,7 @@ def test_the_cases_reach_every_tuned_op():
             .plan
         )
         seen |= {type(node.op) for node in plan.forward + plan.backward}
-    elsewhere = {"PrepareImages", "Update", "SumOfSquares", "Copy", "StopGradient"}  # training, reference cases
+    elsewhere = {"PrepareImages", "Update", "SumOfSquares", "Copy", "StopGradient", "Transpose"}  # other tests
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 
 

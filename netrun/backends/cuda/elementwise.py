@@ -7,10 +7,19 @@ import numpy as np
 from netrun.backends.cuda.binding import Binder, Calls, Output, Pointer, lanes, tuned
 from netrun.backends.formulas import KINDS, formula_of, has_formula
 from netrun.backends.reference import Call
-from netrun.backends.tuning import broadcast_orders, copy_orders, dropout_sizes, image_orders, mean_steps, stretches
+from netrun.backends.tuning import (
+    all_plain,
+    broadcast_orders,
+    copy_orders,
+    dropout_sizes,
+    image_orders,
+    mean_steps,
+    stretches,
+)
 from netrun.plan import ops
 from netrun.plan.graph import REAL
 from netrun.plan.layout import same_storage, steps
+from netrun.plan.ops.rectifier import PReLU
 
 
 @tuned(*KINDS, applies=has_formula)
@@ -24,6 +33,24 @@ def elementwise(op: Any, binder: Binder) -> Calls:
 @tuned(ops.BroadcastScale, orders=broadcast_orders)
 def broadcast_scale(op: ops.BroadcastScale, binder: Binder) -> Calls:
     yield binder.launch("elementwise.broadcast", binder.node.output.size, *binder.inputs, *op.sizes[1:], binder.output)
+
+
+@tuned(PReLU)
+def prelu(op: PReLU, binder: Binder) -> Calls:
+    output, value = binder.output, binder.node.output
+    width = lanes(output.y, value.shape[1])
+    packs = value.shape[1] // width
+    yield binder.launch("elementwise.prelu", value.size // width, *binder.inputs, packs, output, width=width)
+
+
+@tuned(ops.Tile, ops.TileGradient, orders=all_plain)
+def tile(op: ops.Tile, binder: Binder) -> Calls:
+    (_, tiles, length), output = op.sizes, binder.output
+    width = lanes(output.y, length)
+    settings = tiles, length // width, isinstance(op, ops.TileGradient)
+    yield binder.launch(
+        "movement.tile", binder.node.output.size // width, *binder.inputs, *settings, output, width=width
+    )
 
 
 @tuned(ops.LSTMStep, ops.LSTMStepGradient, epilogue=False)

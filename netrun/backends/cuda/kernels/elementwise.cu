@@ -62,6 +62,14 @@ KERNEL add_bias(unsigned threads, const T* x, const float* bias, unsigned packs,
   FINISH(i, lanes);
 }
 
+KERNEL prelu(unsigned threads, const T* x, const T* sign, const float* slopes, unsigned packs, OUTPUT) {
+  EACH_THREAD(i);
+  Lanes lanes = load(x, i);
+  const Lanes signs = load(sign, i), slope = load(slopes, i % packs);
+  EACH_LANE(v) lanes[v] = signs[v] > 0.f ? lanes[v] : lanes[v] * slope[v];
+  FINISH(i, lanes);
+}
+
 // As randomness.draw.
 INLINE unsigned draw(unsigned key, unsigned counter) {
   unsigned bits = key + counter * 0x9E3779B9u;

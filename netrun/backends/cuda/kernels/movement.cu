@@ -5,6 +5,18 @@ KERNEL copy_rows(unsigned threads, const S* x, unsigned x_step, unsigned y_step,
   FINISH(row * y_step + along, load(x, row * x_step + along));
 }
 
+// Each row of x, of `length` packs, is repeated `tiles` times in y; or, `backward`, its repeats in x are summed.
+KERNEL tile(unsigned threads, const S* x, unsigned tiles, unsigned length, int backward, OUTPUT) {
+  EACH_THREAD(i);
+  const unsigned row = i / length, first = (backward ? row * tiles : row / tiles) * length + i % length;
+  Lanes lanes = load(x, first);
+  for (unsigned repeat = 1; backward && repeat < tiles; ++repeat) {
+    const Lanes more = load(x, first + repeat * length);
+    EACH_LANE(v) lanes[v] += more[v];
+  }
+  FINISH(i, lanes);
+}
+
 // `axes` has (size, step in x) for each of y's axes, from the fastest. V is 1.
 KERNEL permute(unsigned threads, const S* x, const int* axes, int count, OUTPUT) {
   EACH_THREAD(i);
