@@ -17,6 +17,16 @@ from netrun.backends.cpu.codegen import AS_GIVEN, I64, Builder, Register, primit
 from netrun.backends.cpu.compiler import Kernel, inline
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, TILE_ROWS
 
+# The last few rows of a wide product take lower tiles, which still have enough sums to keep the processor busy.
+TAIL_ROWS = 8 // len(TILE_ROWS)
+MOST_TAIL_ROWS = (TILE_ROWS[-1] - 1) // TAIL_ROWS * TAIL_ROWS
+
+
+def rows_computed(rows: int) -> int:
+    """In a wide product."""
+    rest = rows % TILE_ROWS[-1]
+    return rows - rest + round_up(rest, TAIL_ROWS if rest <= MOST_TAIL_ROWS else TILE_ROWS[-1])
+
 
 def tile_height(columns: int) -> int:
     """The rows in a tile, for the most part, in a product this wide."""
@@ -89,11 +99,28 @@ def _tiles(builder: Builder, left: Register, right: Register, result: Register, 
     rows, columns = left[2], right[1]
     width = builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES))
     for vectors, height in enumerate(TILE_ROWS, 1):
-        with (
-            builder.if_then(builder.icmp_signed("==", width, I64(vectors))),
-            cgutils.for_range_slice(builder, I64(0), rows, I64(height)) as (first, tile),
-        ):
-            _tile(builder, height, vectors, first, tile, left, right, result, upcoming)
+        with builder.if_then(builder.icmp_signed("==", width, I64(vectors))):
+            stop, widest = rows, vectors == len(TILE_ROWS)
+            if widest:
+                rest = builder.srem(rows, I64(height))
+                stop = builder.select(
+                    builder.icmp_signed("<=", rest, I64(MOST_TAIL_ROWS)), builder.sub(rows, rest), rows
+                )
+            with cgutils.for_range_slice(builder, I64(0), stop, I64(height)) as (first, tile):
+                _tile(builder, height, vectors, first, tile, left, right, result, upcoming)
+            if widest:
+                with cgutils.for_range_slice(builder, stop, rows, I64(TAIL_ROWS)) as (first, _):
+                    _tile(
+                        builder,
+                        TAIL_ROWS,
+                        vectors,
+                        first,
+                        builder.sdiv(first, I64(height)),
+                        left,
+                        right,
+                        result,
+                        upcoming,
+                    )
 
 
 def _tile(

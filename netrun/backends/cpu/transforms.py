@@ -22,6 +22,7 @@ PLANE_AHEAD = 64  # floats; the planes are too many streams for the hardware to 
 # By m + r - 1; infinity is the last point. Opposite points share work, and reciprocal ones keep rounding low.
 _POINTS = {
     4: (1, -1, 0),
+    5: (2 / 3, -2 / 3, 3 / 2, -3 / 2),
     6: (2 / 3, -2 / 3, 3 / 2, -3 / 2, 0),
     7: (1, -1, 1 / 2, -1 / 2, 2, -2),
     8: (1, -1, 1 / 2, -1 / 2, 2, -2, 0),

@@ -12,17 +12,17 @@ from netrun.backends.cpu.binding import Binder, Launches, ceil_div, grid, round_
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, specialized, unpack
 from netrun.backends.cpu.gemm import launch_total, shifted
 from netrun.backends.cpu.geometry import Geometry
-from netrun.backends.cpu.machine import LANES, LINE, PANEL, TILE_ROWS
-from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
+from netrun.backends.cpu.machine import LANES, LINE, PANEL
+from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply, rows_computed, tile_height
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, transpose_block
 from netrun.backends.cpu.transforms import DATA, FILTER, RESULT, contract, expand
 
-TILES = {3: (2, 4, 5, 6), 5: (2, 4)}  # the choices of m, by kernel size
+TILES = {3: (2, 3, 4, 5, 6), 5: (2, 3, 4)}  # the choices of m, by kernel size
 
 # The cost model's prices per vector of a plane, in vector multiplications.
 TILE_COST, FILTER_COST = 12, 40
-STREAM_COST = 20  # of packed filters, which arrive from memory during the products
+STREAM_COST = 15  # of packed filters, which arrive from memory during the products
 
 # A small block of tiles stays in the second-level cache. Filters too large for the third need a larger block to pay
 # for streaming them past it, and so do the sums of a weight gradient.
@@ -40,7 +40,7 @@ def best_tile(g: Geometry, packed: bool = False) -> int:
     matrix = g.group_inputs * output_vectors
 
     def cost(m: int) -> float:
-        rows = round_up(_tile_count(g, m) if m else g.images * math.prod(w.outputs), TILE_ROWS[-1])
+        rows = rows_computed(_tile_count(g, m) if m else g.images * math.prod(w.outputs))
         products = matrix * (math.hypot(rows, STREAM_COST) if packed else rows + FILTER_COST * bool(m))
         return (
             (m + r - 1) ** 2 * (products + rows * TILE_COST * (input_vectors + output_vectors))
