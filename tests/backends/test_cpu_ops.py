@@ -154,7 +154,7 @@ def test_narrow_groups(groups, inputs, outputs, options):
 
 @pytest.mark.parametrize("method", ["MAX", "AVE"])
 def test_global_pooling_of_whole_vectors(method):
-    compare(source("x", 3, 144, 5, 3) + pool("x", "y", f"pool: {method} global_pooling: true"))
+    compare(source("x", 3, 136, 5, 3) + pool("x", "y", f"pool: {method} global_pooling: true"))
 
 
 @pytest.mark.parametrize("units", [1, 37, 5000])

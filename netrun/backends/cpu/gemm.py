@@ -6,7 +6,7 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, unpack
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT
-from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply
+from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, finish, load, splat, store, transpose_block
 
@@ -70,8 +70,10 @@ class _Blocks(NamedTuple):
 def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = len(p.a_rows), len(p.a_depth)
-    may_split &= p.groups * ceil_div(p.columns, PANEL) < 2 * binder.threads or p.b_column > 0
-    row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
+    if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
+        row_block, column_block, split_depth = *_divide_packed(rows, depth, p.columns, p.groups, binder.threads), depth
+    else:
+        row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
     depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, _deepest(p))), LINE)
     splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
     y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
@@ -123,6 +125,17 @@ def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_
         ceil_div(panels, column_blocks) * PANEL,
         ceil_div(depth, splits),
     )
+
+
+def _divide_packed(rows: int, depth: int, columns: int, groups: int, threads: int) -> tuple[int, int]:
+    """With nothing to pack, tasks can be small. A thread's tasks read the rows that it wrote in the layer before."""
+    height, panels = tile_height(columns), ceil_div(columns, PANEL)
+    row_blocks = ceil_div(rows, max(ROW_BLOCK // 2, min(ROW_BLOCK, DEPTH_BLOCK * ROW_BLOCK // depth)))
+    wanted = min(4 * threads, groups * rows * depth * round_up(columns, LANES) // TASK_WORK)
+    if wanted > 1 and (rows > columns or groups * panels * row_blocks < wanted):
+        row_blocks = round_up(max(row_blocks, wanted // (groups * panels)), min(threads, wanted))
+    row_block = round_up(ceil_div(rows, row_blocks), height)
+    return row_block, PANEL * ceil_div(TASK_WORK, row_block * depth * PANEL)
 
 
 @inline

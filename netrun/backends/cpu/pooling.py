@@ -1,5 +1,7 @@
 """Pooling and its gradients."""
 
+import math
+
 import numpy as np
 
 from netrun.backends.cpu import stencil
@@ -27,10 +29,11 @@ def average_pool(op: ops.AveragePool | ops.AveragePoolGradient, binder: Binder) 
 
 def _widened(w: ops.Windows, channels: int) -> tuple[ops.Windows, int]:
     """One window over a whole image is as good as a column of pixels for each vector of channels."""
-    if w.kernel != w.inputs or w.outputs != (1, 1) or any(w.pad) or channels % LANES:
+    lanes = math.gcd(channels, LANES)
+    if w.kernel != w.inputs or w.outputs != (1, 1) or any(w.pad) or 4 * lanes < LANES:
         return w, channels
-    columns = channels // LANES
-    return ops.Windows((w.taps, columns), (1, columns), (w.taps, 1), (1, 1), (0, 0), (1, 1)), LANES
+    columns = channels // lanes
+    return ops.Windows((w.taps, columns), (1, columns), (w.taps, 1), (1, 1), (0, 0), (1, 1)), lanes
 
 
 def _launch(binder: Binder, mode: int, windows: ops.Windows, channels: int, backward: bool, extra: int) -> Launch:
