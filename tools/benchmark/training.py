@@ -3,10 +3,13 @@
 import importlib.util
 import json
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
 import click
 from benchmark.jobs import ROOT, Job, Rows, measure, prototxt_of
+from benchmark.published import with_published_net
 
 from netrun.formats.prototxt import read_net
 
@@ -21,13 +24,19 @@ def with_net(job: Job, net: str) -> Job:
     return job | {"net": net, "prototxt": str(prototxt_of(net)), "shape": shape}
 
 
-def run(nets: Sequence[str], job: Job) -> Rows:
-    on_gpu, torch, caffe = job["gpu"] is not None, job["torch"], job["caffe"]
+def _jobs(nets: Sequence[str], job: Job) -> Iterator[Job]:
+    for net in nets:
+        with tempfile.TemporaryDirectory() as folder:
+            yield with_published_net(job, Path(net), Path(folder)) if net.endswith(".prototxt") else with_net(job, net)
+
+
+def run(nets: Sequence[str], given: Job) -> Rows:
+    on_gpu, torch, caffe = given["gpu"] is not None, given["torch"], given["caffe"]
     if torch and not importlib.util.find_spec("torch"):
         raise click.ClickException("PyTorch is missing; install it with `tools/run pip install torch==2.13.0`")
     eager = ["eager", "channels-last"] * torch
     compiling = ["compile, channels-last", "compile, channels-last, graphs" if on_gpu else "compile"] * (
-        torch and job["compiled"]
+        torch and given["compiled"]
     )
     # Each peer is the best of its set-ups.
     peers = {"PyTorch eager": eager, "torch.compile": compiling} if on_gpu else {"PyTorch": eager + compiling}
@@ -35,15 +44,14 @@ def run(nets: Sequence[str], job: Job) -> Rows:
     ours = ["keep"] if on_gpu else ["keep", "every blob"]
     rows = [["Net", "Batch", *["netrun, ms", "Every blob kept, ms"][: len(ours)]]]
     rows[0] += (heading for peer in peers for heading in (f"{peer}, ms", "Ratio"))
-    for net in nets or GPU_BATCHES:
-        job = with_net(job, net)
+    for job in _jobs(nets or list(GPU_BATCHES), given):
         results = {setup: measure(sys.executable, job | {"engine": "netrun", "setup": setup}) for setup in ours}
-        rows.append([net, str(job["shape"][0]), *(f"{results[setup]['ms']:.4g}" for setup in ours)])
+        rows.append([job["net"], str(job["shape"][0]), *(f"{results[setup]['ms']:.4g}" for setup in ours)])
         for peer, setups in peers.items():
             engine, python = ("Caffe", f"{caffe}/bin/python") if peer == "Caffe" else ("PyTorch", sys.executable)
             results |= {setup: measure(python, job | {"engine": engine, "setup": setup}) for setup in setups}
             best, setup = min((results[setup]["ms"], setup) for setup in setups)
             rows[-1] += [f"{best:.4g}" + f" ({setup})" * (len(setups) > 1), f"{best / results['keep']['ms']:.2f}"]
         if len({result["parameters"] for result in results.values()}) > 1:
-            raise click.ClickException(f"the engines' {net} models differ in size: {results}")
+            raise click.ClickException(f"the engines' {job['net']} models differ in size: {results}")
     return rows

@@ -5,6 +5,7 @@ tools/bench runs it, for Caffe under Python 3.6, so it uses nothing newer.
 
 import json
 import re
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -29,11 +30,14 @@ def prototxt_solver(job, get_solver):
         file.flush()
         solver = get_solver(file.name)
     net = solver.net
-    net.blobs["data"].reshape(*job["shape"])
-    net.blobs["label"].reshape(job["shape"][0])
-    net.blobs["data"].data[...], net.blobs["label"].data[...] = synthetic(job["shape"])
-    learned = (blobs for name, blobs in net.params.items() if not name.endswith("_norm"))
-    return solver, sum(blob.count for blobs in learned for blob in blobs)
+    if "weights" in job:
+        net.copy_from(job["weights"])
+        net.blobs[net.inputs[0]].data[...] = synthetic(job["shape"])[0]
+    else:
+        net.blobs["data"].reshape(*job["shape"])
+        net.blobs["label"].reshape(job["shape"][0])
+        net.blobs["data"].data[...], net.blobs["label"].data[...] = synthetic(job["shape"])
+    return solver, sum(blob.count for layer in net.layers if layer.type != "BatchNorm" for blob in layer.blobs)
 
 
 def netrun_steps(job):
@@ -71,14 +75,16 @@ def torch_steps(job):
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job["precision"] != "float32"
     layout = torch.channels_last if "channels-last" in job["setup"] else torch.contiguous_format
-    model = getattr(torch_models, job["net"])().to(device, memory_format=layout)
+    make = runpy.run_path(job["module"])["load"] if "module" in job else getattr(torch_models, job["net"])
+    model = make().train().to(device, memory_format=layout)
     data, labels = (torch.from_numpy(array).to(device) for array in synthetic(job["shape"]))
     data = data.to(memory_format=layout)
     optimizer = torch.optim.SGD(model.parameters(), RATE, MOMENTUM, weight_decay=DECAY, fused=True)
 
     def loss(data, labels):
         with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
-            return torch.nn.functional.cross_entropy(model(data), labels)
+            scores = model(data)
+            return scores.square().mean() if "module" in job else torch.nn.functional.cross_entropy(scores, labels)
 
     if "compile" in job["setup"]:
         loss = torch.compile(loss, mode="reduce-overhead" if "graphs" in job["setup"] else None)
