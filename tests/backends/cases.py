@@ -37,6 +37,9 @@ LAYERS = {
     "scale of the last axes": layer(
         "Scale", "x", "y", 'scale_param { axis: 2 num_axes: 2 bias_term: true filler { type: "gaussian" } }'
     ),
+    "scale of each image's channels": pool("x", "a", "pool: AVE global_pooling: true")
+    + layer("Flatten", "a", "b")
+    + layer("Scale", "x b", "y", "scale_param { axis: 0 }"),
     "euclidean loss": layer("TanH", "x", "a") + layer("EuclideanLoss", "x a", "y"),
     "im2col": layer("Im2col", "x", "y", "convolution_param { kernel_size: [3, 2] stride: 2 pad: 1 }"),
     "tile": layer("Tile", "x", "y", "tile_param { axis: 2 tiles: 3 }"),

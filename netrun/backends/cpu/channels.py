@@ -125,10 +125,12 @@ def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
     yield Launch(_combine_sums, _Combine(sums, launch.tasks, variance, op.eps, total, weighted), 1)
 
 
-def column_sums(binder: Binder, rows: int, channels: int, factor: int = 0) -> Launches:
-    """Of the node's first input, times a factor if there is one."""
-    launch, sums = _launch_sums(binder, rows, channels, binder.inputs[0], factor, 0)
-    return launch, launch_total(binder, sums.products if factor else sums.sums, launch.tasks, channels, binder.output)
+def column_sums(binder: Binder, rows: int, channels: int, factor: int = 0, matrix: int = 0) -> Launches:
+    """Of a matrix in the node's first input, times a factor if there is one, into that row of its output."""
+    start = matrix * rows * channels
+    launch, sums = _launch_sums(binder, rows, channels, binder.inputs[0] + start, factor and factor + start, 0)
+    y = binder.output.moved(matrix * channels)
+    return launch, launch_total(binder, sums.products if factor else sums.sums, launch.tasks, channels, y)
 
 
 @Kernel

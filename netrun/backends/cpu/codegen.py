@@ -128,6 +128,14 @@ def load(builder: Builder, address: Register, count: Register | None = None, kin
     return builder.load(result)
 
 
+def load_optional(builder: Builder, operand: Register, place: Register, count: Register) -> Register:
+    """Zeros if the operand is absent. Masking off every lane would do, but is very slow at an unmapped address."""
+    result = cgutils.alloca_once_value(builder, ZEROS)
+    with builder.if_then(is_set(builder, operand)):
+        builder.store(load(builder, builder.add(operand, place), count), result)
+    return builder.load(result)
+
+
 def store(builder: Builder, address: Register, value: Register, count: Register | None = None) -> None:
     """A vector, or its first `count` lanes."""
     width, name = (1, "i8") if value.type == BYTES else (4, "f32")

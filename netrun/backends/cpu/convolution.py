@@ -1,18 +1,17 @@
 """Convolution and its gradients: chooses a method by shape, and holds the direct ones."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
-from netrun.backends.cpu import stencil, winograd
+from netrun.backends.cpu import depthwise, stencil, winograd
 from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up, tuned
-from netrun.backends.cpu.compiler import Kernel, unpack
-from netrun.backends.cpu.gemm import Product, launch_product, launch_total
+from netrun.backends.cpu.gemm import Product, launch_product
 from netrun.backends.cpu.geometry import Geometry
 from netrun.backends.cpu.groups import launch_merging
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.movement import launch_padding
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, entry, load, splat, store
+from netrun.backends.cpu.simd import Output
 from netrun.backends.cpu.stencil_code import FILTER, SUM
 from netrun.backends.cpu.volumes import Planar, W, X, Y, in_slices
 from netrun.backends.tuning import (
@@ -91,11 +90,7 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
     padding, x, pixels, taps = _windows(binder, g, x)
     yield from padding
     if g.depthwise:
-        each, tasks = binder.share(len(pixels), g.inputs * len(taps))
-        parts = binder.temporary(tasks * len(taps) * g.inputs)
-        tables = binder.keep(pixels), len(pixels), binder.keep(taps), len(taps)
-        yield Launch(_depthwise_weight_gradient, _Depthwise(x, dy, parts, g.inputs, *tables, each), tasks)
-        yield launch_total(binder, parts, tasks, len(taps) * g.inputs, dw)
+        yield from depthwise.weight_gradient(binder, g.inputs, x, pixels, taps, dy, dw)
     else:
         dw_rows = grid((len(taps),), (g.outputs,))
         groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
@@ -156,30 +151,3 @@ def _windows(binder: Binder, g: Geometry, x: int) -> tuple[list[Launch], int, Ta
     pixels = grid((g.images, *w.outputs), (height * row, w.stride[0] * row, w.stride[1] * g.inputs))
     taps = grid((*w.kernel, g.group_inputs), (w.dilation[0] * row, w.dilation[1] * g.inputs, 1))
     return padding, x, pixels, taps
-
-
-class _Depthwise(NamedTuple):
-    x: int
-    dy: int
-    parts: int
-    channels: int
-    pixel_table: int
-    pixels: int
-    tap_table: int
-    taps: int
-    each: int
-
-
-@Kernel
-def _depthwise_weight_gradient(arguments: int, task: int, _: int) -> None:
-    p = unpack(_Depthwise, arguments)
-    start, stop, stretch = task * p.each, min((task + 1) * p.each, p.pixels), 16
-    for first in range(start, stop, stretch):
-        for c in range(0, p.channels, LANES):
-            count = p.channels - c
-            for tap in range(p.taps):
-                x, part = p.x + entry(p.tap_table + tap) + c, p.parts + (task * p.taps + tap) * p.channels + c
-                total = splat(0)
-                for pixel in range(first, min(first + stretch, stop)):
-                    total += load(x + entry(p.pixel_table + pixel), count) * load(p.dy + pixel * p.channels + c, count)
-                store(part, total if first == start else total + load(part, count), count)

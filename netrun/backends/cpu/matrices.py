@@ -53,7 +53,7 @@ class _Dots(NamedTuple):
 @inline
 def _store_dot(p: _Dots, row: int, column: int, last: int, sums: Vector) -> None:
     if column <= last:
-        finish(p.y, row * p.columns + column, total(sums) + load(p.bias + column, int(p.bias > 0)), 1)
+        finish(p.y, row * p.columns + column, total(sums) + (load(p.bias + column, 1) if p.bias else splat(0)), 1)
 
 
 @Kernel

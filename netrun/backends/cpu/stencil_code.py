@@ -48,8 +48,7 @@ class _Run:
             self.count = builder.sub(self.channels, self.channel)
             start = c.constant(-np.inf) if self.mode in (MAXIMUM, WINNER) else c.ZEROS
             if self.mode == FILTER:
-                lanes = builder.select(c.is_set(builder, self.bias), self.count, I64(0))
-                start = c.load(builder, builder.add(self.bias, self.channel), lanes)
+                start = c.load_optional(builder, self.bias, self.channel, self.count)
             self.results = [cgutils.alloca_once_value(builder, start) for _ in self.pixels]
             taps = (builder.add(self.field(self.down, TAP), tap) for tap in first_taps)
             self.winners = [cgutils.alloca_once_value(builder, self.as_vector(tap)) for tap in taps]
@@ -84,6 +83,7 @@ class _Run:
     def _store(self, y: Register, target: Register) -> None:
         builder, (at, step) = self.builder, target
         places = [c.offset(builder, builder.add(at, self.channel), pixel, step) for pixel in self.pixels]
+        c.prefetch_output(builder, y, [c.offset(builder, place, RUN, step) for place in places])
         results = zip(places, self.results, strict=True)
         c.store_finished(builder, y, [(place, builder.load(result), self.count) for place, result in results])
         for place, winner in zip(places, self.winners, strict=True) if self.mode == WINNER else ():

@@ -156,7 +156,7 @@ def contract(
     points = len(stages[0])
     place, row_step, column_step, rows, columns = square
     ahead = builder.mul(I64(m), column_step) if which == RESULT else I64(PLANE_AHEAD)
-    shift = c.load(builder, bias, builder.select(c.is_set(builder, bias), count, I64(0))) if which == RESULT else None
+    shift = c.load_optional(builder, bias, I64(0), count) if which == RESULT else None
 
     def read_row(i: Register) -> list[Register]:
         addresses = [c.offset(builder, source, c.offset(builder, I64(j), i, points), plane) for j in range(points)]
