@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from netrun.errors import located, require, shape_text
+from netrun.errors import DefinitionError, located, require, shape_text
 from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 from netrun.layer_types.base import reshaped
@@ -177,13 +177,17 @@ class Trace:
                 request.weights.pop(value, None)
             elif name in flow.reached[self.layers.stop]:
                 request.seeds[value] = value.like()
+        if not (request.seeds or request.weights):
+            request.parameters = {}
+            return
         request.visible_gradients = [self.alike(name, self.layers.stop) for name in kept]
         request.visible_gradients += ([value] for value in at_cuts)
 
 
 def _checked(value: Value) -> Value:
-    text = shape_text(value.shape)
-    require(min(value.shape, default=0) >= 0, f"a blob cannot have the shape {text}")
-    require(value.size <= MOST_VALUES, f"a blob of {text} is past the limit of {MOST_VALUES:,} values")
-    require(len(value.shape) <= MOST_AXES, f"a blob of {text} is past the limit of {MOST_AXES} axes")
+    if min(value.shape, default=0) < 0:
+        raise DefinitionError(f"a blob cannot have the shape {shape_text(value.shape)}")
+    for count, most, unit in (value.size, MOST_VALUES, "values"), (len(value.shape), MOST_AXES, "axes"):
+        if count > most:
+            raise DefinitionError(f"a blob of {shape_text(value.shape)} is past the limit of {most:,} {unit}")
     return value

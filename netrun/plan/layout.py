@@ -1,5 +1,6 @@
 """Chooses how each value is stored, and copies values between nodes that disagree."""
 
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -25,11 +26,16 @@ class Demands(Protocol):
 
 
 def plain(shape: Shape) -> Order:
-    return tuple(range(len(shape)))
+    return _orders(len(shape))[0]
 
 
 def channels_last(shape: Shape) -> Order:
-    return (0, *range(2, len(shape)), 1) if len(shape) > 2 else plain(shape)
+    return _orders(len(shape))[1]
+
+
+@functools.cache
+def _orders(axes: int) -> tuple[Order, Order]:
+    return tuple(range(axes)), (0, *range(2, axes), 1)[:axes]
 
 
 def steps(shape: Shape, order: Order) -> Shape:

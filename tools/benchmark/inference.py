@@ -24,9 +24,10 @@ def run(nets: Sequence[str], job: Job) -> Rows:
     rows = [[*headings, "Ratio to OpenCV", "Ratio to the better other"]]
     for net in nets or NETS:
         [(name, shape)] = deploy_net(read_net(prototxt_of(net))).inputs.items()
+        shape = (*shape[:2], *job["sides"][1:] * 2) if job["sides"] else shape
         for batch in job["batches"]:
             with tempfile.TemporaryDirectory() as folder:
-                _write_models(prototxt_of(net), Path(folder), {name: (batch, *shape[1:])})
+                _write_models(prototxt_of(net), Path(folder), {name: (batch, *shape[1:])}, not job["sides"])
                 ms = _times(job | {"net": net, "folder": folder, "input": name, "shape": [batch, *shape[1:]]})
             ours, _, opencv, *others = ms
             ratios = f"{opencv / ours:.2f}", f"{min(others) / ours:.2f}"
@@ -34,11 +35,11 @@ def run(nets: Sequence[str], job: Job) -> Rows:
     return rows
 
 
-def _write_models(prototxt: Path, folder: Path, shapes: dict[str, tuple[int, ...]]) -> None:
+def _write_models(prototxt: Path, folder: Path, shapes: dict[str, tuple[int, ...]], fixed: bool) -> None:
     net, weights = folder / "net.prototxt", folder / "net.caffemodel"
     convert([prototxt], net, Options(input_shapes=shapes))
     convert([net], weights, Options(random_weights=True))
-    convert([net, weights], folder / "net.onnx", Options(fixed_shape=True))
+    convert([net, weights], folder / "net.onnx", Options(fixed_shape=fixed))
 
 
 def _times(job: Job) -> list[float]:

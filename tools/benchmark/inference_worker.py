@@ -1,6 +1,7 @@
 """Times one engine's forward pass, from a NumPy array to NumPy arrays, and prints the result as JSON."""
 
 import json
+import math
 import sys
 
 import numpy as np
@@ -13,7 +14,12 @@ def netrun_pass(job, path):
     netrun.set_threads(job["threads"])
     keep = None if job["setup"] == "every blob" else ()
     net = netrun.Net(f"{path}.prototxt", netrun.TEST, f"{path}.caffemodel", keep=keep)
-    return lambda x: list(net.forward(**{job["input"]: x}).values())
+
+    def forward(x):
+        net.blobs[job["input"]].reshape(*x.shape)
+        return list(net.forward(**{job["input"]: x}).values())
+
+    return forward
 
 
 def opencv_pass(job, path):
@@ -58,9 +64,16 @@ def main():
         "OpenVINO": openvino_pass,
     }
     forward = engines[job["engine"]](job, f"{job['folder']}/net")
-    x = np.random.default_rng(0).standard_normal(job["shape"], np.float32)
-    ms = median_ms(lambda count: [forward(x) and None for _ in range(count)], job["seconds"])
-    print(json.dumps({"ms": ms, "norm": sum(float(np.linalg.norm(y.astype(float))) for y in forward(x))}))
+    random = np.random.default_rng(0)
+    x = random.standard_normal(job["shape"], np.float32)
+    norm = sum(float(np.linalg.norm(y.astype(float))) for y in forward(x))
+
+    def steps(count):
+        for _ in range(count):
+            shape = (*x.shape[:2], *random.integers(job["sides"][0], x.shape[2:])) if job["sides"] else x.shape
+            forward(x.ravel()[: math.prod(shape)].reshape(shape))
+
+    print(json.dumps({"ms": median_ms(steps, job["seconds"]), "norm": norm}))
 
 
 if __name__ == "__main__":

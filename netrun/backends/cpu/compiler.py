@@ -7,7 +7,7 @@ Its arguments are a NamedTuple of ints, floats and such tuples, which it reads b
 import functools
 import hashlib
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,11 +78,17 @@ def _packer(kind: Any) -> struct.Struct:
 
 
 def pack(arguments: tuple[Any, ...]) -> bytes:
-    def flat(values: tuple[Any, ...]) -> Iterator[Any]:
-        for value in values:
-            yield from flat(value) if isinstance(value, tuple) else (value,)
+    return _packer(type(arguments)).pack(*_flat(arguments))
 
-    return _packer(type(arguments)).pack(*flat(arguments))
+
+def _flat(values: tuple[Any, ...]) -> list[Any]:
+    result: list[Any] = []
+    for value in values:
+        if isinstance(value, tuple):
+            result += _flat(value)
+        else:
+            result.append(value)
+    return result
 
 
 def _numba_type(kind: Any) -> Any:

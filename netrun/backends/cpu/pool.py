@@ -64,9 +64,10 @@ class Job:
         self._header = np.array(header)
         self._owners = arguments, table, counters, scratch, owners
         self._threads, self._address = threads, address(self._header)
+        self._shared = any(launch.tasks > 1 for launch in launches)
 
     def __call__(self) -> None:
-        _pool(self._threads).run(self._address)
+        _pool(self._threads).run(self._address, self._shared)
 
 
 class _Pool:
@@ -84,9 +85,10 @@ class _Pool:
             worker.start()
         atexit.register(self._close)  # a worker must not be in compiled code when that is unloaded
 
-    def run(self, job: int) -> None:
+    def run(self, job: int, shared: bool) -> None:
         with self._turn:
-            self._announce()
+            if shared:
+                self._announce()
             self._lead(self._address, job)
 
     def _announce(self) -> None:
