@@ -24,6 +24,8 @@ WEIGHTS = ("caffemodel", "safetensors", "npz", "minerva")
 def _kind(path: Path) -> str:
     with accessing(path):
         if path.is_dir():
+            if not any(path.glob("*.dat")):
+                raise FileError(f"{path} is a folder, but no Minerva snapshot: it has no .dat files")
             return "minerva"
         with path.open("rb") as file:
             start = file.read(4096)

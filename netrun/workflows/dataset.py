@@ -1,6 +1,7 @@
 """`netrun dataset`"""
 
 import os
+import stat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,7 +62,7 @@ def build_dataset(
     """
     source, conversion = Path(source), conversion or Conversion()
     with accessing(source):
-        listed = not source.is_dir()
+        listed = not stat.S_ISDIR(source.stat().st_mode)  # a missing source is named before an existing target is
         packed = not listed and (mnist.holds_mnist(source) or cifar.holds_cifar(source))
     folders = not (listed or packed)
     require(listed or not root, f"a root is for the paths in a list file, but {source} is a folder")

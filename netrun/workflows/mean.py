@@ -11,10 +11,11 @@ from netrun.data.images import ImageBatcher
 from netrun.errors import DataError, shape_text
 from netrun.formats import schema
 from netrun.formats.blobs import Floats
-from netrun.formats.files import PathLike, write_whole
+from netrun.formats.files import PathLike, require_no_input, write_whole
 from netrun.workflows.progress import Progress, silent
 
 AT_ONCE = 64  # records
+DATABASE_FILES = "*.mdb", "*.ldb", "*.sst", "*.log", "CURRENT", "MANIFEST-*"
 
 
 def compute_mean(source: PathLike, target: PathLike | None = None, progress: Progress = silent) -> Floats:
@@ -23,6 +24,8 @@ def compute_mean(source: PathLike, target: PathLike | None = None, progress: Pro
     It is also written to `target`: as a mean file or, if the name ends in .npy, as an array.
     """
     database = open_database(Path(source))
+    if target:
+        require_no_input(target, source, *(file for name in DATABASE_FILES for file in Path(source).glob(name)))
     images, total, count = DatabaseImages(database), np.zeros(()), 0
     batcher, rest = ImageBatcher(images), database.items()
     while records := list(itertools.islice(rest, AT_ONCE)):

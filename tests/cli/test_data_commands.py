@@ -15,7 +15,7 @@ from netrun.data.database import open_database
 from netrun.formats import datum
 from netrun.formats.blobs import read_mean
 from tests.cli.test_commands import on_terminal
-from tests.helpers import build, data, database, dense, write
+from tests.helpers import build, data, database, dense, layer, write
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 6, 8, 3)).astype(np.uint8)
 IMAGES = PIXELS.transpose(0, 3, 1, 2)
@@ -114,6 +114,8 @@ def test_a_bad_image_stops_the_build_or_is_skipped(logged):
     ("line", "message"),
     [
         ("dataset list.txt images", "images exists already"),
+        ("dataset db images", "cannot read db: No such file"),
+        ("convert images -o a.npz", "images is a folder, but no Minerva snapshot"),
         ("dataset list.txt no/db --root images", "cannot write no/db"),
         ("dataset list.txt db --skip-bad", "none of the images"),
         ("dataset list.txt db --resize-height 4", "both sides"),
@@ -143,6 +145,20 @@ def test_the_mean(logged):
         np.testing.assert_allclose(mean, IMAGES.mean(0), rtol=1e-6)
     with pytest.raises(NetrunError, match="record '00000001' of odd is 1 x 6 x 8"):
         call(f"mean {database('odd', [IMAGES[0], IMAGES[0, :1]], [0, 0])}")
+
+
+def test_no_output_replaces_the_data_or_the_weights():
+    database("db", IMAGES, LABELS)
+    with h5py.File("rows.h5", "w") as file:
+        file["x"] = np.ones((2, 3))
+    options = f'hdf5_data_param {{ source: "{write("rows.txt", "rows.h5")}" batch_size: 2 }}'
+    build(layer("HDF5Data", "", "x", options) + dense("x", "y", 2)).save_hdf5("w.h5")
+    for command in "mean db db/data.mdb", *(f"features net.prototxt w.h5 y {name}" for name in ("rows.h5", "w.h5")):
+        before = (target := Path(command.split()[-1])).read_bytes()
+        with pytest.raises(NetrunError, match=f"{target} is also an input"):
+            call(command)
+        assert target.read_bytes() == before
+    assert call("mean db db/mean.binaryproto") == call("mean db db/mean.binaryproto")
 
 
 @pytest.fixture
