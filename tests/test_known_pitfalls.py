@@ -1,9 +1,11 @@
 """What Caffe's users ran into, on the smallest inputs that show it. The other such cases are with their own parts."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 
-from netrun.backends.cpu import convolution
+from netrun.backends.cpu import depthwise
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.plan.ops.scatter import summed_by_row
 from netrun.workflows.train import prepare
@@ -38,6 +40,11 @@ def test_training_says_when_test_iter_does_not_cover_the_test_set(logged):
     assert "Test net #0 covers 6 records (test_iter x batch_size), but has 7" in logged.text
 
 
+def test_training_says_how_long_an_epoch_is(logged):
+    prepare(training("iter_size: 2"))
+    assert "An epoch is 1.16667 iterations, so max_iter is 12 epochs" in logged.text
+
+
 @pytest.mark.parametrize(("factor", "want"), [(2, 1), (0, 3 / 1e-5**0.5)])
 def test_batch_norms_third_blob_divides_its_statistics_and_zero_means_none(factor, want):
     net = saved(source("x", 1, 1) + layer("BatchNorm", "x", "y"))
@@ -70,12 +77,11 @@ def test_the_maximum_of_two_slices_survives_planning(keep):
 
 @pytest.mark.parametrize("kind", ["Convolution", "ConvolutionDepthwise", "DepthwiseConvolution"])
 def test_a_group_for_each_channel_takes_the_depthwise_kernels(kind, monkeypatch):
-    kernels, launch = [], convolution.Launch
-    monkeypatch.setattr(convolution, "Launch", lambda kernel, *rest: kernels.append(kernel) or launch(kernel, *rest))
+    monkeypatch.setattr(depthwise, "weight_gradient", Mock(wraps=depthwise.weight_gradient))
     options = "convolution_param { num_output: 512 group: 512 kernel_size: 3 }"
     text = "force_backward: true\n" + source("x", 1, 512, 4, 4) + layer(kind, "x", "y", options)
     run(build(text, backend=(backend := Poisoned())))
-    assert convolution._depthwise_weight_gradient in kernels and not backend.untuned
+    assert depthwise.weight_gradient.called and not backend.untuned
 
 
 @pytest.mark.parametrize("options", [None, ["nondeterministic"]])

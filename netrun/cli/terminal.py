@@ -61,6 +61,7 @@ class TerminalDisplay(Display, Listener):
     def follow(self, solver: Solver) -> None:
         self._solver = solver
         self._batch = own_batch(solver.net) * solver.replica.batch_factor * solver.param.iter_size
+        self._epoch = solver.epoch_length
         solver.listeners[:] = [self]
 
     def started(self, iteration: int) -> None:
@@ -71,7 +72,8 @@ class TerminalDisplay(Display, Listener):
     def stepped(self, iteration: int, loss: float, rate: float) -> None:
         if (elapsed := time.perf_counter() - self._shown_at) >= REFRESH_SECONDS:
             speed = (iteration + 1 - self._shown_iteration) * self._batch / elapsed
-            self._show(iteration + 1, f"loss {loss:.4g}  lr {rate:.3g}  {speed:,.{0 if speed > 100 else 1}f} images/s")
+            text = f"loss {loss:.4g}  lr {rate:.3g}  {speed:,.{0 if speed > 100 else 1}f} images/s"
+            self._show(iteration + 1, f"epoch {(iteration + 1) / self._epoch:.1f}  {text}" if self._epoch else text)
 
     def testing(self, iteration: int, index: int) -> None:
         self._show(iteration, "testing")

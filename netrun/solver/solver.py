@@ -131,6 +131,12 @@ class Solver:
             self._update.apply(self._schedule.advance(self.iter), self.iter)
         self.iter += 1
 
+    @property
+    def epoch_length(self) -> float | None:
+        """The iterations in which all the ranks together read the first data layer's records once."""
+        lengths = (layer.records / layer.loader.whole_batch for layer in self.net.wiring.of_type(Source))
+        return next((length / self.param.iter_size for length in lengths), None)
+
     def step(self, iters: int) -> None:
         """Run this many iterations, with the tests and snapshots that fall due."""
         p, stop = self.param, self.iter + iters

@@ -69,6 +69,8 @@ def prepare(
         solver.join(team)
         batches = team.gather(own_batch(solver.net))
         log.info("%d ranks take a batch of %d in all (%s)", team.size, sum(batches), " + ".join(map(str, batches)))
+    if length := solver.epoch_length:
+        log.info("An epoch is %.6g iterations, so max_iter is %.4g epochs", length, solver.param.max_iter / length)
     for warning in likely_mistakes(solver.net, solver.test_nets, solver.param.test_iter):
         log.warning("%s", warning)
     return solver

@@ -119,7 +119,7 @@ def test_a_signal_snapshots_and_stops_and_the_run_resumes_exactly(number):
             "solver.prototxt",
             "momentum",
             "momentun",
-            "solver.prototxt:2:1: .* no field 'momentun'; did you mean 'momentum'.",
+            "solver.prototxt:2: .* no field 'momentun'; did you mean 'momentum'.",
         ),
         (
             "net.prototxt",
@@ -160,6 +160,7 @@ def test_time_reports_each_layer():
 def test_a_terminal_gets_a_progress_bar():
     shown = on_terminal("train", project("max_iter: 6000 test_iter: 1 test_interval: 6000 display: 10"))
     assert all(text in shown for text in ["images/s", "/6000", "Iteration 6000, test: accuracy 1", "covers 4 records"])
+    assert re.search(r"epoch \d+\.\d  loss", shown)
     assert not GLOG.search(shown)
     assert "accuracy = 1" in on_terminal("test", "net.prototxt", "out/run_iter_6000.caffemodel")
     assert "whole pass" in on_terminal("time", "net.prototxt")

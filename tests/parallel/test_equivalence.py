@@ -89,6 +89,7 @@ def check(how, ranks):
     list(cases(2, whole))
     log = run(how, ranks)
     assert f"{ranks} ranks take a batch of {whole} in all (3 + 2" in log
+    assert f"An epoch is {23 / whole:.6g} iterations" in log
     assert log.count("Optimization Done.") == len(alone)
     for name, (learned, figures) in alone.items():
         got = result(name)
