@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from netrun.plan.graph import Array, Node, Op, Tape, Value
+from netrun.plan.ops.scatter import add_to_rows
 from netrun.plan.ops.scores import Labelled
 from netrun.plan.ops.windows import Windows
 
@@ -30,7 +31,7 @@ class GatherGradient(Op):
         rows, valid, _ = Labelled(0, None).classes(xp, indices, self.rows)
         dy = dy.reshape(len(rows), -1)
         result = xp.zeros((self.rows, dy.shape[1]), dy.dtype)
-        xp.add.at(result, rows, dy * valid[:, None])
+        add_to_rows(xp, result, rows, dy * valid[:, None])
         return result
 
 
