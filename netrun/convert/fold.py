@@ -65,9 +65,9 @@ def _combined(chain: list[Affine]) -> tuple[Floats, Floats]:
     size = next(weight.values.size for weight in chain[0][:4] if weight)
     factor, shift = np.ones(size), np.zeros(size)
     for mean, variance, scale, bias, eps in chain:
-        gain = np.float64(scale.values if scale else 1)
+        gain = np.asarray(scale.values if scale else 1, np.float64)
         if mean and variance:
-            gain, shift = gain / np.sqrt(np.float64(variance.values) + eps), shift - mean.values
+            gain, shift = gain / np.sqrt(variance.values.astype(np.float64) + eps), shift - mean.values
         factor, shift = factor * gain, shift * gain + (bias.values if bias else 0)
     return factor, shift
 
