@@ -10,6 +10,7 @@ import click
 from netrun.cli import flags, shape_flag
 from netrun.cli.flags import flag, one_of
 from netrun.cli.group import netrun
+from netrun.extras import extra
 
 if TYPE_CHECKING:
     from netrun.workflows.ranks import Rank
@@ -55,6 +56,8 @@ def train(
     from netrun.parallel.signals import EFFECTS
     from netrun.workflows.ranks import Devices, on_ranks
 
+    if options["tensorboard"]:
+        extra("tensorboard")  # before any rank starts, or net is built
     # A rank that is killed cannot show the cursor that its progress bar hid. Only a terminal gets this.
     click.get_current_context().call_on_close(lambda: click.echo("\x1b[?25h", nl=False, err=True))
     on_ranks(
