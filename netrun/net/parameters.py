@@ -52,6 +52,7 @@ class Parameters:
         self.loss = Value(())  # of the last forward pass; the update reads it, so it is stored here
         self.states: dict[tuple[int, int, Shape], Array] = {}
         self._users: dict[str, Wired] = {}
+        self.borrowed: dict[Parameter, Array] = {}  # those stored in another net, with their unused place in this one
         self._named: dict[str, Parameter] = {}
 
     def declare(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
@@ -170,6 +171,7 @@ class Parameters:
                 same, f"{mine.owner.place}: the other net stores these weights in another shape or on another device"
             )
         for mine, source in taken.items():
+            self.borrowed[mine] = self.view(self._value_memory, mine)
             source.values.volatile |= mine.values.volatile
             mine.values, mine.filled = source.values, True
         for blobs in self.by_layer.values():

@@ -17,7 +17,7 @@ from netrun.plan.memory import ALIGNMENT, aligned
 class Update:
     def __init__(self, param: Message, rule: ops.Rule, parameters: Parameters, leave_update: bool) -> None:
         self._backend = backend = parameters.backend
-        self._param, self._rule = param, rule
+        self._param, self._rule, self._borrowed = param, rule, parameters.borrowed
         histories = [backend.allocate(parameters.size) for _ in range(rule.histories)]
         self.history = [parameters.view(memory, parameter) for memory in histories for parameter in parameters.owned]
         self._arrays = {parameters.loss: parameters.loss_array}
@@ -45,7 +45,11 @@ class Update:
             p, steps = self._param, iteration + 1
             rate *= math.sqrt(1 - p.momentum2**steps) / (1 - p.momentum**steps)
         self._backend.upload(self._arrays[self._rate], rate)
+        for parameter, own in self._borrowed.items():
+            self._backend.write(own, self._backend.read(parameter.values.array))
         self._call()
+        for parameter, own in self._borrowed.items():
+            self._backend.write(parameter.values.array, self._backend.read(own))
 
     @functools.cached_property
     def _call(self) -> Callable[[], None]:

@@ -206,3 +206,11 @@ def test_bad_settings_name_their_line(options, message):
     path = project(options)
     with pytest.raises(NetrunError, match=f"solver.prototxt:{len(Path(path).read_text().splitlines())}: .*{message}"):
         netrun.get_solver(path)
+
+
+def test_a_solver_trains_the_weights_that_its_net_has_borrowed():
+    alone, borrower, lender = (netrun.get_solver(project("weight_decay: 0.01")) for _ in range(3))
+    borrower.net.share_with(lender.net)
+    alone.step(3)
+    borrower.step(3)
+    assert_close(weights(lender.net), weights(alone.net), 0, 0)
