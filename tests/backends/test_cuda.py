@@ -59,6 +59,7 @@ def test_layer(name):
             "mvn": ["ProductSum"],
             "im2col": ["Unfold", "UnfoldGradient"],
             "lstm": ["ProductSum"],
+            "scale of each image's channels": ["ProductSum"],
         }.get(name, [])
         for text in source("x", *shape) + LAYERS[name], source("in", *shape) + after_pooling(LAYERS[name]):
             compare(text, untuned)

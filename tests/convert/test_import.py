@@ -18,7 +18,7 @@ from netrun.errors import DefinitionError
 from tests.convert.runners import assert_same, convert, drawn, execute, forward, loaded, saved
 from tests.helpers import conv, dense, in_place, norm, pool, source
 
-CAFFE = Path(os.environ.get("CAFFE_DIR", "/opt/caffe"), "bin/python")
+CAFFE = Path(os.environ.get("CAFFE_DIR", ""), "bin/python")
 CAFFE_1_TYPES = {  # those of the cases recorded from it
     kind
     for path in (Path(__file__).parents[1] / "reference" / "layers").glob("*.prototxt")
@@ -191,7 +191,7 @@ def test_resnet18(folded):
     assert_same(forward(loaded("net"), {"x": x}), want)
 
 
-@pytest.mark.skipif(not CAFFE.exists(), reason="needs a real Caffe in CAFFE_DIR")
+@pytest.mark.skipif("CAFFE_DIR" not in os.environ, reason="needs a real Caffe in CAFFE_DIR")
 def test_real_caffe_agrees():
     inputs = {"resnet": drawn(1, 3, 224, 224)}
     want = {"resnet": export_resnet18(inputs["resnet"], 64, do_constant_folding=False)["y"]}
