@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmark.jobs import Job, Rows, measure
+from benchmark.jobs import Job, Rows, measure_in_turn
 from benchmark.projects import write_project
 from benchmark.training import GPU_BATCHES, with_net
 
@@ -16,6 +16,8 @@ def run(nets: Sequence[str], job: Job) -> Rows:
         job = with_net(job, net) | {"engine": "netrun", "setup": "keep"}
         with tempfile.TemporaryDirectory() as folder:
             fed = job | {"prototxt": str(write_project(job, Path(folder)).with_name("net.prototxt"))}
-            synthetic, stored = (measure(sys.executable, each)["ms"] for each in (job, fed))
+            synthetic, stored = (
+                result["ms"] for result in measure_in_turn([(sys.executable, job), (sys.executable, fed)])
+            )
         rows.append([net, f"{synthetic:.4g}", f"{stored:.4g}", f"{synthetic / stored:.2f}"])
     return rows

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 import numpy as np
-from benchmark.jobs import Job, Rows, measure, prototxt_of
+from benchmark.jobs import Job, Rows, measure_in_turn, prototxt_of
 
 from netrun.formats.prototxt import read_net
 from netrun.net.deploy import deploy_net
@@ -31,7 +31,14 @@ def run(nets: Sequence[str], job: Job) -> Rows:
                 ms = _times(job | {"net": net, "folder": folder, "input": name, "shape": [batch, *shape[1:]]})
             ours, _, opencv, *others = ms
             ratios = f"{opencv / ours:.2f}", f"{min(others) / ours:.2f}"
-            rows.append([Path(net).stem, str(batch), *(f"{each:.4g}" for each in ms), *ratios])
+            rows.append(
+                [
+                    read_net(prototxt_of(net)).message.name or Path(net).stem,
+                    str(batch),
+                    *(f"{each:.4g}" for each in ms),
+                    *ratios,
+                ]
+            )
     return rows
 
 
@@ -45,7 +52,7 @@ def _write_models(prototxt: Path, folder: Path, shapes: dict[str, tuple[int, ...
 def _times(job: Job) -> list[float]:
     jobs = [(sys.executable, {"engine": "netrun", "setup": setup}) for setup in ("keep", "every blob")]
     jobs += [(f"{job['peers']}/bin/python", {"engine": peer}) for peer in PEERS]
-    results = [measure(python, job | own, "inference_worker.py") for python, own in jobs]
+    results = measure_in_turn([(python, job | own) for python, own in jobs], "inference_worker.py")
     norms = [result["norm"] for result in results]
     if not np.allclose(norms, norms[0], rtol=1e-3):
         raise click.ClickException(f"the engines' outputs for {job['net']} differ: their norms are {norms}")

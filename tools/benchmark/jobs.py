@@ -12,6 +12,7 @@ import click
 
 ROOT = Path(__file__).resolve().parents[2]
 TORCH_MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
+ROUNDS = 3
 
 Job = dict[str, Any]
 Rows = list[list[str]]  # the headings first
@@ -41,6 +42,12 @@ def measure(python: str | Path, job: Job, worker: str = "worker.py") -> dict[str
     result = json.loads(done.stdout.splitlines()[-1])
     click.echo(f"  {job['net']}: {name} {result['ms']:.4g} ms", err=True)
     return result
+
+
+def measure_in_turn(jobs: Sequence[tuple[str, Job]], worker: str = "worker.py") -> list[dict[str, Any]]:
+    """Each (python, job)'s fastest of a few rounds, so that a busy spell of the machine decides no ratio."""
+    rounds = [[measure(python, job, worker) for python, job in jobs] for _ in range(ROUNDS)]
+    return [min(results, key=lambda result: result["ms"]) for results in zip(*rounds, strict=True)]
 
 
 def with_means(rows: Rows) -> Rows:

@@ -33,7 +33,7 @@ def prototxt_solver(job, get_solver):
     if "weights" in job:
         net.copy_from(job["weights"])
         net.blobs[net.inputs[0]].data[...] = synthetic(job["shape"])[0]
-    else:
+    elif net.inputs:
         net.blobs["data"].reshape(*job["shape"])
         net.blobs["label"].reshape(job["shape"][0])
         net.blobs["data"].data[...], net.blobs["label"].data[...] = synthetic(job["shape"])
