@@ -34,4 +34,4 @@ def with_published_net(job: Job, prototxt: Path, folder: Path) -> Job:
     )
     path.write_text(text_format.MessageToString(net))
     files = {"prototxt": str(path), "weights": str(weights), "module": str(module)}
-    return job | files | {"net": prototxt.stem, "shape": [BATCH, *sides]}
+    return job | files | {"net": net.name or prototxt.stem, "shape": [BATCH, *sides]}

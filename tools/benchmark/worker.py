@@ -3,9 +3,9 @@
 tools/bench runs it, for Caffe under Python 3.6, so it uses nothing newer.
 """
 
+import importlib
 import json
 import re
-import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -75,7 +75,11 @@ def torch_steps(job):
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job["precision"] != "float32"
     layout = torch.channels_last if "channels-last" in job["setup"] else torch.contiguous_format
-    make = runpy.run_path(job["module"])["load"] if "module" in job else getattr(torch_models, job["net"])
+    if "module" in job:
+        sys.path.append(str(Path(job["module"]).parent))
+        make = importlib.import_module(Path(job["module"]).stem).load
+    else:
+        make = getattr(torch_models, job["net"])
     model = make().train().to(device, memory_format=layout)
     data, labels = (torch.from_numpy(array).to(device) for array in synthetic(job["shape"]))
     data = data.to(memory_format=layout)
