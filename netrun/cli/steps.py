@@ -2,9 +2,9 @@
 
 import sys
 
-from rich.console import Console
 from rich.table import Column, Table
 
+from netrun.cli.terminal import plain_console
 from netrun.workflows.timing import Timing
 
 
@@ -14,4 +14,4 @@ def print_steps(timing: Timing) -> None:
     for step in timing.steps:
         direction = "backward" if step.backward else "forward"
         table.add_row(direction, timing.layers[step.layer][0], step.what, f"{step.ms:.3f}", step.speed)
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 1000).print(table)
+    plain_console(stderr=False, width=None if sys.stdout.isatty() else 1000).print(table)

@@ -23,8 +23,9 @@ REFRESH_SECONDS = 0.2
 MOST_SCORES = 8  # on one line of progress
 
 
-def _console(stderr: bool) -> Console:
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+def plain_console(stderr: bool, width: int | None = None) -> Console:
+    """It prints names as they are, never as markup."""
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
 class _Handler(logging.Handler):
@@ -40,7 +41,7 @@ class _Handler(logging.Handler):
 
 class TerminalDisplay(Display, Listener):
     def __init__(self) -> None:
-        self._console = _console(stderr=True)
+        self._console = plain_console(stderr=True)
         columns = (
             BarColumn(),
             MofNCompleteColumn(),
@@ -107,7 +108,7 @@ class TerminalDisplay(Display, Listener):
         table = Table("layer", *headings, box=None, caption="-: fused into a neighbour, or nothing to do")
         for name, *times in [*timing.layers, ("whole pass", timing.forward, timing.backward)]:
             table.add_row(name, *(f"{mean:.3f}" if mean else "-" for mean in times))
-        _console(stderr=False).print(table)
+        plain_console(stderr=False).print(table)
 
     def _say(self, text: str) -> None:
         self._console.print(text, soft_wrap=True)

@@ -85,12 +85,9 @@ class Segment:
             self._cuts |= new_cuts
             self.replan()
         if self._program is None:
-            self._program = self._programs.pop(self._shapes, None) or self._plan()
-            self._programs[self._shapes] = self._program
-            while len(self._programs) > MOST_PROGRAMS and (
-                len(self._programs) * len(self.trace.nodes) > MOST_NODES
-                or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
-            ):
+            known = self._programs.pop(self._shapes, None)
+            self._program = self._programs[self._shapes] = known or self._plan()
+            while not known and self._holds_too_many():
                 self._programs.popitem(last=False)
             if self._cuts:  # a partial pass may read what nothing has written
                 self._backend.write(self._memory, 0)
@@ -111,6 +108,12 @@ class Segment:
 
     def first_not_finite(self) -> str | None:
         return self.program().first_not_finite()
+
+    def _holds_too_many(self) -> bool:
+        return len(self._programs) > MOST_PROGRAMS and (
+            len(self._programs) * len(self.trace.nodes) > MOST_NODES
+            or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
+        )
 
     def _shape_blobs(self) -> None:
         for name, blob in self._blobs.items():

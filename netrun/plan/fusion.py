@@ -1,11 +1,10 @@
 """Passes that remove nodes: those that a neighbour can do on the way, and those that nothing needs."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from netrun.plan import ops
-from netrun.plan.graph import Node, Value
+from netrun.plan.graph import Node, Value, read_counts
 
 # Given a node, yields (input, merge) pairs: merge(producer of that input) does the work of both, or is None.
 Rule = Callable[[Node], Iterator[tuple[Value, Callable[[Node], Node | None]]]]
@@ -27,7 +26,7 @@ def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Col
 
     A value in `pinned` has readers elsewhere. No node crosses a cut, which lies just before the layer that it names.
     """
-    readers = Counter(value for node in nodes for value in node.reads())
+    readers = read_counts(nodes)
     fused: list[Node] = []
     made_at: dict[Value, int] = {}
     for node in nodes:
@@ -49,7 +48,7 @@ def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Col
 
 def pool_before_relu(nodes: Sequence[Node], pinned: Collection[Value]) -> list[Node]:
     """The two commute. In this order the backward pass needs only the smaller image to be kept."""
-    readers = Counter(value for node in prune(nodes, pinned) for value in node.reads())
+    readers = read_counts(prune(nodes, pinned))
     relus = {node.output: node for node in nodes if node.op == ops.ReLU(0.0) and node.output not in pinned}
     swapped: dict[Node, list[Node]] = {}
     for node in nodes:

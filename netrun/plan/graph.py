@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -98,3 +99,7 @@ def written_by(nodes: Iterable[Node]) -> set[Value]:
 
 def read_by(nodes: Iterable[Node]) -> set[Value]:
     return {value for node in nodes for value in node.reads()}
+
+
+def read_counts(nodes: Iterable[Node]) -> Counter[Value]:
+    return Counter(value for node in nodes for value in node.reads())

@@ -11,16 +11,18 @@ from netrun.plan.graph import Node, Value
 def pack_once(nodes: Sequence[Node], packed: Callable[[Node], Sequence[Node]]) -> list[Node]:
     """Products with one right operand share a packed copy of it. `packed` gives its node and the new product."""
     keys = {node: (node.layer, node.op, node.inputs[1]) for node in nodes if type(node.op) is ops.MatrixProduct}
-    uses, result = Counter(keys.values()), []
+    uses = Counter(keys.values())
     copies: dict[object, Value] = {}
+    result: list[Node] = []
     for node in nodes:
-        *packing, product = packed(node) if uses[keys.get(node)] > 2 else [node]  # type: ignore[index]
-        if packing and keys[node] not in copies:
-            copies[keys[node]] = product.inputs[1]
-            result += packing
-        result.append(
-            replace(product, inputs=(node.inputs[0], copies[keys[node]], node.inputs[2])) if packing else node
-        )
+        if node in keys and uses[keys[node]] > 2:
+            *packing, product = packed(node)
+            (a, b, bias), key = product.inputs, keys[node]
+            if key not in copies:
+                copies[key] = b
+                result += packing
+            node = replace(product, inputs=(a, copies[key], bias))
+        result.append(node)
     return result
 
 

@@ -1,11 +1,10 @@
 """Finds the values that need no memory of their own, as they can lie within others."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Value
+from netrun.plan.graph import Epilogue, Node, Value, read_counts
 from netrun.plan.layout import Storage, channels_last, plain, same_storage
 
 
@@ -19,10 +18,10 @@ def parts(
 ) -> dict[Value, Part]:
     """The images that only a Concat reads, and that their producers can write straight into its output."""
     able = {node.output for node in nodes if node.outputs and writes_parts(node)}
-    readers = Counter(value for node in nodes for value in node.reads()) if able else Counter()
+    readers = read_counts(nodes)
     found: dict[Value, Part] = {}
     for node in nodes:
-        if able and node.op == ops.Concat(1) and node.epilogue == Epilogue():
+        if node.op == ops.Concat(1) and node.epilogue == Epilogue():
             start, stored = 0, Storage(channels_last(node.output.shape))
             for value in node.inputs:
                 if value in able and readers[value] == 1 and storage[value] == storage[node.output] == stored:
