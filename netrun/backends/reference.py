@@ -28,6 +28,13 @@ class Backend:
     def __str__(self) -> str:
         return f"the reference backend in {self.real}"
 
+    def choices(self) -> dict[str, str]:
+        """What has been chosen by timing, and changes the rounding. A snapshot carries this."""
+        return {}
+
+    def adopt(self, choices: Mapping[str, str]) -> None:
+        """Repeat another run's `choices` in the passes bound from now on, where they apply to this device."""
+
     def absorbs(self, node: Node) -> bool:
         return False
 
@@ -92,10 +99,8 @@ class Backend:
         return in_turn([self.bind_definition(node, arrays) for node in nodes])
 
     def bind_definition(self, node: Node, arrays: Arrays) -> Call:
-        inputs, outputs, (addend, gate) = (
-            [value and arrays[value] for value in values]
-            for values in (node.inputs, node.outputs, (node.epilogue.addend, node.epilogue.gate))
-        )
+        inputs, outputs = ([value and arrays[value] for value in values] for values in (node.inputs, node.outputs))
+        epilogue = [(op, [arrays[value] for value in operands]) for op, operands in node.epilogue]
         xp = self.xp
         # A sum over an empty batch is zero. Only Concat makes something of an empty input.
         empty = not all(value.size for value in node.reads()) and not isinstance(node.op, ops.Concat)
@@ -110,10 +115,8 @@ class Backend:
                     if output is None:
                         continue
                     result = result.reshape(output.shape)
-                    if output is outputs[0]:
-                        result = result if addend is None else result + addend
-                        result = xp.maximum(result, 0) if node.epilogue.relu else result
-                        result = result if gate is None else xp.where(gate > 0, result, 0)
+                    for op, operands in epilogue if output is outputs[0] else ():
+                        result = op.compute(xp, result, *operands)
                     output[...] = result
 
         return call

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 from netrun.backends import formulas
 from netrun.backends.reference import Arrays, Backend, Call, in_turn
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Op, Order
+from netrun.plan.epilogues import ADD, GATE, RELU
+from netrun.plan.graph import Node, Op, Order, Value
 from netrun.plan.layout import channels_last, plain, steps
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Iterable[Any]])
@@ -33,6 +34,23 @@ def all_channels_last(node: Node) -> list[Order | None]:
 
 def all_plain(node: Node) -> list[Order | None]:
     return [value and plain(value.shape) for value in (*node.inputs, *node.outputs)]
+
+
+class Finish(NamedTuple):
+    """The epilogues that tuned kernels run: any of these steps, in this order."""
+
+    addend: Value | None = None
+    relu: bool = False
+    gate: Value | None = None  # the result is zero wherever this is not positive
+
+
+def finish_of(node: Node) -> Finish | None:
+    """The node's epilogue in the kernels' form, if it has that form."""
+    rest, found = [*node.epilogue], []
+    for op in ADD, RELU, GATE:
+        found.append(rest.pop(0).operands if rest and rest[0].op == op else None)
+    addend, relu, gate = found
+    return None if rest else Finish(addend[0] if addend else None, relu is not None, gate[0] if gate else None)
 
 
 @dataclass(frozen=True)
@@ -67,13 +85,12 @@ class TunedBackend(Backend):
 
     def tuned(self, node: Node) -> Tuned | None:
         found = self.registry.get(type(node.op))
-        if found is None or not (found.epilogue or node.epilogue == Epilogue()):
+        if found is None or (node.epilogue and not (found.epilogue and finish_of(node))):
             return None
         return found if all(value.size for value in (*node.reads(), *node.writes())) and found.applies(node) else None
 
     def absorbs(self, node: Node) -> bool:
-        found = self.tuned(node)
-        return found is not None and found.epilogue
+        return self.tuned(node) is not None
 
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         found = self.tuned(node)
@@ -128,7 +145,7 @@ def has_channels(node: Node) -> bool:
 
 def sums_apply(node: Node) -> bool:
     """ChannelSums takes an epilogue only where the sum of dy is its only output."""
-    return has_channels(node) and (len(node.outputs) == 1 or node.epilogue == Epilogue())
+    return has_channels(node) and (len(node.outputs) == 1 or not node.epilogue)
 
 
 def broadcast_orders(node: Any) -> list[Order | None]:

@@ -11,7 +11,7 @@ from netrun.net.report import Check, label_checks
 from netrun.net.tensor import Tensor
 from netrun.net.trace import Trace
 from netrun.plan import ops
-from netrun.plan.gradients import accumulating
+from netrun.plan.epilogues import accumulating
 from netrun.plan.graph import Array, Node, Value, read_by, written_by
 from netrun.plan.planner import Plan
 

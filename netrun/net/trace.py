@@ -13,8 +13,8 @@ from netrun.layer_types.base import reshaped
 from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
 from netrun.net.wiring import NAMELESS, Wiring
-from netrun.plan import ops
-from netrun.plan.graph import REAL, Array, Epilogue, Node, Op, Shape, Value
+from netrun.plan import epilogues, ops
+from netrun.plan.graph import REAL, Array, Node, Op, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.planner import Request
 
@@ -88,7 +88,8 @@ class Trace:
             total = self.parameters.loss if loss is self.losses[-1] else Value(())
             # Where there are several stages, each adds its own losses.
             adding = total is self.parameters.loss and self.wiring.staged
-            self.nodes.append(Node(ops.Sum(weights), terms, (total,), self._index, Epilogue(total if adding else None)))
+            epilogue = (epilogues.adding(total),) if adding else ()
+            self.nodes.append(Node(ops.Sum(weights), terms, (total,), self._index, epilogue))
 
     def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
         self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))

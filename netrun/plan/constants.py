@@ -39,7 +39,7 @@ class Constants:
     def _is_constant(self, values: Sequence[Value | None]) -> bool:
         return any(values) and self.values.issuperset(filter(None, values))
 
-    def _folding(self, node: Node) -> Iterator[tuple[Value, Callable[[Node], Node | None]]]:
+    def _folding(self, node: Node) -> Iterator[tuple[Value, fusion.Merge]]:
         def merge(producer: Node) -> Node | None:
             op = producer.op
             if isinstance(op, ops.Convolution):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from netrun.plan import ops
 from netrun.plan.graph import Node, Value, read_counts
 
-# Given a node, yields (input, merge) pairs: merge(producer of that input) does the work of both, or is None.
-Rule = Callable[[Node], Iterator[tuple[Value, Callable[[Node], Node | None]]]]
+Merge = Callable[[Node], Node | None]  # given the producer of a node's input: a node that does the work of both, if any
+Rule = Callable[[Node], Iterator[tuple[Value, Merge]]]  # given a node: the inputs that it may be merged through
 
 
 def prune(nodes: Sequence[Node], needed: Collection[Value]) -> list[Node]:
@@ -60,7 +60,7 @@ def pool_before_relu(nodes: Sequence[Node], pinned: Collection[Value]) -> list[N
     return [new for node in nodes for new in swapped.get(node, [node])]
 
 
-def scale_after_norm(node: Node) -> Iterator[tuple[Value, Callable[[Node], Node | None]]]:
+def scale_after_norm(node: Node) -> Iterator[tuple[Value, Merge]]:
     """BatchNorm and Scale become one op. This runs before differentiation, so their gradients are one too."""
 
     def merge(norm: Node) -> Node | None:
@@ -70,30 +70,3 @@ def scale_after_norm(node: Node) -> Iterator[tuple[Value, Callable[[Node], Node 
 
     if isinstance(node.op, ops.ChannelAffine) and not any(node.inputs[1:3]):
         yield node.inputs[0], merge
-
-
-def epilogues(absorbs: Callable[[Node], bool]) -> Rule:
-    """Sums, ReLUs and ReLU gradients become epilogues of the nodes that the backend says can take one."""
-
-    def rule(node: Node) -> Iterator[tuple[Value, Callable[[Node], Node | None]]]:
-        def stage(name: str, setting: Value | bool) -> Callable[[Node], Node | None]:
-            def merge(producer: Node) -> Node | None:
-                stages = list(vars(producer.epilogue))
-                taken = any(getattr(producer.epilogue, later) for later in stages[stages.index(name) :])
-                if taken or not absorbs(producer):
-                    return None
-                return replace(producer, epilogue=replace(producer.epilogue, **{name: setting}))  # type: ignore[arg-type]
-
-            return merge
-
-        if any(vars(node.epilogue).values()):
-            return
-        if node.op == ops.Sum((1.0, 1.0)):
-            yield node.inputs[1], stage("addend", node.inputs[0])
-            yield node.inputs[0], stage("addend", node.inputs[1])
-        elif node.op == ops.ReLU(0.0):
-            yield node.inputs[0], stage("relu", True)
-        elif node.op == ops.ReLUGradient(0.0):
-            yield node.inputs[0], stage("gate", node.inputs[1])
-
-    return rule

@@ -2,10 +2,10 @@
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Op, Shape, Value
+from netrun.plan.epilogues import adding
+from netrun.plan.graph import Node, Op, Shape, Value
 
 
 class BackwardPass:
@@ -57,7 +57,7 @@ class BackwardPass:
             return
         if target in self._parameters:
             total = self._parameters[target]
-            epilogue = Epilogue(addend=self.gradients.get(target))
+            epilogue = (adding(self.gradients[target]),) if target in self.gradients else ()
             self.nodes.append(Node(op, inputs, (total,), self._layer, epilogue))
             self.gradients[target] = total
         else:
@@ -100,8 +100,3 @@ class BackwardPass:
             self.emit(ops.Sum((1.0, 1.0)), (self.gradients[target], part), total)
             part = total
         self.gradients[target] = part
-
-
-def accumulating(nodes: Sequence[Node], totals: Collection[Value]) -> list[Node]:
-    """The same nodes, adding to `totals` where they would overwrite them."""
-    return [replace(node, epilogue=Epilogue(addend=node.output)) if node.output in totals else node for node in nodes]

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 Array = Any  # a NumPy or CuPy array, indexed in Caffe's order of axes however it is stored
 Shape = tuple[int, ...]
@@ -65,13 +65,11 @@ class Tape(Protocol):
         """Of a further output; zeros if nothing has reached it."""
 
 
-@dataclass(frozen=True)
-class Epilogue:
-    """What happens to a node's first output on its way to memory, in this order."""
+class Step(NamedTuple):
+    """An elementwise op in an epilogue. Its inputs are the result so far, and then `operands`, of the same shape."""
 
-    addend: Value | None = None  # the output itself, to accumulate
-    relu: bool = False
-    gate: Value | None = None  # the output is zero wherever this is not positive
+    op: Op
+    operands: tuple[Value, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,14 +78,16 @@ class Node:
     inputs: tuple[Any, ...]  # values; None for an optional input that is absent
     outputs: tuple[Any, ...]  # values; after the first, None for one that nothing reads
     layer: int = 0
-    epilogue: Epilogue = Epilogue()
+    epilogue: tuple[Step, ...] = ()  # what happens to the first output on its way to memory
 
     @property
     def output(self) -> Value:
         return self.outputs[0]
 
     def reads(self) -> Iterator[Value]:
-        return filter(None, (*self.inputs, self.epilogue.addend, self.epilogue.gate))
+        if not self.epilogue:
+            return filter(None, self.inputs)
+        return filter(None, (*self.inputs, *(value for step in self.epilogue for value in step.operands)))
 
     def writes(self) -> Iterator[Value]:
         return filter(None, self.outputs)

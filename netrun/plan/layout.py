@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Order, Shape, Value
+from netrun.plan.graph import Node, Order, Shape, Step, Value
 
 
 class Storage(NamedTuple):
@@ -72,7 +72,7 @@ class Layout:
             value and Storage(order or self._stored(value).order, slot in narrowed)
             for slot, (value, order) in enumerate(zip((*node.inputs, *node.outputs), orders, strict=True))
         ]
-        inputs = tuple(self._read(value, storage, node) for value, storage in zip(node.inputs, wanted, strict=False))
+        inputs = tuple(v and self._read(v, storage, node) for v, storage in zip(node.inputs, wanted, strict=False))
         for value, storage in zip(node.outputs, wanted[len(inputs) :], strict=True):
             if value and self.storage.setdefault(value, storage).narrow:
                 self._narrow.add(value)
@@ -83,10 +83,10 @@ class Layout:
             self._arranged.append(Node(node.op, inputs, (result, *node.outputs[1:]), node.layer))
             copy = ops.Reorder(storage.order, self.storage[node.output].order)
             node, inputs = replace(node, op=copy, outputs=(node.output,)), (result,)
-        epilogue = node.epilogue
-        if epilogue.addend or epilogue.gate:
-            addend, gate = (self._read(v, self.storage[node.output], node) for v in (epilogue.addend, epilogue.gate))
-            epilogue = Epilogue(addend, epilogue.relu, gate)
+        epilogue = tuple(
+            Step(op, tuple(self._read(value, self.storage[node.output], node) for value in operands))
+            for op, operands in node.epilogue
+        )
         self._arranged.append(Node(node.op, inputs, node.outputs, node.layer, epilogue))
 
     def _stored(self, value: Value) -> Storage:
@@ -96,8 +96,8 @@ class Layout:
         stored = self._stored(value)
         return stored.narrow == wanted.narrow and same_storage(value.shape, stored.order, wanted.order)
 
-    def _read(self, value: Value | None, wanted: Storage, reader: Node) -> Value | None:
-        if value is None or self._suits(value, wanted):
+    def _read(self, value: Value, wanted: Storage, reader: Node) -> Value:
+        if self._suits(value, wanted):
             return value
         if (value, wanted) not in self._copies:
             copy = self._copies[value, wanted] = value.like()

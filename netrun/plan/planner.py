@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from netrun.plan import fusion, memory, repeats, sharing
+from netrun.plan import epilogues, fusion, memory, repeats, sharing
 from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
 from netrun.plan.graph import Node, Order, Value, read_by, written_by
@@ -15,7 +15,7 @@ class Target(Demands, Protocol):
     """What planning needs to know of a backend."""
 
     def absorbs(self, node: Node) -> bool:
-        """Whether an epilogue is worth adding to this node."""
+        """Whether the node's own call can run all of its epilogue."""
 
     def packed(self, node: Node) -> Sequence[Node]:
         """Nodes that do the same, and faster if those that only rearrange the weights need not be repeated."""
@@ -77,7 +77,8 @@ def make_plan(request: Request, target: Target) -> Plan:
     ]
     backward = repeats.merge_products(fusion.prune(derived.nodes, results))
 
-    rule, pinned = fusion.epilogues(target.absorbs), {*request.visible, *read_by(backward)}
+    rule = epilogues.rule(target.absorbs, {*request.parameters.values()})
+    pinned = {*request.visible, *read_by(backward)}
     constants = Constants({value: request.external[value] for value in request.fixed}, {*request.visible})
     forward = fusion.prune(forward, pinned)
     if request.fixed:

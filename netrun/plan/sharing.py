@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Value, read_counts
+from netrun.plan.graph import Node, Value, read_counts
 from netrun.plan.layout import Storage, channels_last, plain, same_storage
 
 
@@ -21,7 +21,7 @@ def parts(
     readers = read_counts(nodes)
     found: dict[Value, Part] = {}
     for node in nodes:
-        if node.op == ops.Concat(1) and node.epilogue == Epilogue():
+        if node.op == ops.Concat(1) and not node.epilogue:
             start, stored = 0, Storage(channels_last(node.output.shape))
             for value in node.inputs:
                 if value in able and readers[value] == 1 and storage[value] == storage[node.output] == stored:
@@ -34,7 +34,7 @@ def views(nodes: Sequence[Node], storage: Mapping[Value, Storage], external: Col
     """The outputs of plain copies, each with the value whose memory it can be instead."""
     found: dict[Value, Value] = {}
     for node in nodes:
-        if not isinstance(node.op, ops.Copy | ops.Transpose) or node.epilogue != Epilogue():
+        if not isinstance(node.op, ops.Copy | ops.Transpose) or node.epilogue:
             continue
         [x], y = node.inputs, node.output
         source, target = storage.get(x, Storage(plain(x.shape))), storage[y]

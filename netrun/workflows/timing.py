@@ -102,7 +102,7 @@ def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[S
 
 
 def _describe(node: Node) -> str:
-    fused = "".join(f" + {stage}" for stage, setting in vars(node.epilogue).items() if setting)
+    fused = "".join(f" + {type(step.op).__name__}" for step in node.epilogue)
     shape = f" -> {'x'.join(map(str, node.output.shape))}" if node.outputs and node.output.shape else ""
     return f"{type(node.op).__name__}{fused}{shape}"
 

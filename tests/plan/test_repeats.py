@@ -4,7 +4,8 @@ import pytest
 import netrun
 from netrun.backends import Backend
 from netrun.plan import ops
-from netrun.plan.graph import Epilogue, Node, Value
+from netrun.plan.epilogues import adding
+from netrun.plan.graph import Node, Value
 from netrun.plan.repeats import merge_products
 from tests.helpers import RANDOM, Poisoned, assert_close, build, exact, layer, run, source
 
@@ -14,7 +15,7 @@ PRODUCT = ops.MatrixProduct(3, 2, 4, transposed_a=True)
 def chain(layers):
     total = Value((3, 4))
     return [
-        Node(PRODUCT, (Value((2, 3)), Value((2, 4)), None), (total,), layer, Epilogue(total if index else None))
+        Node(PRODUCT, (Value((2, 3)), Value((2, 4)), None), (total,), layer, (adding(total),) if index else ())
         for index, layer in enumerate(layers)
     ]
 

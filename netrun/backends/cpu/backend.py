@@ -53,7 +53,7 @@ class CpuBackend(TunedBackend):
         return packing.packed(node) if self.tuned(node) else [node]
 
     def writes_parts(self, node: Node) -> bool:
-        dense = node.epilogue.addend or node.epilogue.gate  # these are laid out as the output is
+        dense = any(step.operands for step in node.epilogue)  # these are laid out as the output is
         return isinstance(node.op, packing.PackedConvolution) and len(node.output.shape) == 4 and not dense
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:

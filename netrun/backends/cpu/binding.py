@@ -12,7 +12,7 @@ from netrun.backends.cpu.machine import LINE
 from netrun.backends.cpu.pool import Launch, address
 from netrun.backends.cpu.simd import Output
 from netrun.backends.reference import Arrays
-from netrun.backends.tuning import Registry
+from netrun.backends.tuning import Registry, finish_of
 from netrun.plan.graph import Node, Shape, Value
 
 Launches = Iterable[Launch]
@@ -64,7 +64,8 @@ class Binder:
 
     @property
     def output(self) -> Output:
-        epilogue = self.node.epilogue
+        epilogue = finish_of(self.node)
+        assert epilogue
         return Output(self.at(self.node.output), self.at(epilogue.addend), int(epilogue.relu), self.at(epilogue.gate))
 
     def keep(self, table: NDArray[Any]) -> int:

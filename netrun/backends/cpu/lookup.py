@@ -9,8 +9,7 @@ from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import get, load, put, splat, store
 from netrun.backends.tuning import all_plain
-from netrun.plan import ops
-from netrun.plan.graph import Epilogue
+from netrun.plan import epilogues, ops
 
 
 class _Lookup(NamedTuple):
@@ -58,8 +57,8 @@ def _gather(arguments: int, task: int, _: int) -> None:
 @tuned(ops.GatherGradient, orders=all_plain)
 def gather_gradient(op: ops.GatherGradient, binder: Binder) -> Launches:
     node, (dy, indices) = binder.node, binder.inputs
-    size, adding = node.output.size, node.epilogue == Epilogue(addend=node.output)
-    direct = adding or node.epilogue == Epilogue()
+    size, adding = node.output.size, node.epilogue == (epilogues.adding(node.output),)
+    direct = adding or not node.epilogue
     table, length = binder.output.address if direct else binder.temporary(size), size // op.rows
     each, tasks = binder.share(op.rows, length)
     yield Launch(_scatter, _Lookup(table, indices, dy, 0, op.rows, node.inputs[1].size, length, each, adding), tasks)

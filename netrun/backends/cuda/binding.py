@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from netrun.backends.cuda import bfloat16
 from netrun.backends.reference import Arrays, Call
-from netrun.backends.tuning import Registry
+from netrun.backends.tuning import Registry, finish_of
 from netrun.plan.graph import Node, Value
 from netrun.plan.memory import aligned
 
@@ -106,7 +106,8 @@ class Binder:
 
     @property
     def output(self) -> Output:
-        epilogue = self.node.epilogue
+        epilogue = finish_of(self.node)
+        assert epilogue
         return Output(self.at(self.node.output), self.at(epilogue.addend), epilogue.relu, self.at(epilogue.gate))
 
     def keep(self, table: NDArray[Any]) -> Pointer:
