@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import torch
+import pytest
 
 import netrun
 from netrun.backends import Backend
@@ -20,6 +20,9 @@ onnxruntime.disable_telemetry_events()
 
 
 def convert(files, output, **options):
+    """Without PyTorch, a test ends as skipped at its first conversion to it."""
+    if str(output).endswith(".py"):
+        pytest.importorskip("torch")
     return convert_files(files.split() if isinstance(files, str) else files, output, Options(**options))
 
 
@@ -59,6 +62,7 @@ def execute(path, inputs, outputs, checked=True):
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         return dict(zip(outputs, onnxruntime.InferenceSession(path, options).run(outputs, inputs), strict=True))
+    torch = pytest.importorskip("torch")
     results = module(path)(*map(torch.from_numpy, inputs.values()))
     return {name: (results[name] if isinstance(results, dict) else results).detach().numpy() for name in outputs}
 

@@ -6,8 +6,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import safetensors.torch
-import torch
 
 import netrun
 from netrun.backends import Backend
@@ -156,6 +154,7 @@ def test_crop_follows_the_size_of_its_second_bottom():
 
 
 def test_the_module_learns_as_the_net_does():
+    torch, safetensors = pytest.importorskip("torch"), pytest.importorskip("safetensors.torch")
     shared = 'param { name: "w" } param { name: "b" }'
     text = IMAGE + conv("x", "a", 4, "kernel_size: 3 pad: 1", shared) + norm("a") + in_place("PReLU", "a")
     text += conv("a", "b", 4, "kernel_size: 3 pad: 1", shared) + dense("b", "y", 3, extra="param { lr_mult: 0 }")
@@ -171,7 +170,7 @@ def test_the_module_learns_as_the_net_does():
     homes = {"a.weight": ("a", 0), "a.bias": ("a", 1), "a_PReLU.weight": ("a_PReLU", 0), "y.bias": ("y", 1)}
     homes |= {"a_BatchNorm.weight": ("a_Scale", 0), "a_BatchNorm.bias": ("a_Scale", 1)}
     assert_same(gradients, {name: net.params[owner][slot].diff for name, (owner, slot) in homes.items()})
-    safetensors.torch.save_model(torch_net, "model.safetensors")
+    safetensors.save_model(torch_net, "model.safetensors")
     assert torch.equal(module().a_BatchNorm.running_mean, torch_net.a_BatchNorm.running_mean)
 
 
@@ -202,10 +201,10 @@ def test_names_stay_names():
     text = r'name: "\"\"\"\nraise" ' + source(r"in\n\"put", 1, 2, 3, 3) + source("zip", 1, 2)
     for name in names:
         text += conv(r"in\n\"put", name, 2, "kernel_size: 1")
+    agree(text + layer("ReLU", "zip", "rectified"), formats=["onnx"])
     agree(text + layer("Eltwise", "torch F", "nn") + in_place("ReLU", "zip"), formats=["py"])
     imported = [node for node in ast.walk(ast.parse(Path("model.py").read_text())) if isinstance(node, ast.Import)]
     assert {alias.name.partition(".")[0] for node in imported for alias in node.names} == {"torch", "safetensors"}
-    agree(text + layer("ReLU", "zip", "rectified"), formats=["onnx"])
 
 
 def test_copies_and_inputs_can_be_outputs():

@@ -8,9 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import torch
 from onnx import helper, numpy_helper
-from torch import nn
 
 from netrun.convert.check import MismatchError
 from netrun.convert.from_onnx import importer
@@ -149,32 +147,10 @@ def test_an_export_comes_back():
     agrees()
 
 
-class Block(nn.Module):
-    def __init__(self, inputs, outputs, stride):
-        super().__init__()
-        self.conv1, self.bn1 = nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = nn.Conv2d(outputs, outputs, 3, 1, 1, bias=False), nn.BatchNorm2d(outputs)
-        shortcut = nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs)
-        self.downsample = nn.Sequential(*shortcut) if stride > 1 else nn.Identity()
-
-    def forward(self, x):
-        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + self.downsample(x)).relu()
-
-
-def resnet18(width=64):
-    torch.manual_seed(0)
-    layers = [nn.Conv2d(3, width, 7, 2, 3, bias=False), nn.BatchNorm2d(width), nn.ReLU(), nn.MaxPool2d(3, 2, 1)]
-    for stage in range(4):
-        layers += (
-            Block(width << max(stage - 1, 0), width << stage, 1 + bool(stage)),
-            Block(width << stage, width << stage, 1),
-        )
-    net = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8 * width, 1000))
-    net(torch.randn(2, 3, 64, 64))  # moves the running statistics
-    return net.eval()
-
-
 def export_resnet18(x, width, **options):
+    torch = pytest.importorskip("torch")
+    from tests.convert.torch_resnet import resnet18
+
     net = resnet18(width)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
