@@ -127,7 +127,8 @@ class CuPy:
         Device=lambda number: MagicMock(mem_info=(state.memory,) * 2, **{"__exit__.return_value": False}),
         Stream=Stream,
         Event=lambda disable_timing: SimpleNamespace(done=True, record=lambda stream: None, synchronize=lambda: None),
-        alloc_pinned_memory=lambda size: CuPy.empty(size, "uint8").view(np.ndarray),
+        alloc_pinned_memory=lambda size: Backend().allocate(size),
+        driver=SimpleNamespace(ctxGetCurrent=lambda: 1),
         get_elapsed_time=lambda start, stop: 1.0,
         memory=SimpleNamespace(OutOfMemoryError=MemoryError),
     )
@@ -230,6 +231,8 @@ class Graph:
 
 class NcclCommunicator:
     """Sums in the host's shared memory."""
+
+    check_async_error = abort = destroy = staticmethod(lambda: None)
 
     def __init__(self, ndev, commId, rank):
         self._team = LocalTeam(commId.decode(), rank, ndev)

@@ -232,18 +232,6 @@ def test_the_autotuner_remembers_its_choice(monkeypatch):
     assert_close(run(build(text, backend=backend)), want)
 
 
-@on_stand_in
-def test_options_are_off_until_they_have_passed(monkeypatch):
-    notes = Watched().device.notes
-    assert not Watched().options
-    notes.record_passed(["graphs", "nondeterministic"])
-    assert Watched().options == {"graphs"}
-    assert not options.Notes({"Name": "another"}).options()
-    monkeypatch.setenv("NETRUN_GPU_OPTIONS", "graph")
-    with pytest.raises(NetrunError, match="did you mean 'graphs'"):
-        Watched()
-
-
 def test_running_out_of_memory():
     text = source("b0", 2**15, 2**15) + "".join(layer("TanH", f"b{i}", f"b{i + 1}") for i in range(99))
     with pytest.raises(

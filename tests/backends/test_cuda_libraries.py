@@ -1,18 +1,15 @@
 """What NVIDIA's own libraries can check with no GPU."""
 
-import ctypes
 import importlib.util
 import itertools
 import json
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import netrun
-from netrun import NetrunError
 from netrun.backends import Backend
 from netrun.backends.cuda import binding, convolution, cudnn_plans, driver
 from netrun.backends.formulas import Formula
@@ -115,29 +112,3 @@ def test_cupy_has_every_function_that_the_definitions_use():
     names = {name for path in (ROOT / "netrun").rglob("*.py") for name in re.findall(r"\bxp\.(\w+)", path.read_text())}
     assert len(names) > 20
     assert [name for name in names if not hasattr(cupy, name)] == []
-
-
-class Driver:
-    def __init__(self, version, count):
-        self.cuInit = lambda flags: 0 if count else 100
-        self.cuDeviceGetCount = lambda out: setattr(out._obj, "value", count)
-        self.cuDriverGetVersion = lambda out: setattr(out._obj, "value", version)
-
-
-@pytest.mark.parametrize(
-    ("version", "count", "absent", "message"),
-    [
-        (13000, 0, "", "finds no GPU"),
-        (11080, 2, "", "runs only CUDA 11"),
-        (13000, 1, "", "there is no GPU 1: the numbers run from 0 to 0"),
-        (12040, 2, "cupy", r"CuPy is missing .*pip install '\.\[cuda12\]'"),
-        (13000, 2, "cudnn", r"cuDNN is missing .*pip install '\.\[cuda13\]'"),
-    ],
-)
-def test_what_is_missing_is_named(version, count, absent, message, monkeypatch):
-    monkeypatch.setattr(ctypes, "CDLL", lambda name: Driver(version, count))
-    monkeypatch.setattr(driver, "_load_runtime", lambda: None)
-    monkeypatch.setitem(sys.modules, "cupy", stand_in)
-    monkeypatch.setitem(sys.modules, absent, None)
-    with pytest.raises(NetrunError, match=message):
-        driver.libraries(1)

@@ -9,6 +9,7 @@ from netrun.plan.graph import Array, Node, Op, Tape, Value
 from netrun.plan.ops.linear import around
 
 SMALLEST_PROBABILITY = float(np.finfo(np.float32).tiny)  # caps one sample's loss at 87.34, as in Caffe
+LABEL_SLACK = 1e-3  # a label this near a whole number is that number, as where a data layer has scaled a mask
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Labelled(Op):
     def classes(self, xp: Any, labels: Array, count: int) -> tuple[Array, Array, Array]:
         """The labels as integers, which of them count, and the fault. The others become 0."""
         labels = labels.ravel()
+        labels = xp.where(abs(labels - xp.rint(labels)) <= LABEL_SLACK, xp.rint(labels), labels)
         ignored = labels == (xp.nan if self.ignore_label is None else self.ignore_label)
         counted = (labels >= 0) & (labels < count) & (labels == xp.floor(labels)) & ~ignored
         wrong = ~(counted | ignored)
