@@ -91,13 +91,13 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:  # mypy cannot read a computed list
-    __all__ = ["TEST", "TRAIN", "io", "proto", *_HOMES]
+    __all__ = ["TEST", "TRAIN", "classifier", "detector", "io", "net_spec", "proto", "pycaffe", *_HOMES]
 
 alias.serve(__name__)
 
 
 def __getattr__(name: str) -> Any:
-    if name in alias.PYCAFFE_MODULES:
+    if name in (*alias.PYCAFFE_MODULES, "pycaffe"):
         return importlib.import_module(f"netrun.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'netrun' has no attribute {name!r}")
@@ -105,4 +105,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES, *alias.PYCAFFE_MODULES})
+    return sorted({*globals(), *_HOMES, *alias.PYCAFFE_MODULES, "pycaffe"})

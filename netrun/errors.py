@@ -1,6 +1,7 @@
 """The exceptions that netrun raises, and the helpers that word them."""
 
 import difflib
+import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -41,6 +42,32 @@ def located(place: str) -> Iterator[None]:
         yield
     except NetrunError as error:
         raise type(error)(f"{place}: {error}") from None
+
+
+@contextmanager
+def also(builtin: type[Exception]) -> Iterator[None]:
+    """Make any netrun error raised inside an instance of `builtin` too, for scripts that catch what pycaffe raises."""
+    try:
+        yield
+    except NetrunError as error:
+        if isinstance(error, builtin):
+            raise
+        kinds = getattr(error, "kinds", (type(error),))
+        raise _joined_error((*kinds, builtin), str(error)).with_traceback(error.__traceback__) from None
+
+
+def _joined_error(kinds: tuple[type, ...], message: str) -> Exception:
+    return _joined_class(kinds)(message)
+
+
+@functools.cache
+def _joined_class(kinds: tuple[type, ...]) -> type[Exception]:
+    members = {
+        "kinds": kinds,
+        "__str__": Exception.__str__,  # KeyError would put the message in quotes
+        "__reduce__": lambda error: (_joined_error, (kinds, str(error))),  # pickle cannot find the class by its name
+    }
+    return type(kinds[0].__name__, kinds, members)
 
 
 def suggestion(name: str, known: Iterable[str], *, listing: bool = False) -> str:

@@ -4,6 +4,7 @@ import logging
 
 from netrun import __version__, logs
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu
+from netrun.formats.schema import LayerParameter, SolverParameter
 from netrun.layer_types import LayerType
 from netrun.layer_types.python import BlobVec, Layer
 from netrun.net import Blob, Net
@@ -36,12 +37,21 @@ __all__ = [
     "AdamSolver",
     "Blob",
     "BlobVec",
+    "BoolVec",
+    "DtypeVec",
+    "IntVec",
     "Layer",
+    "LayerParameter",
+    "LayerVec",
     "NesterovSolver",
     "Net",
+    "NetVec",
     "RMSPropSolver",
+    "RawBlobVec",
     "SGDSolver",
     "Solver",
+    "SolverParameter",
+    "StringVec",
     "Timer",
     "__version__",
     "get_solver",
@@ -59,6 +69,9 @@ __all__ = [
     "solver_count",
     "solver_rank",
 ]
+
+# Where pycaffe has one of C++'s vectors, netrun has a list.
+BoolVec = DtypeVec = IntVec = LayerVec = NetVec = RawBlobVec = StringVec = list
 
 
 def layer_type_list() -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from netrun.formats.files import PathLike
+from netrun.pycaffe.exports import on_request
 from netrun.pycaffe.image_net import ImageNet
 from netrun.pycaffe.io import images
 
@@ -37,3 +38,6 @@ class Classifier(ImageNet):
         if not oversample:
             return self._score(images.crop_at(image, self.crop_dims, 0.5, 0.5) for image in resized)
         return self._score(images.oversample(resized, self.crop_dims)).reshape(len(resized), 10, -1).mean(axis=1)
+
+
+__getattr__ = on_request(__name__, "caffe")

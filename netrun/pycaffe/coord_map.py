@@ -6,11 +6,13 @@ A map is (axis, scale, shift): it takes x to scale * x + shift on the axes after
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from netrun.errors import DefinitionError, located, require
+from netrun.errors import DefinitionError, also, located, require
+from netrun.pycaffe.exports import on_request
 from netrun.pycaffe.fields import layer_message
 from netrun.pycaffe.net_spec import Function, Top, in_order, layers
-from netrun.pycaffe.windows import window_sizes
+from netrun.pycaffe.windows import slides, window_sizes
 
 Map = tuple[int | None, Any, Any]
 
@@ -20,6 +22,7 @@ IDENTITY: Map = (None, 1, 0)
 PASS_THROUGH_LAYERS = [
     *("AbsVal", "BNLL", "Clip", "ELU", "Exp", "Log", "Power", "PReLU", "ReLU", "Sigmoid", "Swish", "TanH", "Threshold"),
     *("BatchNorm", "Bias", "LRN", "MVN", "Scale"),
+    *("BN", "Mish", "Normalize", "ReLU6", "ShuffleChannel"),
     *("Dropout", "Eltwise", "Split"),
 ]
 
@@ -36,16 +39,33 @@ def coord_map(fn: Function) -> Map:
     """From the layer's bottom to its top. An output of a window lies at the window's centre."""
     if fn.type_name in PASS_THROUGH_LAYERS:
         return IDENTITY
+    if fn.type_name == "Crop":
+        axis, offset = crop_params(fn)
+        return axis - 1, 1, -offset
+    axis, stride, span, pad = conv_params(fn)
+    spreading = axis, stride, (span - 1) / 2 - pad
+    return spreading if fn.type_name == "Deconvolution" else inverse(spreading)
+
+
+def conv_params(fn: Function) -> tuple[int, NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """A sliding window's channel axis, its stride, how far its kernel spans, and its pad."""
+    undefined = UndefinedMapException(f"a {fn.type_name} layer has no map of places")
+    if not slides(fn.type_name):  # its other settings, which may be a fork's, do not matter
+        raise undefined
     with located(f"a {fn.type_name} layer"):
         layer = layer_message(fn.type_name, fn.params)
         sizes = {name: np.array(values) for name, values in window_sizes(layer).items()}
-    if layer.type == "Crop":
-        return layer.crop_param.axis - 1, 1, -np.array(layer.crop_param.offset or [0], int)
     if not sizes:
-        raise UndefinedMapException(f"a {fn.type_name} layer has no map of places")
-    centre = sizes["dilation"] * (sizes["kernel_size"] - 1) / 2 - sizes["pad"]
-    spreading = layer.convolution_param.axis, sizes["stride"], centre
-    return spreading if layer.type == "Deconvolution" else inverse(spreading)
+        raise undefined
+    span = sizes["dilation"] * (sizes["kernel_size"] - 1) + 1
+    return layer.convolution_param.axis, sizes["stride"], span, sizes["pad"]
+
+
+def crop_params(fn: Function) -> tuple[int, NDArray[Any]]:
+    """A Crop layer's first axis, and its offsets."""
+    with located(f"a {fn.type_name} layer"):
+        param = layer_message(fn.type_name, fn.params).crop_param
+    return param.axis, np.array(param.offset or [0], int)
 
 
 def compose(base_map: Map, next_map: Map) -> Map:
@@ -65,7 +85,8 @@ def coord_map_from_to(top_from: Top, top_to: Top) -> Map:
     """The map between two tops, by way of the latest top that both are made from."""
     to_source, to_target = _maps_to(top_from), _maps_to(top_to)
     shared = [top for fn in in_order([top_to]) for top in fn.tops if top in to_source and top in to_target]
-    require(shared, "the two tops are not made from one blob by layers that keep track of places")
+    with also(RuntimeError):
+        require(shared, "the two tops are not made from one blob by layers that keep track of places")
     return compose(to_target[shared[-1]], inverse(to_source[shared[-1]]))
 
 
@@ -74,9 +95,10 @@ def crop(top_from: Top, top_to: Top) -> Top:
     axis, scale, shift = coord_map_from_to(top_from, top_to)
     offsets = -np.atleast_1d(shift)
     whole = np.round(offsets).astype(int)
-    require(np.allclose(scale, 1), f"cannot crop: the second top has {scale} times the resolution of the first")
-    require(np.allclose(offsets, whole), f"cannot crop: the offset, {offsets}, is not a whole number")
-    require(whole.min() >= 0, f"cannot crop: the offset, {whole}, is negative; pad an early layer more")
+    with also(AssertionError):
+        require(np.allclose(scale, 1), f"cannot crop: the second top has {scale} times the resolution of the first")
+        require(np.allclose(offsets, whole), f"cannot crop: the offset, {offsets}, is not a whole number")
+        require(whole.min() >= 0, f"cannot crop: the offset, {whole}, is negative; pad an early layer more")
     return layers.Crop(top_from, top_to, crop_param={"axis": 2 if axis is None else axis + 1, "offset": whole.tolist()})
 
 
@@ -93,3 +115,6 @@ def _maps_to(end: Top) -> dict[Top, Map]:
                 maps[bottom] = compose(maps[top], step)
                 pending.append(bottom)
     return maps
+
+
+__getattr__ = on_request(__name__, "L")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from netrun.errors import NetrunError, require, shape_text
+from netrun.errors import NetrunError, also, require, shape_text
 from netrun.formats.files import PathLike
+from netrun.pycaffe.exports import on_request
 from netrun.pycaffe.image_net import ImageNet
 from netrun.pycaffe.io import load_image, resize_image
 
@@ -61,10 +62,12 @@ class Detector(ImageNet):
         try:
             search = importlib.import_module("selective_search_ijcv_with_python")
         except ImportError as error:
-            raise NetrunError(f"cannot search for windows ({error}); give your own to detect_windows") from None
+            with also(ImportError):
+                raise NetrunError(f"cannot search for windows ({error}); give your own to detect_windows") from None
         paths = [str(Path(name).absolute()) for name in image_fnames]
         return self.detect_windows(zip(paths, search.get_windows(paths, cmd="selective_search_rcnn"), strict=True))
 
+    @also(ValueError)
     def crop(self, im: NDArray[Any], window: Window) -> NDArray[Any]:
         """The window's part of the image or, with a `context_pad`, that and its surroundings at the input's size."""
         require(len(window) == 4, f"a window is (top, left, bottom, right), not {window}")
@@ -87,3 +90,6 @@ class Detector(ImageNet):
 
 def _region(starts: Iterable[float], stops: Iterable[float]) -> tuple[slice, ...]:
     return tuple(slice(int(start), int(stop)) for start, stop in zip(starts, stops, strict=True))
+
+
+__getattr__ = on_request(__name__, "caffe os")

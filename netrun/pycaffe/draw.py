@@ -4,19 +4,26 @@
 each layer's lr_mult.
 """
 
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from netrun.errors import located, shape_text
+from netrun.errors import DefinitionError, also, require, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.files import PathLike, write_whole
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net
 from netrun.pycaffe import graphviz
+from netrun.pycaffe.exports import on_request
+from netrun.pycaffe.graphviz import choose_color_by_layertype as choose_color_by_layertype
 from netrun.pycaffe.windows import window_sizes
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n", "\r": "\\n", "\0": ""})
+
+# Graphviz's attributes, which a script may change. Without a fillcolor, a layer has that of its kind.
+LAYER_STYLE_DEFAULT = {"shape": "box", "style": "filled"}
+NEURON_LAYER_STYLE = {"shape": "box", "style": "filled"}  # of a layer that works in place
+BLOB_STYLE: dict[str, str] = {}
 
 
 def get_pydot_graph(
@@ -31,17 +38,17 @@ def get_pydot_graph(
     for index, layer in enumerate(net.layer):
         if phase is not None and not _may_run(layer, phase):
             continue
-        with located(f"layer {layer.name!r}"):
-            node, label = f"layer{index}", _label(*_describe(layer, display_lrm))
-        graph.add_node(pydot.Node(node, label=label, shape="box", style="filled", fillcolor=graphviz.fill_color(layer)))
+        node, label = f"layer{index}", get_layer_label(layer, rankdir, display_lrm)
+        style = NEURON_LAYER_STYLE if layer.top and layer.top == layer.bottom else LAYER_STYLE_DEFAULT
+        graph.add_node(pydot.Node(node, label=label, **{"fillcolor": graphviz.fill_color(layer)} | style))
         for name in *layer.bottom, *layer.top:
             if name not in blobs:
                 blobs[name] = f"blob{len(blobs)}"
-                graph.add_node(pydot.Node(blobs[name], label=_label(name)))
+                graph.add_node(pydot.Node(blobs[name], label=_label(name), **BLOB_STYLE))
         for name in layer.bottom:
             graph.add_edge(pydot.Edge(blobs[name], node))
         for name in layer.top:
-            graph.add_edge(pydot.Edge(node, blobs[name], label=_label(_amount(layer) if label_edges else "")))
+            graph.add_edge(pydot.Edge(node, blobs[name], label=get_edge_label(layer) if label_edges else _label()))
     return graph
 
 
@@ -66,22 +73,41 @@ def _may_run(layer: Message, phase: int) -> bool:
     return all(rule != type(rule)(phase=phase) for rule in layer.exclude)
 
 
-def _describe(layer: Message, rates: bool) -> Iterator[str]:
-    yield layer.name
-    yield f"({graphviz.kind_of(layer)})"
-    for name, sizes in window_sizes(layer).items():
-        if name != "dilation" or max(sizes) > 1:
-            yield f"{name}: {shape_text(sizes)}"
-    if rates and layer.param:
-        yield "lr_mult: " + ", ".join(f"{spec.lr_mult:g}" for spec in layer.param)
+def get_layer_label(layer: Message, rankdir: str, display_lrm: bool = False) -> str:
+    """The layer's name, type and window, quoted for Graphviz. It is the same in every direction."""
+    lines = [layer.name, f"({graphviz.kind_of(layer)})"]
+    with suppress(DefinitionError):  # a net that cannot run can still be drawn
+        sizes = window_sizes(layer).items()
+        lines += (f"{name}: {shape_text(sides)}" for name, sides in sizes if name != "dilation" or max(sides) > 1)
+    if display_lrm and layer.param:
+        lines.append("lr_mult: " + ", ".join(f"{spec.lr_mult:g}" for spec in layer.param))
+    return _label(*lines)
 
 
-def _amount(layer: Message) -> str:
+def get_edge_label(layer: Message) -> str:
+    """The layer's batch size or number of outputs, quoted for Graphviz."""
     if layer.data_param.batch_size:
-        return f"batch of {layer.data_param.batch_size}"
-    return str(layer.convolution_param.num_output or layer.inner_product_param.num_output or "")
+        return _label(f"batch of {layer.data_param.batch_size}")
+    return _label(str(layer.convolution_param.num_output or layer.inner_product_param.num_output or ""))
+
+
+def get_layer_lr_mult(layer: Message) -> tuple[float, float]:
+    """The lr_mult of the layer's weights, and that of its bias."""
+    with also(ValueError):
+        weighted = layer.convolution_param.num_output or layer.inner_product_param.num_output
+        require(weighted and len(layer.param) <= 2, f"the layer {layer.name!r} does not have weights and a bias")
+    weights, bias, *_ = *(spec.lr_mult for spec in layer.param), 1.0, 1.0
+    return weights, bias
+
+
+def get_pooling_types_dict() -> dict[int, str]:
+    """The name of each pooling method, by its number."""
+    return {number: name for name, number in schema.LayerParameter().pooling_param.PoolMethod.items()}
 
 
 def _label(*lines: str) -> str:
     """Quoted so that Graphviz reads no markup, entity or escape in it."""
     return '"' + "\n".join(lines).translate(_ESCAPES) + '"'
+
+
+__getattr__ = on_request(__name__, "caffe_pb2 pydot")

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from netrun.errors import DefinitionError, suggestion
+from netrun.errors import DefinitionError, also, suggestion
 from netrun.formats import schema
 from netrun.formats.schema import Message
+from netrun.layer_types import LayerType
 
 # A type's own options, by the name of their message: Pooling's are the PoolingParameter in pooling_param.
 _OPTIONS = {
@@ -17,16 +18,23 @@ _OPTIONS = {
 }
 
 
+def param_name_dict() -> dict[str, str]:
+    """The stem of each type's options field: "Pooling" gives "pooling"."""
+    return {kind: field.name.removesuffix("_param") for kind, field in _OPTIONS.items()}
+
+
 def layer_message(kind: str, settings: Mapping[str, Any], **wiring: Any) -> Message:
     """Each setting goes to the type's own options if they have such a field, and else to the layer itself."""
     layer = schema.LayerParameter(type=kind, **wiring)
-    options = _OPTIONS.get(kind)
+    read = LayerType.types.get(kind, LayerType).options  # a Deconvolution's are in convolution_param
+    options = _OPTIONS.get(kind) or (layer.DESCRIPTOR.fields_by_name[read[0]] if read else None)
     own = options.message_type.fields_by_name if options else {}
     for name, value in settings.items():
         if name not in own and name not in layer.DESCRIPTOR.fields_by_name:
             hint = suggestion(name, [*own, *layer.DESCRIPTOR.fields_by_name]) if options else _owners(name)
-            raise DefinitionError(f"a {kind} layer has no field {name!r}{hint}")
-        _assign(getattr(layer, options.name) if options and name in own else layer, name, value)
+            with also(AttributeError):
+                raise DefinitionError(f"a {kind} layer has no field {name!r}{hint}")
+        assign_proto(getattr(layer, options.name) if options and name in own else layer, name, value)
     return layer
 
 
@@ -35,22 +43,28 @@ def _owners(name: str) -> str:
     return f"; give it in a dictionary, as {' or '.join(owners)}" if owners else ""
 
 
-def _assign(message: Message, name: str, value: Any) -> None:
-    """A dictionary fills a message. A repeated field takes a sequence, or one item."""
-    owner, fields = message.DESCRIPTOR.name, message.DESCRIPTOR.fields_by_name
+def assign_proto(proto: Message, name: str, val: Any) -> None:
+    """Set a message's field. A dictionary fills a message. A repeated field takes a sequence, or one item."""
+    owner, fields = proto.DESCRIPTOR.name, proto.DESCRIPTOR.fields_by_name
     if name not in fields:
-        raise DefinitionError(f"{owner} has no field {name!r}{suggestion(name, fields)}")
-    target = getattr(message, name)
+        with also(AttributeError):
+            raise DefinitionError(f"{owner} has no field {name!r}{suggestion(name, fields)}")
+    target = getattr(proto, name)
     repeated = hasattr(target, "extend")
-    for item in value if repeated and isinstance(value, list | tuple | range | np.ndarray) else [value]:
+    for item in val if repeated and isinstance(val, list | tuple | range | np.ndarray) else [val]:
         if not fields[name].message_type:
+            plain = int(item) if isinstance(item, bool | np.bool_) else item  # protobuf once took `pad=True` as 1
             try:
-                target.append(item) if repeated else setattr(message, name, item)
+                target.append(plain) if repeated else setattr(proto, name, plain)
             except (TypeError, ValueError) as error:
-                raise DefinitionError(f"{name} of {owner} cannot be {item!r}: {error}") from None
+                with also(type(error)):
+                    raise DefinitionError(f"{name} of {owner} cannot be {item!r}: {error}") from None
         elif isinstance(item, Mapping):
             inner = target.add() if repeated else target
             for pair in item.items():
-                _assign(inner, *pair)
+                assign_proto(inner, *pair)
+        elif repeated and getattr(item, "DESCRIPTOR", None) is fields[name].message_type:
+            target.append(item)
         else:
-            raise DefinitionError(f"{name} of {owner} takes a dictionary, not {item!r}")
+            with also(TypeError), also(AttributeError):  # pycaffe's is the first if the field is repeated
+                raise DefinitionError(f"{name} of {owner} takes a dictionary, not {item!r}")

@@ -22,7 +22,11 @@ def fill_color(layer: Message) -> str:
         return "#cde9c5"
     if not layer.bottom or layer.type.endswith(("Loss", "Accuracy")):
         return "#e4e4e4"
-    return next((color for color, kinds in _COLORS.items() if layer.type in kinds), "#c5ddf2")
+    return choose_color_by_layertype(layer.type)
+
+
+def choose_color_by_layertype(layertype: str) -> str:
+    return next((color for color, kinds in _COLORS.items() if layertype in kinds), "#c5ddf2")
 
 
 def kind_of(layer: Message) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from netrun.errors import require, shape_text
+from netrun.errors import also, require, shape_text
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.net import Net
@@ -41,6 +41,7 @@ class ImageNet(Net):
         if channel_swap is not None:
             self.transformer.set_channel_swap(name, channel_swap)
 
+    @also(ValueError)
     def _score(self, images: Iterable[NDArray[Any]]) -> NDArray[Any]:
         """The first output for each of any number of images."""
         name, output = self.inputs[0], self.outputs[0]

@@ -11,10 +11,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from netrun.errors import located, require, suggestion
+from netrun.errors import DefinitionError, also, located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.schema import Message
+from netrun.pycaffe.exports import on_request
+from netrun.pycaffe.fields import assign_proto as assign_proto
 from netrun.pycaffe.fields import layer_message
+from netrun.pycaffe.fields import param_name_dict as param_name_dict
 from netrun.pycaffe.proto import caffe_pb2
 
 
@@ -34,7 +37,9 @@ class Function:
 
     def __init__(self, type_name: str, inputs: Sequence[Top], params: Mapping[str, Any]) -> None:
         for slot, bottom in enumerate(inputs):
-            require(isinstance(bottom, Top), f"bottom {slot} of a {type_name} layer must be one top, not {bottom!r}")
+            if not isinstance(bottom, Top):
+                with also(TypeError):  # pycaffe's tests match these words
+                    raise DefinitionError(f"{type_name} input {slot} is not a Top (type is {type(bottom)})")
         self.type_name, self.inputs, self.params = type_name, inputs, dict(params)
         self.ntop, self.in_place = self.params.pop("ntop", 1), self.params.pop("in_place", False)
         require(
@@ -62,26 +67,28 @@ class NetSpec:
 
     __setattr__ = __setitem__
 
-    def __getitem__(self, name: str) -> Part:
-        return self.tops[name]
-
-    def __getattr__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> Any:
         tops = vars(self).get("tops", {})  # an object that is being copied has none yet
         if name not in tops:
-            raise AttributeError(f"the NetSpec has no top {name!r}{suggestion(name, tops)}")
+            with also(KeyError), also(AttributeError):
+                raise DefinitionError(f"the NetSpec has no top {name!r}{suggestion(str(name), tops)}")
         return tops[name]
+
+    __getattr__ = __getitem__
 
     def to_proto(self) -> Message:
         """The NetParameter of the named tops and all that they need."""
-        for name, top in self.tops.items():
-            require(isinstance(top, Part), f"{name!r} must name one top, or a layer without any, not {top!r}")
+        with also(AttributeError):
+            for name, top in self.tops.items():
+                require(isinstance(top, Part), f"{name!r} must name one top, or a layer without any, not {top!r}")
         return _write(self.tops.values(), {top: name for name, top in self.tops.items()})
 
 
 def to_proto(*tops: Part) -> Message:
     """The NetParameter of all that these tops need. Names are made from the types: ReLU1, ReLU2..."""
-    for top in tops:
-        require(isinstance(top, Part), f"to_proto takes tops, not {top!r}")
+    with also(AttributeError):
+        for top in tops:
+            require(isinstance(top, Part), f"to_proto takes tops, not {top!r}")
     return _write(tops, {})
 
 
@@ -141,3 +148,6 @@ class Parameters:
 
 
 layers, params = Layers(), Parameters()
+
+
+__getattr__ = on_request(__name__, "protobuf six")

@@ -24,9 +24,12 @@ __all__ = [
 class NCCL(Reduction):
     """Joins a solver to the others that are given this `uid`, and waits for them. On the CPU it uses shared memory."""
 
-    new_uid = staticmethod(new_uid)
+    @staticmethod
+    def new_uid() -> bytes:
+        return new_uid().encode()
 
-    def __init__(self, solver: Solver, uid: str) -> None:
+    def __init__(self, solver: Solver, uid: bytes | str) -> None:
+        uid = uid.decode(errors="replace") if isinstance(uid, bytes) else uid
         require(isinstance(uid, str) and "-" in uid, "the uid must be what NCCL.new_uid() returned")
         self._solver = solver
         solver.join(LocalTeam(uid, solver_rank(), solver_count()))

@@ -101,11 +101,11 @@ def unpacked_wrongly():
     ("make", "message"),
     [
         (lambda: layers.Pooling(kernelsize=2), "layer 'Pooling1': .* 'kernelsize'; did you mean 'kernel_size'"),
-        (lambda: layers.Deconvolution(dilation=2), "in a dictionary, as convolution_param"),
+        (lambda: layers.Custom(dilation=2), "in a dictionary, as convolution_param"),
         (lambda: layers.Scale(filler={"typ": "x"}), "FillerParameter has no field 'typ'"),
         (lambda: layers.Scale(filler="xavier"), "filler of ScaleParameter takes a dictionary"),
         (lambda: layers.InnerProduct(num_output=2.5), "num_output of InnerProductParameter cannot be 2.5"),
-        (lambda: layers.ReLU("data"), "bottom 0 of a ReLU layer must be one top, not 'data'"),
+        (lambda: layers.ReLU("data"), "ReLU input 0 is not a Top"),
         (lambda: layers.ReLU(in_place=True), "needs a bottom"),
         (unpacked_wrongly, "'data' must name one top"),
     ],

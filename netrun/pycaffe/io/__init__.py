@@ -1,5 +1,6 @@
 """Images and arrays, on their way into nets and messages."""
 
+from netrun.pycaffe.exports import on_request
 from netrun.pycaffe.io.images import load_image, oversample, resize_image
 from netrun.pycaffe.io.messages import (
     array_to_blobproto,
@@ -25,3 +26,6 @@ __all__ = [
     "oversample",
     "resize_image",
 ]
+
+
+__getattr__ = on_request(__name__, "np resize skimage zoom")

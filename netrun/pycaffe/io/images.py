@@ -7,16 +7,12 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.errors import FileError, require, shape_text
+from netrun.errors import FileError, also, require, shape_text
 from netrun.extras import extra
 from netrun.formats.files import PathLike
 
 Image = NDArray[np.float32]
 Size = Iterable[int]  # height and width
-
-
-class ImageError(FileError, OSError):
-    """An image cannot be loaded. Scripts skip such files by catching IOError."""
 
 
 def load_image(filename: PathLike | IO[bytes], color: bool = True) -> Image:
@@ -29,7 +25,8 @@ def load_image(filename: PathLike | IO[bytes], color: bool = True) -> Image:
             pixels = imageio.imread(source, mode="RGB")
     except (OSError, SyntaxError, ValueError) as error:  # Pillow raises SyntaxError for a broken PNG
         reason = getattr(error, "strerror", None) or "it is not an image, or is cut short"
-        raise ImageError(f"cannot read {filename}: {reason}") from None
+        with also(OSError), also(FileNotFoundError if isinstance(error, FileNotFoundError) else ValueError):
+            raise FileError(f"cannot read {filename}: {reason}") from None
     image = np.atleast_3d(extra("skimage.util").img_as_float(pixels[0] if pixels.ndim == 4 else pixels))
     if image.shape[2] < 3:
         image = image[..., :1].repeat(3 if color else 1, axis=2)
@@ -38,13 +35,15 @@ def load_image(filename: PathLike | IO[bytes], color: bool = True) -> Image:
     return image.astype(np.float32)
 
 
+@also(ValueError)
 def resize_image(im: NDArray[Any], new_dims: Size, interp_order: int = 1) -> Image:
     """The image at another height and width, by interpolation of the given order. Its values keep their scale.
 
     As in pycaffe, one or three channels are smoothed before they shrink, and their pixels are areas. Any other number
     of channels is sampled at points, from corner to corner.
     """
-    sides, size = _sides(im), _size(new_dims)
+    sides, size = _sides(im), tuple(new_dims)
+    size = _size(size[:2] if size[2:] == im.shape[2:] else size)  # it may be a whole shape
     require(interp_order in range(6), f"interp_order must be from 0 to 5, not {interp_order!r}")
     warp, ndimage = extra("skimage.transform").warp, extra("scipy.ndimage")
     if im.shape[2] not in (1, 3):
@@ -56,6 +55,7 @@ def resize_image(im: NDArray[Any], new_dims: Size, interp_order: int = 1) -> Ima
     return warp(smooth, to_source, output_shape=size, order=interp_order, mode="reflect").astype(np.float32)
 
 
+@also(ValueError)
 def oversample(images: Iterable[NDArray[Any]], crop_dims: Size) -> Image:
     """Ten crops of each image: the four corners in reading order and the centre, then the mirror image of each."""
     crops, size = [], _size(crop_dims)
@@ -65,6 +65,7 @@ def oversample(images: Iterable[NDArray[Any]], crop_dims: Size) -> Image:
     return np.array(crops, np.float32)
 
 
+@also(ValueError)
 def crop_at(image: NDArray[Any], size: Size, down: float, across: float) -> NDArray[Any]:
     """The crop that lies these fractions of the way from the top left corner to the bottom right one."""
     sides, (height, width) = _sides(image), _size(size)

@@ -7,13 +7,14 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike, NDArray
 
-from netrun.errors import DataError, located, require, shape_text
+from netrun.errors import DataError, also, located, require, shape_text
 from netrun.formats import blobs, schema
 from netrun.formats.datum import decode
 from netrun.formats.schema import Message
 from netrun.pycaffe.proto import caffe_pb2
 
 
+@also(ValueError)
 def blobproto_to_array(blob: Message, return_diff: bool = False) -> NDArray[np.float64]:
     """The blob's data, or its diff, in the blob's shape."""
     if return_diff:
@@ -39,20 +40,25 @@ def blobprotovector_str_to_arraylist(content: bytes, /) -> list[NDArray[np.float
     try:
         return list(map(blobproto_to_array, caffe_pb2.BlobProtoVector.FromString(content).blobs))
     except DecodeError:
-        raise DataError("the bytes are not a BlobProtoVector, or are cut short") from None
+        with also(DecodeError):
+            raise DataError("the bytes are not a BlobProtoVector, or are cut short") from None
 
 
+@also(ValueError)
 def array_to_datum(arr: NDArray[Any], label: int | None = None) -> Message:
     """A record of a channels x height x width array: bytes if that is uint8, else floats."""
     require(arr.ndim == 3, f"a datum is channels x height x width, but the array is {shape_text(arr.shape)}")
     channels, height, width = arr.shape
     values = {"data": arr.tobytes()} if arr.dtype == np.uint8 else {"float_data": arr.astype(float).ravel().tolist()}
+    label = int(label) if isinstance(label, bool | np.bool_) else label
     try:
         return schema.Datum(channels=channels, height=height, width=width, label=label, **values)
-    except (TypeError, ValueError):
-        raise DataError(f"a datum's label is a 32-bit integer, not {label!r}") from None
+    except (TypeError, ValueError) as error:
+        with also(type(error)):
+            raise DataError(f"a datum's label is a 32-bit integer, not {label!r}") from None
 
 
+@also(ValueError)
 def datum_to_array(datum: Message) -> NDArray[Any]:
     """The record's channels x height x width array, uint8 or float64. An encoded image is decoded, to BGR."""
     with located("cannot read the datum"):

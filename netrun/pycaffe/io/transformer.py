@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from netrun.errors import DefinitionError, require, shape_text, suggestion
+from netrun.errors import DefinitionError, also, require, shape_text, suggestion
 from netrun.pycaffe.io.images import resize_image
 
 
@@ -26,6 +26,7 @@ class Transformer:
         self.mean: dict[str, NDArray[Any]] = {}
         self.input_scale: dict[str, float] = {}
 
+    @also(ValueError)
     def preprocess(self, in_: str, data: ArrayLike) -> NDArray[np.float32]:
         """One sample for the input, as a new array, from a height x width x channels image."""
         shape, values = self._sample_shape(in_), np.array(data, np.float32)
@@ -44,6 +45,7 @@ class Transformer:
         values *= self.input_scale.get(in_, 1)
         return values
 
+    @also(ValueError)
     def deprocess(self, in_: str, data: ArrayLike) -> NDArray[Any]:
         """Undo all of `preprocess` but the resizing, for one sample or a batch of one."""
         shape, values = self._sample_shape(in_), np.asarray(data)
@@ -74,17 +76,18 @@ class Transformer:
         self._sample_shape(in_)
         self.raw_scale[in_] = scale
 
+    @also(ValueError)
     def set_mean(self, in_: str, mean: ArrayLike) -> None:
         """Subtract a value for each channel, or a channels x height x width image, resized if need be."""
         shape, given = self._sample_shape(in_), np.asarray(mean)
         values = given[None] if given.ndim == 2 else given
         require(
-            values.ndim in (1, len(shape)) and len(values) == shape[0],
+            values.ndim in (1, len(shape)) and len(values) in (shape[0], 1 if values.ndim > 1 else None),
             f"the mean is {shape_text(given.shape)}, but a sample of {in_!r} is {shape_text(shape)}",
         )
         if values.ndim == 1:
             values = values.reshape(-1, *[1] * (len(shape) - 1))
-        elif values.shape != shape:
+        elif values.shape[1:] != shape[1:]:
             values = resize_image(np.moveaxis(values, 0, -1), shape[1:]).transpose(2, 0, 1)
         self.mean[in_] = values
 
