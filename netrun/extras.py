@@ -1,6 +1,7 @@
 """The packages of netrun's extras, imported when first needed."""
 
 import importlib
+import os
 from typing import Any
 
 from netrun.errors import NetrunError
@@ -21,6 +22,8 @@ _SOURCES = {
 
 
 def extra(module: str) -> Any:
+    if module == "onnxruntime":  # it reads this as it loads; no later call stops its uploader or its device identifier
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:
         return importlib.import_module(module)
     except ImportError:

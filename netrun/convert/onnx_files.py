@@ -29,7 +29,7 @@ def more_outputs(names: Iterable[str]) -> bytes:
 def open_session(model: Path | bytes) -> Any:
     """It runs the graph as written, and makes no second copy of the weights."""
     runtime = extra("onnxruntime")
-    runtime.disable_telemetry_events()
+    runtime.disable_telemetry_events()  # for a runtime that the caller's own code loaded earlier
     options = runtime.SessionOptions()
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena, options.log_severity_level = False, 4

@@ -11,12 +11,12 @@ import lmdb
 from numpy.typing import NDArray
 
 from netrun.data.batches import Place
-from netrun.data.environments import SharedEnvironment
 from netrun.data.images import Images
 from netrun.errors import FileError, located
-from netrun.formats import datum, leveldb
-from netrun.formats.files import accessing, aside
+from netrun.formats import datum, leveldb, lmdb_files
+from netrun.formats.files import accessing
 from netrun.formats.images import Image
+from netrun.formats.outputs import writing
 
 Record = tuple[bytes, bytes]  # key and value
 
@@ -39,16 +39,15 @@ class Database:
     def size(self) -> int:
         return self.known_size or sum(1 for _ in self.items())
 
-    def read(self, key: bytes, count: int) -> tuple[list[Record], bytes]:
-        """`count` records from `key` on, wrapping round at the end, and the key that comes next."""
+    def read(self, key: bytes, count: int, borrow: bool = False) -> tuple[list[Record], bytes]:
+        """Returns `count` records from `key` on, wrapping round at the end, and the key that comes next.
+
+        With `borrow`, the values may be views of the file.
+        """
         records = list(itertools.islice(self.items(key), count + 1))
         while len(records) <= count:
             records += itertools.islice(self.items(), count + 1 - len(records))
         return records[:-1], records[-1][0]
-
-    def borrow(self, key: bytes, count: int) -> tuple[list[Record], bytes]:
-        """Like `read`, but the values may be views of the file, which last as long as the list and the database."""
-        return self.read(key, count)
 
     def keys(self, start: bytes) -> Iterator[bytes]:
         return (key for key, _ in self.items(start))
@@ -62,53 +61,25 @@ class Database:
         return self.key_after(b"", (count - passed) % self.size)
 
 
-class _Borrowed(list[Any]):
-    transaction: lmdb.Transaction  # its buffers are valid while it is open
-
-
 class _Lmdb(Database):
     def __init__(self, path: Path, file: Path) -> None:
-        try:
-            self._shared = SharedEnvironment(file)
-            statistics = self._shared.get().stat()
-        except lmdb.Error as error:
-            raise FileError(f"cannot open the LMDB {error}") from None
-        # The file is mapped into memory, where reading past its end would kill the process.
-        pages = sum(statistics[kind] for kind in ("branch_pages", "leaf_pages", "overflow_pages"))
-        if file.stat().st_size < (pages + 2) * statistics["psize"]:
-            raise FileError(f"the LMDB {path} is cut short")
-        self.path, self.known_size = path, statistics["entries"]
-        if not self.known_size:
-            raise FileError(f"the LMDB {path} is empty")
+        self.path, self._reader = path, lmdb_files.Reader(file, path)
+        self.known_size = self._reader.size
 
     def items(self, start: bytes = b"") -> Iterator[Record]:
-        return self._walk(start, values=True)
+        return self._reader.items(start)
 
     def keys(self, start: bytes) -> Iterator[bytes]:
-        return self._walk(start, values=False)
+        return self._reader.keys(start)
 
-    def borrow(self, key: bytes, count: int) -> tuple[list[Record], bytes]:
-        records = _Borrowed()
-        with self._reading():
-            records.transaction = self._shared.get().begin(buffers=True)
-            cursor = records.transaction.cursor()
-            cursor.set_range(key)
-            while len(records) <= count:  # past the end, the cursor starts again
-                records += ((bytes(k), value) for k, value in itertools.islice(cursor, count + 1 - len(records)))
-        return records, records.pop()[0]
-
-    def _walk(self, start: bytes, values: bool) -> Iterator[Any]:
-        with self._reading(), self._shared.get().begin() as transaction:
-            cursor = transaction.cursor()
-            if cursor.set_range(start):
-                yield from cursor.iternext() if values else cursor.iternext(values=False)
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except lmdb.Error as error:
-            raise FileError(f"the LMDB {self.path} is damaged: {error}") from None
+    def read(self, key: bytes, count: int, borrow: bool = False) -> tuple[list[Record], bytes]:
+        records, after = self._reader.read(key, count, borrow)
+        while after is None:
+            more, after = self._reader.read(b"", count - len(records), borrow)
+            if not more and after is None:
+                raise FileError(f"the LMDB {self.path} has been emptied")
+            records += more
+        return records, after
 
 
 class _LevelDb(Database):
@@ -118,7 +89,17 @@ class _LevelDb(Database):
             raise FileError(f"the LevelDB {path} is empty")
 
     def items(self, start: bytes = b"") -> Iterator[Record]:
-        return self._reader.items(start)
+        while True:
+            reader = self._reader
+            try:
+                for key, value in reader.items(start):
+                    yield key, value
+                    start = key + b"\0"
+                return
+            except FileError:  # LevelDB merges its tables into new ones whenever another program has it open
+                self._reader = leveldb.Reader(self.path)
+                if self._reader.tables == reader.tables:
+                    raise
 
 
 def open_database(path: Path) -> Database:
@@ -154,7 +135,7 @@ class DatabaseImages(Images[Record]):
         return self._database.key_after(key, count)
 
     def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
-        return (self._database.read if self._small or self.encoded else self._database.borrow)(start.key, count)
+        return self._database.read(start.key, count, borrow=not (self._small or self.encoded))
 
     def load(self, record: Record) -> tuple[Image, int]:
         return (self._layout and self._layout.decode_one(record[1])) or datum.decode(bytes(record[1]), self._color)
@@ -192,8 +173,8 @@ class Writer:
 @contextmanager
 def new_database(path: Path, size: int = 0) -> Iterator[Writer]:
     """An LMDB that appears whole or not at all. It grows as it must; `size` is the bytes expected."""
-    with aside(path) as folder:
-        if path.exists():
+    with writing(path) as folder:
+        if path.exists() and not path.is_dir():
             raise FileError(f"{path} exists already; remove it, or choose another name")
         folder.mkdir()
         try:
@@ -201,7 +182,6 @@ def new_database(path: Path, size: int = 0) -> Iterator[Writer]:
                 writer = Writer(environment)
                 yield writer
                 writer.commit()
-                environment.sync(True)
         except lmdb.Error as error:
             raise FileError(f"cannot write {path}: {error}") from None
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from netrun.data.batches import Batch, Place, epochs, permutation
 from netrun.errors import FileError, located, shape_text, suggestion
-from netrun.formats import lists
+from netrun.formats import hdf5_files, lists
 from netrun.formats.files import accessing, resolve
 
 
@@ -72,6 +72,9 @@ class Hdf5Batcher:
         if not loaded or loaded[0] != file:
             loaded = self._loaded = None  # makes room
             with self._opened(self.files[file]) as sets:
+                for name, data in zip(self._names, sets, strict=True):
+                    if data.shape[1:] != self.shapes[name] or data.shape[:1] < (self._rows[file],):
+                        raise FileError(f"{name!r} in {self.files[file]} has changed shape since the net was built")
                 loaded = self._loaded = file, [data[...].astype(np.float32, copy=False) for data in sets]
         return loaded[1]
 
@@ -93,7 +96,7 @@ class Hdf5Batcher:
     def _opened(self, path: Path) -> Iterator[list[Any]]:
         import h5py  # slow to import
 
-        with accessing(path), h5py.File(path, "r") as file:
+        with accessing(path), hdf5_files.opened(path) as file:
             for name in self._names:
                 if not isinstance(file.get(name), h5py.Dataset):
                     raise FileError(f"{path} has no data set {name!r}{suggestion(name, file, listing=True)}")

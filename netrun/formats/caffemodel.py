@@ -10,8 +10,9 @@ from google.protobuf.message import DecodeError
 from netrun.errors import FileError, located
 from netrun.formats import blobs, hdf5_snapshots, schema
 from netrun.formats.blobs import Floats, StoredArray
-from netrun.formats.files import SWAPPED, PathLike, accessing, is_text, read_bytes, write_whole
+from netrun.formats.files import SWAPPED, PathLike, accessing, is_text, read_bytes
 from netrun.formats.limits import MOST_LAYERS, MOST_WEIGHT_BYTES
+from netrun.formats.outputs import write_whole
 from netrun.formats.schema import Message
 
 SIZE_LIMIT = MOST_WEIGHT_BYTES
@@ -76,10 +77,10 @@ def _places(file: BinaryIO, path: PathLike) -> Iterator[tuple[Any, int, int]]:
     for _ in range(2 * MOST_LAYERS):  # Caffe saves the Split layers that it adds, too
         if file.tell() == end:
             return
-        field, wire_type = divmod(_varint(file), 8)
+        field, wire_type = divmod(read_varint(file), 8)
         if not field or wire_type not in (_NUMBER, _SIZED, 5):
             raise DecodeError
-        size = 4 if wire_type == 5 else _varint(file) * (wire_type == _SIZED)
+        size = 4 if wire_type == 5 else read_varint(file) * (wire_type == _SIZED)
         start, kind = file.tell(), _LAYER_KINDS.get(field) if wire_type == _SIZED else None
         if start + size > end:
             if kind and size <= MOST_WEIGHT_BYTES:
@@ -91,7 +92,7 @@ def _places(file: BinaryIO, path: PathLike) -> Iterator[tuple[Any, int, int]]:
     raise FileError(f"{path} is past the limit of {2 * MOST_LAYERS:,} layers for a caffemodel")
 
 
-def _varint(file: BinaryIO) -> int:
+def read_varint(file: BinaryIO) -> int:
     value = 0
     for shift in range(0, 70, 7):
         if not (byte := file.read(1)):

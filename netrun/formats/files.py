@@ -94,9 +94,3 @@ def write_whole(path: PathLike, content: bytes) -> None:
 def place_for_previous(path: Path, suffix: str = "") -> Path:
     """The first free PATH.previous-N, to move an earlier run's output to."""
     return next(other for n in itertools.count(1) if not (other := Path(f"{path}.previous-{n}{suffix}")).exists())
-
-
-def require_no_input(output: PathLike, *inputs: PathLike) -> None:
-    with accessing(output, "write"):
-        if Path(output).exists() and any(Path(path).exists() and Path(path).samefile(output) for path in inputs):
-            raise FileError(f"{output} is also an input; choose another name for the output")

@@ -2,17 +2,20 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
-from netrun.errors import FileError
+from netrun.errors import FileError, located
 from netrun.formats import blobs, schema
 from netrun.formats.blobs import Floats, StoredArray
-from netrun.formats.files import PathLike, accessing, write_whole
+from netrun.formats.files import PathLike, accessing
+from netrun.formats.hdf5_files import opened
 from netrun.formats.limits import MOST_VALUES
+from netrun.formats.outputs import write_whole
 from netrun.formats.schema import Message
 
 
@@ -23,17 +26,15 @@ def is_hdf5(path: PathLike) -> bool:
 
 @contextmanager
 def _reading(path: PathLike, description: str) -> Iterator[Any]:
-    import h5py  # slow to import
-
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        with opened(path) as file:
             yield file
-    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError, OverflowError):
+    except (OSError, KeyError, ValueError, TypeError, AttributeError, RuntimeError, OverflowError, DecodeError):
         raise FileError(f"{path} is not a {description}, or is cut short or damaged") from None
 
 
 def _write(path: PathLike, groups: list[str], datasets: Mapping[str, Any]) -> None:
-    import h5py
+    import h5py  # slow to import
 
     content = io.BytesIO()
     with h5py.File(content, "w") as file:
@@ -61,12 +62,21 @@ def read_weights(path: PathLike) -> dict[str, list[StoredArray | None]]:
     return {layer: [arrays.get(slot) for slot in range(min(max(arrays), 99) + 1)] for layer, arrays in slots.items()}
 
 
+def check_names(blobs: Collection[tuple[str, int]]) -> None:
+    """Raises an error unless each (layer, slot) can be a data set's path, in which a slash starts a group."""
+    taken = {f"{layer}/{slot}" for layer, slot in blobs}
+    for layer, _ in blobs:
+        parts = layer.split("/")
+        groups = ("/".join(parts[:count]) for count in range(1, len(parts) + 1))
+        if {"", "."} & set(parts) or "\0" in layer or not taken.isdisjoint(groups):
+            raise FileError(f"HDF5 cannot hold the layer name {layer!r}; rename it, or use the binary format")
+
+
 def write_weights(
     path: PathLike, data: Mapping[tuple[str, int], Floats], diffs: Mapping[tuple[str, int], Floats]
 ) -> None:
-    for layer, _ in data:
-        if {"", "."} & set(layer.split("/")):
-            raise FileError(f"cannot write {path}: HDF5 cannot hold the layer name {layer!r}")
+    with located(f"cannot write {path}"):
+        check_names(data)
     sides = {"data": data, "diff": diffs}
     _write(
         path,
@@ -85,9 +95,13 @@ def read_state(path: PathLike) -> Message:
         state.iter, state.current_step = (int(file[name][0]) for name in ("iter", "current_step"))
         for slot in range(len(file["history"])):
             blobs.store(state.history.add(), np.asarray(file["history"][str(slot)]))
-        if "netrun" in file:
-            state.run.ParseFromString(file["netrun"][()].tobytes())
+    state.run.MergeFrom(read_run(path))
     return state
+
+
+def read_run(path: PathLike) -> Message:
+    with _reading(path, "solverstate") as file:
+        return schema.StoredState().run.FromString(file["netrun"][()].tobytes() if "netrun" in file else b"")
 
 
 def write_state(path: PathLike, state: Message) -> None:

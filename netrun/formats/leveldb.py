@@ -65,6 +65,7 @@ class Reader:
         with _parsing(folder / "CURRENT"):
             manifest = folder / (folder / "CURRENT").read_text("ascii").strip()
         tables, logs = _read_manifest(manifest)
+        self.tables = {table.path for table in tables}
         logged = [entry for log in logs for entry in _read_writes(log)]
         parts: list[_Table | _Logged] = [*tables, _Logged(logged)] if logged else [*tables]
         # Tables whose keys do not overlap are read one after another. Keys that were written in order give one run.

@@ -12,8 +12,9 @@ from pathlib import Path
 from netrun.errors import FileError
 from netrun.extras import extra
 from netrun.formats import metrics
-from netrun.formats.files import accessing, place_for_previous, write_whole
+from netrun.formats.files import accessing
 from netrun.formats.metrics import ITERATION, LOSS, RATE, SECONDS, SEED, Row
+from netrun.formats.outputs import set_aside, write_whole
 from netrun.formats.tensorboard import Events
 from netrun.logs import log
 from netrun.solver.events import Listener, Score
@@ -48,9 +49,9 @@ class Metrics(Listener):
             # What a run reports at the iteration where it stops, it reports again when it goes on.
             present = [row for row in _rows_of(self.path) if (row[ITERATION], row.get(SEED)) != stop]
             if self.path.exists() and not (rows and rows == present):
-                self._set_aside(self.path, ".csv")
+                set_aside(self.path, ".csv")
             if self._folder and self._folder.exists() and not rows:
-                self._set_aside(self._folder)
+                set_aside(self._folder)
             self._open(rows)
 
     def tested(self, iteration: int, index: int, scores: list[Score]) -> None:
@@ -87,10 +88,6 @@ class Metrics(Listener):
             for path in paths
         )
         return max(histories, key=lambda rows: int(rows[-1][ITERATION]) if rows else -1)
-
-    def _set_aside(self, path: Path, suffix: str = "") -> None:
-        moved = path.rename(place_for_previous(path.with_suffix("") if suffix else path, suffix))
-        log.info("Kept the earlier %s as %s", path, moved.name)
 
     def _open(self, rows: list[Row]) -> None:
         nets = [(None, self._solver.net), *enumerate(self._solver.test_nets)]

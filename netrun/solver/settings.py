@@ -1,10 +1,9 @@
 """Checks a solver's definition, and finds its nets."""
 
-import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple
 
-from netrun import randomness
 from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.files import resolve
@@ -92,13 +91,14 @@ def nets(solver: SolverDefinition) -> list[NetChoice]:
     return [_choice(train, schema.TRAIN, p.train_state), *map(_choice, tests, [schema.TEST] * len(tests), states)]
 
 
-def digest(solver: SolverDefinition, choices: Sequence[NetChoice]) -> int:
-    """A hash of the definitions, without what resuming or lengthening a run changes."""
-    p = copy.copy(solver.message)
-    for name in "max_iter", "weights":
-        p.ClearField(name)
-    messages = p, *(choice.definition.message for choice in choices)
-    return randomness.derive(*(message.SerializeToString().hex() for message in messages))
+def weights(solver: SolverDefinition) -> list[Path]:
+    """The caffemodels that the solver names to start from."""
+    with located(solver.place("weights") if solver.message.weights else ""):
+        return [resolve(name, solver.path) for name in weight_names(solver.message)]
+
+
+def weight_names(param: Message) -> list[str]:
+    return [name.strip() for names in param.weights for name in names.split(",")]
 
 
 def _choice(definition: NetDefinition, phase: int, override: Message) -> NetChoice:

@@ -4,7 +4,8 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import ClassVar
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -14,9 +15,18 @@ from netrun.data.batches import Place
 from netrun.errors import DivergenceError, FileError, located
 from netrun.formats.blobs import StoredArray
 from netrun.formats.caffemodel import read_weights
-from netrun.formats.files import PathLike, resolve
+from netrun.formats.files import PathLike
+from netrun.formats.hdf5_snapshots import check_names
 from netrun.formats.prototxt import SolverDefinition, read_solver
-from netrun.formats.solverstate import Carried, SolverState, read_state, write_state
+from netrun.formats.solverstate import (
+    Carried,
+    SolverState,
+    check_weights,
+    checksum_of,
+    read_run,
+    read_state,
+    write_state,
+)
 from netrun.layer_types.source import Source
 from netrun.logs import log
 from netrun.net import Net
@@ -28,10 +38,18 @@ from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.caffe_log import CaffeLog
 from netrun.solver.events import Listener, Scores
+from netrun.solver.experiment import Experiment
 from netrun.solver.schedule import Schedule
-from netrun.solver.snapshots import SnapshotFiles
+from netrun.solver.snapshots import SnapshotFiles, Write
 from netrun.solver.testing import score
 from netrun.solver.update import Update
+
+
+class Pass(NamedTuple):
+    """A forward pass that a device may still be working on."""
+
+    report: Report
+    name_samples: list[Callable[[int], str]]  # from each data layer: names a sample of its batch
 
 
 class Solver:
@@ -72,24 +90,24 @@ class Solver:
         self.net: Net = built[0]
         self.test_nets: list[Net] = built[1:]
         self.replica = Replica(built, split_batch)
-        self._digest, self._loaded = settings.digest(definition, choices), list[str]()
-        with located(definition.place("weights")):
-            paths = [resolve(name.strip(), definition.path) for names in p.weights for name in names.split(",")]
-        self.load_weights(*paths)
+        self.experiment = Experiment(definition, choices)
+        self.load_weights(*settings.weights(definition))
 
         self.listeners: list[Listener] = [] if self.replica.rank else [CaffeLog(p, self.net)]
         self._schedule, self.snapshots = Schedule(p), SnapshotFiles(definition)
         self._update = Update(p, self.rule, self.net.parameters, leave_update=keep is None)
         self._losses: deque[float] = deque(maxlen=p.average_loss)
-        self._pending: deque[tuple[int, float, list[Report]]] = deque()  # (iteration, rate, its passes)
+        self._pending: deque[tuple[int, float, list[Pass]]] = deque()  # (iteration, rate, its passes)
         self._callbacks: list[tuple[Callable[[], None], Callable[[], None]]] = []
+        self._readers = self.net.wiring.of_type(Source)
         self._before_sums = 0  # how many of the callbacks see this rank's own gradients
         self._saved_at: int | None = None
+        self._can_save = False  # whether that has been looked into
 
     def load_weights(self, *paths: PathLike) -> None:
         """Into the training net, and into any layers that only a test net has."""
         self.net.copy_from(*paths)
-        self._loaded += map(str, paths)
+        self.experiment.add_weights(paths)
         for net, path in itertools.product(self.test_nets, paths):
             if net.params.keys() - self.net.params.keys():
                 net.parameters.load(read_weights(path), str(path))
@@ -97,7 +115,7 @@ class Solver:
     def join(self, team: Team) -> None:
         """Train together with the other ranks from now on, starting from rank 0's weights, seed and data."""
         facts = {
-            "solver or net": self._digest,
+            "solver or net": self.experiment.digest,
             "rule": self.rule,
             "max_iter": self.param.max_iter,
             "iteration": self.iter,
@@ -140,6 +158,8 @@ class Solver:
     def step(self, iters: int) -> None:
         """Run this many iterations, with the tests and snapshots that fall due."""
         p, stop = self.param, self.iter + iters
+        if p.snapshot and not self._can_save:
+            self._check_saving()
         try:
             stopping = self._stopping()
             while self.iter < stop and not stopping:
@@ -160,10 +180,11 @@ class Solver:
         p = self.param
         if resume_file is not None:
             self.restore(resume_file)
-        if (p.snapshot or p.snapshot_after_train) and not self.replica.rank:
-            if not self.snapshots.hdf5:
-                self.net.check_saveable(p.snapshot_diff, self.rule.histories)
-            self.snapshots.prepare()
+        if p.snapshot or p.snapshot_after_train:
+            self._check_saving()
+            if not self.replica.rank:
+                count = 1 + (max(p.max_iter - self.iter - 1, 0) // p.snapshot if p.snapshot else 0)
+                self.snapshots.rehearse(max(p.max_iter, self.iter), self._writer((), 1, 0), count)
         for listener in self.listeners:
             listener.started(self.iter)
         self.step(p.max_iter - self.iter)
@@ -177,7 +198,7 @@ class Solver:
         if not early and self._due(p.display):
             with self.net.synchronised():
                 self.net.executor.moment = self.iter, 0
-                loss = self._mean_loss([self.net.executor.forward(self.net.executor.all_layers)], self.iter)
+                loss = self._mean_loss([self._forward()], self.iter)
             for listener in self.listeners:
                 listener.final_loss(self.iter, loss)
         self.stop_requested = False
@@ -197,7 +218,8 @@ class Solver:
 
     def restore(self, path: PathLike) -> None:
         """Continue from a solverstate, netrun's or Caffe's, whatever number of ranks wrote it."""
-        state, shapes = read_state(path), [array.shape for array in self._update.history]
+        state, run = self._whole(path), read_run(path)
+        shapes = [array.shape for array in self._update.history]
         if state.solver_type not in (None, self.rule.name):
             raise FileError(f"{path} is from a solver of the type {state.solver_type}, not {self.rule.name}")
         if len(state.history) != len(shapes) or not all(map(StoredArray.fits, state.history, shapes)):
@@ -208,7 +230,13 @@ class Solver:
             self.net.parameters.backend.write(array, stored.values.reshape(array.shape))
         self.replica.put_back(state.carried if state.ranks == self.replica.size else ())
         self.iter, self._schedule.steps = state.iteration, state.schedule_steps
-        self.snapshots.resume(state)
+        self.net.parameters.backend.adopt(state.choices)
+        self.experiment.take_weights_of(run)
+        # With other settings, this is a branch: a run of its own, which takes none of the trunk's files for its own.
+        same = state.origin is not None and not self.experiment.differences(run)
+        branch = self.experiment.origin(state.origin or self.seed, self.iter)
+        self.snapshots.resume(Path(path), self.iter, run.origin if same else branch)
+        self._saved_at = None
         self._losses.clear()
         if state.seed is not None:
             self._reseed(state.seed)
@@ -217,6 +245,34 @@ class Solver:
                 layer.loader.seek(Place(*state.places[key]), layer.context.seed)
             elif key[0] == 0:
                 layer.skip_to(self.iter * self.param.iter_size * layer.loader.whole_batch)
+
+    def newest_snapshot(self, weights: Sequence[PathLike] = ()) -> Path | None:
+        """Returns the solverstate to resume from: one of this experiment, begun from `weights` if they are given."""
+        return self.snapshots.newest(lambda run: self.experiment.differences(run, weights), self._whole)
+
+    def _whole(self, path: PathLike) -> SolverState:
+        """Reads a solverstate, and makes sure that neither it nor its caffemodel is cut short or damaged."""
+        state = read_state(path)
+        with located(str(path)):
+            check_weights(state)
+            if state.weights_checksum is None:  # a file that is cut between two layers or blobs can still be parsed
+                layers, owners = read_weights(state.weights), self.net.parameters.owned
+                missing = [p.owner.layer.name for p in owners if p.owner.layer.name not in layers]
+                if missing and layers.keys() <= self.net.params.keys():
+                    raise FileError(f"{state.weights} is cut short, or of another net: it lacks {missing[0]!r}")
+                if len(state.history) < len(self._update.history):
+                    raise FileError("it is cut short, or from another net or type of solver: its history is too short")
+        return state
+
+    def _check_saving(self) -> None:
+        if self.snapshots.hdf5:
+            with located(f"{self.net.path}: the snapshot_format is HDF5"):
+                check_names([(p.owner.layer.name, p.slot) for p in self.net.parameters.owned])
+        else:
+            self.net.check_saveable(self.param.snapshot_diff, self.rule.histories)
+        if not self.replica.rank:
+            self.snapshots.check_folder()
+        self._can_save = True
 
     def _due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -236,7 +292,7 @@ class Solver:
         with self.net.synchronised(self.param.debug_info and self._due(self.param.display)):
             executor.moment = self.iter, 0
             for batch in range(self.param.iter_size):
-                reports.append(executor.forward(executor.all_layers))
+                reports.append(self._forward())
                 executor.backward(executor.all_layers, batch > 0, bind if batch == self.param.iter_size - 1 else None)
             self._gradients_ready(self._callbacks[: self._before_sums])
             self._sum_gradients()
@@ -270,20 +326,31 @@ class Solver:
             for listener in self.listeners:
                 listener.stepped(iteration, loss, rate)
 
-    def _mean_loss(self, reports: Sequence[Report], iteration: int) -> float:
+    def _mean_loss(self, passes: Sequence[Pass], iteration: int) -> float:
         """Over these passes, the ranks, and the last average_loss iterations."""
-        own = sum(self._checked(report, iteration) for report in reports) / len(reports)
+        own = sum(self._checked(each, iteration, each is passes[-1] and not self._pending) for each in passes)
+        own /= len(passes)
         self._losses.append(sum(self.replica.team.gather(own * self.replica.weight)))
         return sum(self._losses) / len(self._losses)
 
-    def _checked(self, report: Report, iteration: int) -> float:
-        loss = report.wait()
-        if not math.isfinite(loss):  # the update has left the weights as they were
-            place = self.net.executor.first_not_finite() or self.net.path
-            raise DivergenceError(
-                _diverged(f"{place}: its output is not finite, which makes the loss {loss}", iteration)
-            )
-        return loss
+    def _forward(self) -> Pass:
+        report = self.net.executor.forward(self.net.executor.all_layers)
+        return Pass(report, [layer.name_sample for layer in self._readers if layer.name_sample])
+
+    def _checked(self, done: Pass, iteration: int, newest: bool) -> float:
+        """Returns the pass's loss. Only the `newest` pass's blobs are still there to be searched for a fault."""
+        loss = done.report.wait()
+        if math.isfinite(loss):
+            return loss
+        # The update has left the weights as they were.
+        spans = (" to ".join(dict.fromkeys([name(0), name(-1)])) for name in done.name_samples)
+        batch = "".join(f". The batch was from {span}" for span in itertools.islice(spans, 1))
+        if place := newest and self.net.executor.first_not_finite():
+            what, hint = f"{place}: its output is not finite, which makes the loss {loss}", ""
+        else:
+            what, hint = f"{self.net.path}: the loss is {loss}", ". Later passes had run by the time that this showed"
+            hint = f"{hint}; with `display: 1` and `iter_size: 1`, the layer is named" * (not newest)
+        raise DivergenceError(_diverged(what, iteration) + batch + hint)
 
     def _test(self) -> bool:
         """Whether the tests ran to their end. If not, their data and states are put back."""
@@ -320,22 +387,38 @@ class Solver:
         self._saved_at = self.iter
 
     def _write(self, carried: Sequence[Carried], ranks: int) -> None:
-        backend, files = self.net.parameters.backend, self.snapshots
         for parameter in self.net.parameters.owned:
             if not np.isfinite(parameter.values.read()).all():
                 raise DivergenceError(_diverged(f"{parameter.owner.place}: its weights are not finite", self.iter))
-        history = [StoredArray(backend.read(array), four_axes=False) for array in self._update.history]
-        places = {key: layer.loader.place for key, layer in self._sources()}
-        digest = randomness.derive(self.seed, self._digest)
-        if files.origin is None:
-            files.origin = randomness.derive(digest, *self._loaded)
-        weights, path = files.paths(self.iter)
-        run = self.rule.name, self.seed, places, carried, ranks, digest, files.origin
-        with files.writing(self.iter) as folder:
-            (self.net.save_hdf5 if files.hdf5 else self.net.save)(folder / weights.name, self.param.snapshot_diff)
-            write_state(folder / path.name, SolverState(self.iter, weights, history, self._schedule.steps, *run))
+        origin = self.snapshots.claim(self.experiment.origin(self.seed))
+        self.snapshots.write(self.iter, self._writer(carried, ranks, origin))
         for listener in self.listeners:
-            listener.saved(weights, path)
+            listener.saved(*self.snapshots.paths(self.iter))
+
+    def _writer(self, carried: Sequence[Carried], ranks: int, origin: int) -> Write:
+        backend, files = self.net.parameters.backend, self.snapshots
+
+        def write(weights: Path, path: Path) -> None:
+            (self.net.save_hdf5 if files.hdf5 else self.net.save)(weights, self.param.snapshot_diff)
+            state = SolverState(
+                iteration=self.iter,
+                weights=files.paths(self.iter)[0],
+                history=[StoredArray(backend.read(array), four_axes=False) for array in self._update.history],
+                schedule_steps=self._schedule.steps,
+                solver_type=self.rule.name,
+                seed=self.seed,
+                places={key: layer.loader.place for key, layer in self._sources()},
+                carried=carried,
+                ranks=ranks,
+                settings=randomness.derive(self.seed, self.experiment.digest),
+                origin=origin,
+                experiment=self.experiment.hashes,
+                choices=backend.choices(),
+                weights_checksum=checksum_of(weights),
+            )
+            write_state(path, state)
+
+        return write
 
     def _reseed(self, seed: int) -> None:
         self.seed = seed

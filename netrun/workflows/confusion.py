@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from netrun.errors import FileError, require
-from netrun.formats.files import PathLike, aside, require_no_input
+from netrun.formats.files import PathLike
+from netrun.formats.outputs import writing
 from netrun.workflows.classification import Tally
 from netrun.workflows.figures import FORMATS, new_figure
 from netrun.workflows.text import printable
@@ -52,8 +53,7 @@ def confusion_file(path: PathLike, names: Sequence[str], *inputs: PathLike) -> I
         with new_figure(path, *inputs) as figure:
             yield lambda tally: _draw(figure, tally, class_titles(tally.classes, names))
         return
-    require_no_input(path, *inputs)
-    with aside(path) as partial, partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
+    with writing(path, inputs) as place, place.open("w", encoding="utf-8", errors="replace", newline="") as file:
 
         def write(tally: Tally) -> None:
             titles, writer = class_titles(tally.classes, names), csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)

@@ -19,14 +19,14 @@ from netrun.convert.fold import fold
 from netrun.convert.from_onnx import Importer
 from netrun.convert.layout import Layout
 from netrun.convert.model import Model
-from netrun.convert.outputs import staged
 from netrun.convert.target import Target
 from netrun.convert.to_onnx import OnnxTarget
 from netrun.convert.to_torch import TorchTarget
 from netrun.convert.weights import Weights
 from netrun.errors import FileError, NetrunError, require, shape_text
 from netrun.formats import blobs, caffemodel, schema
-from netrun.formats.files import PathLike
+from netrun.formats.files import PathLike, accessing
+from netrun.formats.outputs import writing_together
 from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.formats.schema import Message
 from netrun.formats.solverstate import SolverState, read_state
@@ -106,8 +106,17 @@ class _Job:
             self.move_weights()
 
     def staged(self, *suffixes: str) -> AbstractContextManager[list[Path]]:
+        """Gives places for the output and the files beside it, which appear once they are all written and checked."""
         self.result.files = [self.output, *map(self.output.with_suffix, suffixes)]
-        return staged(self.result.files, list(self.files.values()))
+        if len(set(self.result.files)) < len(self.result.files):
+            beside = f"a {self.output.suffix} file beside {self.output}"
+            raise FileError(f"this conversion writes {beside}; choose another suffix")
+        inputs = [*self.files.values(), *([self.state.weights] if self.state else [])]
+        if "minerva" in self.files:
+            inputs += self.files["minerva"].iterdir()
+        with accessing(self.output, "write"):
+            self.output.parent.mkdir(parents=True, exist_ok=True)
+        return writing_together(self.result.files, inputs)
 
     @functools.cached_property
     def state(self) -> SolverState | None:

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -109,7 +109,11 @@ def _read_packed(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[n
 
 def _class_names(folder: Path, classes: PathLike | None) -> list[str]:
     with accessing(folder):
-        found = sorted(path.name for path in folder.iterdir() if path.is_dir() and not path.name.startswith("."))
+        # A link whose target is missing may be a class, and leaving it out would renumber the others.
+        entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
+        found = sorted(path.name for path in entries if path.is_dir())
+        for path in entries:
+            _require_target(path)
     if not found:
         raise FileError(f"{folder} has no class folders, MNIST files, or files of CIFAR's binary version")
     names = [name for _, name in lists.read_lines(Path(classes))] if classes else found
@@ -120,9 +124,29 @@ def _class_names(folder: Path, classes: PathLike | None) -> list[str]:
 
 def images_under(folder: Path) -> list[str]:
     """The paths of the image files at any depth, from the folder and in order. Hidden ones are left out."""
+    return sorted(path for path in _files_under(folder, ()) if _type_of(path) in IMAGE_TYPES and "." in path)
+
+
+def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
+    """Links are followed, but for one that leads back to a folder `above`, whose files are listed already."""
     with accessing(folder):
-        paths = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*.*"))
-    return [path for path in paths if _type_of(path) in IMAGE_TYPES and "/." not in f"/{path}"]
+        if (real := folder.resolve()) in above or not folder.is_dir():
+            return
+        with os.scandir(folder) as entries:
+            found = [(entry.name, entry.is_dir(), entry.is_symlink()) for entry in entries if entry.name[0] != "."]
+    for name, is_folder, is_link in found:
+        if is_folder:
+            yield from (f"{name}/{path}" for path in _files_under(folder / name, (*above, real)))
+        else:
+            if is_link:
+                _require_target(folder / name)
+            yield name
+
+
+def _require_target(path: Path) -> None:
+    """A missing image is reported when it is read. A missing folder would be passed over in silence."""
+    if _type_of(path.name) not in IMAGE_TYPES and path.is_symlink() and not path.exists():
+        raise FileError(f"{path} links to {path.readlink()}, which does not exist")
 
 
 def _class_files(folder: Path, names: Sequence[str]) -> list[Listed]:

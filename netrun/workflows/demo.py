@@ -7,7 +7,8 @@ from pathlib import Path
 
 from netrun.data.database import write_database
 from netrun.formats import datum, mnist
-from netrun.formats.files import accessing, write_whole
+from netrun.formats.files import accessing
+from netrun.formats.outputs import write_output
 
 SOLVER, NET, PREFIX = "solver.prototxt", "net.prototxt", "snapshots/demo"
 ITERATIONS, TEST_BATCH = 3000, 100
@@ -35,5 +36,5 @@ def write_project(folder: Path, data: Path | None = None) -> Path:
         "prefix": PREFIX,
     }
     for name in NET, SOLVER:
-        write_whole(folder / name, string.Template((_FILES / name).read_text()).substitute(settings).encode())
+        write_output(folder / name, string.Template((_FILES / name).read_text()).substitute(settings).encode())
     return folder

@@ -4,7 +4,8 @@ import html
 from collections.abc import Iterator, Sequence
 
 from netrun.errors import NetrunError, shape_text
-from netrun.formats.files import PathLike, require_no_input, write_whole
+from netrun.formats.files import PathLike
+from netrun.formats.outputs import write_output
 from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net.data_shapes import InputShapes, by_name
@@ -36,7 +37,6 @@ def draw(
     """A net that cannot be built is drawn too, with warnings: its picture may show why."""
     graphviz.check_direction(rankdir)
     ext, net = graphviz.format_of(output), inspected(path, phase, level, stages).shown
-    require_no_input(output, path, net.definition.path)
     specs = [net.definition.message.layer[index] for index in chosen_layers(*net)]
     given = by_name(input_shapes, specs)
     shapes: list[list[Shape | None]] = [[None] * len(spec.top) for spec in specs]
@@ -50,7 +50,7 @@ def draw(
         log.warning("%s", error)
     title = f"  label=<{_text(net.definition.message.name)}>;" * bool(net.definition.message.name)
     lines = ["digraph net {", f"  rankdir={rankdir};{title}", STYLE, *_statements(specs, shapes), "}\n"]
-    write_whole(output, graphviz.render("\n".join(lines), ext))
+    write_output(output, graphviz.render("\n".join(lines), ext), [path, net.definition.path])
 
 
 def _statements(specs: Sequence[Message], shapes: Sequence[Sequence[Shape | None]]) -> Iterator[str]:

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.data.database import new_database
-from netrun.data.hdf5 import Hdf5Batcher
 from netrun.errors import require
-from netrun.formats import datum
+from netrun.formats import datum, outputs
 from netrun.formats.arrays import Append, hdf5_writer, npy_writer
-from netrun.formats.files import PathLike, require_no_input
+from netrun.formats.files import PathLike
+from netrun.formats.prototxt import read_net
 from netrun.layer_types.source import Source, stop_after_one_pass
 from netrun.workflows.evaluate import trained_net
+from netrun.workflows.inputs import named_files
 from netrun.workflows.progress import Progress, silent
 
 
@@ -63,10 +64,8 @@ def extract_features(
     with ExitStack() as stack:
         appends = [stack.enter_context(writer(path)) for path, writer in writers.items()]
         net = trained_net(model, weights, level, stages, allow_unfilled, keep=blobs)
+        outputs.check(writers, itertools.chain([model], weights, named_files(read_net(model))))
         sources = net.wiring.of_type(Source)
-        tables = [batcher.files for layer in sources if isinstance(batcher := layer.loader.batcher, Hdf5Batcher)]
-        for path in writers:
-            require_no_input(path, model, *weights, *itertools.chain(*tables))
         batches = iterations or stop_after_one_pass(sources)
         counts = dict.fromkeys(blobs, 0)
         for number in range(batches):

@@ -7,7 +7,8 @@ from typing import Any
 
 from netrun.errors import require
 from netrun.extras import extra
-from netrun.formats.files import PathLike, aside, require_no_input
+from netrun.formats.files import PathLike
+from netrun.formats.outputs import writing
 
 FORMATS = ".png", ".svg", ".pdf", ".jpg"
 STYLE = {
@@ -18,7 +19,10 @@ STYLE = {
     "font.size": 9,
     "legend.frameon": False,
     "savefig.dpi": 120,
+    "svg.hashsalt": "netrun",
 }
+# With this and the salt, the same picture has the same bytes, so drawing it again leaves no earlier copy.
+UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 
 @contextmanager
@@ -26,9 +30,7 @@ def new_figure(output: PathLike, *inputs: PathLike) -> Iterator[Any]:
     """It becomes the file `output`, whole or not at all. No window opens, so it needs no display."""
     suffix = Path(output).suffix.lower()
     require(suffix in FORMATS, f"cannot draw {output}: its name must end in one of {', '.join(FORMATS)}")
-    require_no_input(output, *inputs)
-    with extra("matplotlib").rc_context(STYLE), aside(output) as partial:
-        partial.touch()  # a folder that is missing is found before the work
+    with extra("matplotlib").rc_context(STYLE), writing(output, inputs) as place:
         figure = extra("matplotlib.figure").Figure(layout="constrained")
         yield figure
-        figure.savefig(partial, format=suffix[1:])
+        figure.savefig(place, format=suffix[1:], metadata=UNDATED.get(suffix))

@@ -9,9 +9,9 @@ import numpy as np
 from netrun.data.database import DatabaseImages, open_database
 from netrun.data.images import ImageBatcher
 from netrun.errors import DataError, shape_text
-from netrun.formats import schema
+from netrun.formats import outputs, schema
 from netrun.formats.blobs import Floats
-from netrun.formats.files import PathLike, require_no_input, write_whole
+from netrun.formats.files import PathLike
 from netrun.workflows.progress import Progress, silent
 
 AT_ONCE = 64  # records
@@ -25,7 +25,7 @@ def compute_mean(source: PathLike, target: PathLike | None = None, progress: Pro
     """
     database = open_database(Path(source))
     if target:
-        require_no_input(target, source, *(file for name in DATABASE_FILES for file in Path(source).glob(name)))
+        outputs.check([target], [source, *(file for name in DATABASE_FILES for file in Path(source).glob(name))])
     images, total, count = DatabaseImages(database), np.zeros(()), 0
     batcher, rest = ImageBatcher(images), database.items()
     while records := list(itertools.islice(rest, AT_ONCE)):
@@ -42,7 +42,7 @@ def compute_mean(source: PathLike, target: PathLike | None = None, progress: Pro
         progress(count, database.known_size)
     mean = np.ascontiguousarray(total / count, np.float32)
     if target:
-        write_whole(target, as_npy(mean) if Path(target).suffix == ".npy" else as_blob(mean))
+        outputs.write_output(target, as_npy(mean) if Path(target).suffix == ".npy" else as_blob(mean))
     return mean
 
 

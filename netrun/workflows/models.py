@@ -5,7 +5,8 @@ import shutil
 from pathlib import Path
 
 from netrun.errors import FileError, require, suggestion
-from netrun.formats.files import PathLike, accessing, aside
+from netrun.formats.files import PathLike, accessing
+from netrun.formats.outputs import writing
 
 FOLDER = Path(__file__).with_name("prototxts")
 
@@ -30,10 +31,10 @@ def copy_model(name: str, folder: PathLike) -> list[Path]:
         if folder.exists():
             raise FileError(f"{folder} exists already; name a new folder")
         folder.parent.mkdir(parents=True, exist_ok=True)
-    with aside(folder) as partial:
-        partial.mkdir()
+    with writing(folder) as place:
+        place.mkdir()
         for file in files:
-            shutil.copyfile(file, partial / file.name)
+            shutil.copyfile(file, place / file.name)
     return [folder / file.name for file in files]
 
 

@@ -9,7 +9,8 @@ from netrun.backends.cuda import driver
 from netrun.errors import DeviceError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_solver
+from netrun.formats.outputs import clear_drafts
+from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net import Net
@@ -17,8 +18,8 @@ from netrun.net.data_shapes import InputShapes
 from netrun.parallel.division import own_batch
 from netrun.parallel.signals import EFFECTS, handled
 from netrun.parallel.team import Team
-from netrun.solver import Solver
-from netrun.solver.snapshots import SnapshotFiles
+from netrun.solver import Solver, settings
+from netrun.solver.snapshots import AmbiguousResumeError
 from netrun.solver.synthetic import synthetic_nets
 from netrun.workflows.mistakes import likely_mistakes
 from netrun.workflows.ranks import Rank
@@ -50,20 +51,22 @@ def prepare(
         param.train_state.level = level
     param.train_state.stage.extend(stages)
     nets = None if synthetic is None else synthetic_nets(definition, synthetic)
-    if resume and (newest := team.first(None if team.rank else _take_over(SnapshotFiles(definition)))):
-        snapshot, weights = newest, ()
-    if snapshot or weights:
-        param.ClearField("weights")
+    named = SolverDefinition(schema.SolverParameter(weights=param.weights), definition.path, definition.text)
+    param.ClearField("weights")  # they are loaded below, if at all
     _choose_device(param, rank)
     solver = Solver(definition, keep=(), split_batch=split_batch, nets=nets)
     solver.snapshots.keep = keep
     log.info("Using %s", solver.net.parameters.backend)
-    for path in weights:
-        log.info("Finetuning from %s", path)
-    solver.load_weights(*weights)
+    if resume:
+        first = weights or ([] if snapshot else settings.weight_names(named.message))
+        snapshot = team.first(None if team.rank else _take_over(solver, first, bool(snapshot))) or snapshot
     if snapshot:
         log.info("Resuming from %s", snapshot)
         solver.restore(snapshot)
+    else:
+        for path in (weights := weights or settings.weights(named)):
+            log.info("Finetuning from %s", path)
+        solver.load_weights(*weights)
     _describe(solver.net)
     if team.size > 1:
         solver.join(team)
@@ -81,10 +84,17 @@ def signals(solver: Solver, effects: Mapping[int, str] = EFFECTS) -> AbstractCon
     return handled(effects, lambda effect: setattr(solver, f"{effect}_requested", True))
 
 
-def _take_over(files: SnapshotFiles) -> Path | None:
-    files.clear_leftovers()
-    if not (newest := files.newest()):
-        log.info("There is no snapshot %s_iter_N to resume from, so the run starts afresh", files.prefix)
+def _take_over(solver: Solver, weights: Sequence[PathLike], has_start: bool) -> Path | None:
+    """Returns the snapshot to resume from. Only a run that takes over can be sure that the earlier ones are dead."""
+    clear_drafts(solver.snapshots.prefix)
+    try:
+        newest = solver.newest_snapshot(weights)
+    except AmbiguousResumeError:
+        if not has_start:
+            raise
+        return None
+    if not (newest or has_start):
+        log.info("There is no snapshot %s_iter_N to resume from, so the run starts afresh", solver.snapshots.prefix)
     return newest
 
 

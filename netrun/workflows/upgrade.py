@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import shutil
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,8 +10,9 @@ from google.protobuf import text_format
 
 from netrun.errors import FileError, located
 from netrun.formats import schema
-from netrun.formats.files import PathLike, accessing, read_binary, read_bytes, write_whole
+from netrun.formats.files import PathLike, accessing, read_binary, read_bytes
 from netrun.formats.hdf5_snapshots import is_hdf5
+from netrun.formats.outputs import Earlier, check, write_output, write_whole, writing
 from netrun.formats.prototxt import read_as_written
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net, upgrade_solver
@@ -26,7 +28,7 @@ class Upgraded(NamedTuple):
 def upgrade(source: PathLike, target: PathLike | None = None) -> Upgraded:
     """Write a net, solver or caffemodel in today's form to `target`, or else in its own place.
 
-    A file that has that form already stays as it is, comments included.
+    A file that has that form already stays as it is, comments included. Another file at `target` is an error.
     """
     source, target = Path(source), Path(target or source)
     content = read_bytes(source)
@@ -36,9 +38,12 @@ def upgrade(source: PathLike, target: PathLike | None = None) -> Upgraded:
         if in_place and rewritten:
             names = (f"{source.name}.old" + f"-{number}" * (number > 1) for number in itertools.count(1))
             original = next(path for path in map(source.with_name, names) if not path.exists())
-            write_whole(original, content)
-    if rewritten or not in_place:
-        write_whole(target, rewritten or content)
+            check([source])
+            with writing(original, earlier=Earlier.REFUSE) as place:
+                shutil.copy2(source, place)
+            write_whole(target, rewritten)
+    if not in_place:  # `netrun upgrade *.prototxt` can make a second input look like the target
+        write_output(target, rewritten or content, earlier=Earlier.REFUSE)
     return Upgraded(bool(rewritten), original)
 
 

@@ -103,7 +103,7 @@ def test_inputs_are_never_overwritten_and_other_files_are_kept():
         ("net.prototxt model.safetensors", "net.caffemodel", {"fold": True}),
         ("net.prototxt model.safetensors", "model.py", {}),
     ):
-        with pytest.raises(FileError, match="would overwrite an input"):
+        with pytest.raises(FileError, match="is also an input"):
             convert(files, output, **options)
     for _ in range(2):
         convert(BOTH, "model.py")

@@ -128,7 +128,7 @@ def test_a_full_disk_keeps_the_earlier_snapshots_and_says_so(successes, monkeypa
 
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(NetrunError, match=r"write out/run_iter_4\.\w+: No space left.*earlier snapshots are intact"):
-        solver.solve()
+        solver.step(2)
     assert contents("out") == before
 
 

@@ -99,7 +99,6 @@ def test_another_runs_snapshots_are_moved_aside_and_still_resume(logged):
     first = netrun.get_solver(project("snapshot: 2 max_iter: 6"))
     first.solve()
     first.snapshot()
-    netrun.get_solver("solver.prototxt").solve("out/run_iter_2.solverstate")
     earlier = files()
     assert len(earlier) == 6
     netrun.get_solver(project("snapshot: 3 max_iter: 6 random_seed: 4")).solve()
