@@ -1,18 +1,15 @@
 """The commands that make and read data sets, and rewrite old files."""
 
-import re
 from typing import Any
 
 import click
 
 from netrun.cli import flags
-from netrun.cli.flags import flag
+from netrun.cli.flags import BACKEND, Program, flag, note_backend
 from netrun.cli.group import netrun
 from netrun.cli.progress import shown_progress
-from netrun.errors import NetrunError
 
 SIDE = click.IntRange(0, 2**15)
-BACKEND = click.Choice(["lmdb", "leveldb"])
 
 
 @netrun.command()
@@ -116,24 +113,7 @@ def upgrade(source: str, target: str | None) -> None:
         click.echo(f"{source} is in today's form already")
 
 
-class _Program(click.Command):
-    """Reads flags as Caffe's programs do: a switch is -name, -noname or -name=false, and glog's flags are accepted."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        spellings: dict[str, str] = {}
-        for name in (option.name for option in self.params if option.type is click.BOOL):
-            for dashes in "-", "--":
-                spellings |= {f"{dashes}{name}": f"--{name}=true", f"{dashes}no{name}": f"--{name}=false"}
-        logging = re.compile(r"--?((also|color)?logtostderr(=.*)?|(minloglevel|log_dir|v)=.*)")
-        return super().parse_args(ctx, [spellings.get(word, word) for word in args if not logging.fullmatch(word)])
-
-
-def _require_lmdb(backend: str) -> None:
-    if backend != "lmdb":
-        raise NetrunError("netrun reads LevelDB but does not write it; ask for lmdb instead")
-
-
-@netrun.command("convert_imageset", cls=_Program, hidden=True)
+@netrun.command("convert_imageset", cls=Program, hidden=True)
 @click.argument("root", metavar="ROOTFOLDER/")
 @click.argument("source", metavar="LISTFILE")
 @click.argument("target", metavar="DB_NAME")
@@ -147,11 +127,11 @@ def _require_lmdb(backend: str) -> None:
 @flag("check_size", type=bool, default=False)
 def convert_imageset(root: str, source: str, target: str, backend: str, shuffle: bool, **conversion: Any) -> None:
     """`netrun dataset`, with the arguments of Caffe's program. Like it, this skips images that cannot be read."""
-    _require_lmdb(backend)
+    note_backend(backend)
     _build(source, target, conversion | {"skip_bad": True}, root=root, shuffle=shuffle)
 
 
-@netrun.command("compute_image_mean", cls=_Program, hidden=True)
+@netrun.command("compute_image_mean", cls=Program, hidden=True)
 @click.argument("source", metavar="INPUT_DB")
 @click.argument("target", metavar="[OUTPUT_FILE]", required=False)
 @flag("backend", type=BACKEND, expose_value=False)
@@ -167,7 +147,7 @@ def compute_image_mean(source: str, target: str | None) -> None:
         log.info("mean_value channel [%d]: %g", channel, value)
 
 
-@netrun.command("extract_features", cls=_Program, hidden=True)
+@netrun.command("extract_features", cls=Program, hidden=True)
 @click.argument("weights")
 @click.argument("model")
 @click.argument("blobs")
@@ -178,7 +158,7 @@ def compute_image_mean(source: str, target: str | None) -> None:
 @click.argument("device", metavar="[DEVICE_ID]", type=click.IntRange(0), default=0)
 def extract_features(backend: str, mode: str, device: int, **options: Any) -> None:
     """`netrun features`, with the arguments of Caffe's program."""
-    _require_lmdb(backend)
+    note_backend(backend)
     if mode == "GPU":
         from netrun.backends import set_device, set_mode_gpu
 

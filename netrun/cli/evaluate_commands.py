@@ -52,7 +52,7 @@ def test(
             write = stack.enter_context(confusions.confusion_file(confusion_file, names, model, *weights, *inputs))
         with choose_display() as display:
             settings = iterations, level or 0, stages, allow_unfilled, display.after_batch
-            result = evaluate(model, weights, *settings, multiview, needs_classes=bool(confusion or confusion_file))
+            result = evaluate(model, weights, *settings, multiview, bool(confusion or confusion_file), labels)
             display.evaluated(result)
         if result.tally:
             for rank, accuracy in result.tally.accuracies.items():

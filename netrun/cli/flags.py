@@ -1,12 +1,34 @@
 """Flags that several commands take. Each can be spelt with one dash, as in Caffe, or two."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from netrun.errors import NetrunError
+
+BACKEND = click.Choice(["lmdb", "leveldb"])
+
+
+class Program(click.Command):
+    """Reads flags as Caffe's programs do: a switch is -name, -noname or -name=false, and glog's flags are accepted."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        spellings: dict[str, str] = {}
+        for name in (option.name for option in self.params if option.type is click.BOOL):
+            for dashes in "-", "--":
+                spellings |= {f"{dashes}{name}": f"--{name}=true", f"{dashes}no{name}": f"--{name}=false"}
+        logging = re.compile(r"--?((also|color)?logtostderr(=.*)?|(minloglevel|log_dir|v)=.*)")
+        return super().parse_args(ctx, [spellings.get(word, word) for word in args if not logging.fullmatch(word)])
+
+
+def note_backend(backend: str) -> None:
+    from netrun.logs import log
+
+    if backend != "lmdb":
+        log.warning("Writing an LMDB, not a LevelDB; netrun reads it whatever a Data layer's `backend` says")
 
 
 def flag(name: str, *aliases: str, **settings: Any) -> Callable[[Any], Any]:

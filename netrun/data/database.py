@@ -20,6 +20,7 @@ from netrun.formats.outputs import writing
 
 Record = tuple[bytes, bytes]  # key and value
 
+CLASSES = "classes.txt"  # inside a database that is made from class folders: their names, in the order of their labels
 COMMIT_BYTES = 2**24  # how much a writer holds in memory
 SMALL_RECORD = 2**14  # bytes; copying more takes longer than handling a record on its own
 LONGEST_KEY = 511  # LMDB's limit

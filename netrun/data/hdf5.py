@@ -2,8 +2,9 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,16 @@ class _Stretch(NamedTuple):
     rows: slice | NDArray[np.intp]
 
 
+def files_on(line: str, listed_in: Path) -> list[Path]:
+    """Returns the files on a line of a list: one whose name may have spaces or, as Caffe reads it, several."""
+    try:
+        return [resolve(line, listed_in)]
+    except FileError:
+        with suppress(FileError):
+            return [resolve(name, listed_in) for name in line.split()]
+        raise
+
+
 class Hdf5Batcher:
     """A batch has an array for each of `names`. One file at a time is in memory.
 
@@ -32,10 +43,11 @@ class Hdf5Batcher:
         self.files: list[Path] = []
         self._rows: list[int] = []
         self.shapes: dict[str, tuple[int, ...]] = {}  # of a row
-        for number, name in lists.read_lines(path):
+        for number, line in lists.read_lines(path):
             with located(f"{path}:{number}"):
-                self.files.append(resolve(name, path))
-                self._rows.append(self._count_rows(self.files[-1]))
+                for file in files_on(line, path):
+                    self.files.append(file)
+                    self._rows.append(self._count_rows(file))
         self.size = sum(self._rows)
         if not self.size:
             raise FileError(f"the files in {path} have no rows")
@@ -55,6 +67,12 @@ class Hdf5Batcher:
 
         return Batch(arrays, name, Place(start.position + count, b""))
 
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
+        """Returns the rows, numbered through all the files, as this epoch gives them."""
+        starts = [0, *itertools.accumulate(self._rows)]
+        stretches = self._stretches(epoch * self.size, self.size, seed)
+        return np.concatenate([starts[file] + np.arange(self._rows[file])[rows] for file, rows in stretches])
+
     def _stretches(self, position: int, count: int, seed: int) -> Iterator[_Stretch]:
         for epoch, start, stop in epochs(position, count, self.size):
             files = permutation(len(self.files), seed, epoch).tolist() if self._shuffle else range(len(self.files))
@@ -73,9 +91,11 @@ class Hdf5Batcher:
             loaded = self._loaded = None  # makes room
             with self._opened(self.files[file]) as sets:
                 for name, data in zip(self._names, sets, strict=True):
-                    if data.shape[1:] != self.shapes[name] or data.shape[:1] < (self._rows[file],):
+                    if len(data) < self._rows[file] or data.size != len(data) * math.prod(self.shapes[name]):
                         raise FileError(f"{name!r} in {self.files[file]} has changed shape since the net was built")
-                loaded = self._loaded = file, [data[...].astype(np.float32, copy=False) for data in sets]
+                shaped = zip(sets, map(self.shapes.__getitem__, self._names), strict=True)
+                arrays = [data[...].reshape(len(data), *shape).astype("f", copy=False) for data, shape in shaped]
+                loaded = self._loaded = file, arrays
         return loaded[1]
 
     def _count_rows(self, path: Path) -> int:
@@ -85,7 +105,7 @@ class Hdf5Batcher:
                     raise FileError(f"{name!r} in {path} is not an array of numbers")
                 if len(data) != len(sets[0]):
                     raise FileError(f"{path} has {len(sets[0])} rows of {self._names[0]!r} but {len(data)} of {name!r}")
-                if data.shape[1:] != self.shapes.setdefault(name, data.shape[1:]):
+                if math.prod(data.shape[1:]) != math.prod(self.shapes.setdefault(name, data.shape[1:])):
                     raise FileError(
                         f"a row of {name!r} is {shape_text(data.shape[1:])} in {path}, "
                         f"but {shape_text(self.shapes[name])} in {self.files[0]}"

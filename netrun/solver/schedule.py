@@ -23,13 +23,24 @@ class Schedule:
         self.steps = 0  # a solverstate's current_step
 
     def advance(self, iteration: int) -> float:
-        """The rate for this iteration. Call it once for each: "multistep" takes at most one step a call."""
-        p = self._param
-        if p.lr_policy == "step":
-            self.steps = iteration // p.stepsize
-        elif p.lr_policy == "multistep" and self.steps < len(p.stepvalue) and iteration >= p.stepvalue[self.steps]:
-            self.steps += 1
+        """Returns the rate for this iteration. Call it once for each: "multistep" takes at most one step a call."""
+        factor, self.steps = self.factor(iteration), self._steps_at(iteration)
+        return self._param.base_lr * factor
+
+    def factor(self, iteration: int) -> float:
+        """Returns what base_lr is multiplied by in this iteration, if that is the next."""
         try:
-            return p.base_lr * POLICIES[p.lr_policy](p, iteration, self.steps)
+            return POLICIES[self._param.lr_policy](self._param, iteration, self._steps_at(iteration))
         except (OverflowError, ZeroDivisionError):
             return math.inf
+
+    def jump(self, iteration: int) -> None:
+        """Takes the steps that the iterations before this one would have."""
+        self.steps = sum(value < iteration for value in self._param.stepvalue)
+
+    def _steps_at(self, iteration: int) -> int:
+        p = self._param
+        if p.lr_policy == "step":
+            return iteration // p.stepsize
+        due = p.lr_policy == "multistep" and self.steps < len(p.stepvalue) and iteration >= p.stepvalue[self.steps]
+        return self.steps + due

@@ -15,6 +15,16 @@ from netrun.solver.schedule import POLICIES
 _TRAIN_NETS = ("net", "net_param", "train_net", "train_net_param")
 
 
+_BUILT_IN = {
+    *(*_TRAIN_NETS, "test_net", "test_net_param", "train_state", "test_state"),
+    *("type", "solver_type", "random_seed", "weights"),
+}
+OF_THE_UPDATE = {
+    *("momentum", "momentum2", "rms_decay", "delta"),
+    *("weight_decay", "regularization_type", "clip_gradients", "iter_size"),
+}
+
+
 class NetChoice(NamedTuple):
     definition: NetDefinition
     phase: int
@@ -34,6 +44,24 @@ def check(solver: SolverDefinition, rule: Rule) -> None:
         raise DefinitionError(f"{solver.place(*fields.split())}: {message}")
 
 
+def check_changes(before: Message, solver: SolverDefinition, rule: Rule) -> set[str]:
+    """Returns the fields that a script has changed since the solver was built, if it can go on with them."""
+    p = solver.message
+    changed = {name for name in p.DESCRIPTOR.fields_by_name if getattr(p, name) != getattr(before, name)}
+    with located("solver.param"):
+        for name in sorted(changed & _BUILT_IN):
+            raise DefinitionError(f"{name} cannot change once the solver is built; put it back, or build another")
+        require(len(p.test_iter) == len(before.test_iter), "test_iter must keep one entry for each test net")
+        for _, message in _faults(p, rule):
+            raise DefinitionError(message)
+    return changed
+
+
+def require_policy(solver: SolverDefinition) -> None:
+    if not solver.message.lr_policy:
+        raise DefinitionError(f"{solver.path}: there is no lr_policy; known: {', '.join(sorted(POLICIES))}")
+
+
 def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
     """(the fields at fault, what is wrong)"""
     if sum(map(p.HasField, _TRAIN_NETS)) != 1:
@@ -44,9 +72,9 @@ def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
         yield "rms_decay", "rms_decay must be at least 0 and less than 1"
     if rule == Rule.Adam and not (0 <= p.momentum < 1 and 0 <= p.momentum2 < 1):
         yield "momentum momentum2", "Adam's momentum and momentum2 must be at least 0 and less than 1"
-    if rule not in (Rule.SGD, Rule.Nesterov) and p.delta <= 0:
-        yield "delta", "delta must be above 0"
-    if p.lr_policy not in POLICIES:
+    if rule not in (Rule.SGD, Rule.Nesterov) and p.delta < 0:
+        yield "delta", "delta cannot be negative"
+    if p.lr_policy and p.lr_policy not in POLICIES:  # a script that updates the weights itself needs none
         yield "lr_policy", f"unknown lr_policy {p.lr_policy!r}{suggestion(p.lr_policy, POLICIES, listing=True)}"
     if p.lr_policy == "step" and p.stepsize < 1:
         yield "stepsize lr_policy", 'lr_policy "step" needs a stepsize of at least 1'
@@ -54,9 +82,9 @@ def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
         yield "max_iter lr_policy", 'lr_policy "poly" needs a max_iter of at least 1'
     if p.lr_policy not in ("fixed", "poly", "sigmoid") and p.gamma < 0:
         yield "gamma", f'lr_policy "{p.lr_policy}" needs a gamma of at least 0'
-    if p.regularization_type not in ("L1", "L2"):
+    if p.weight_decay and p.regularization_type not in ("L1", "L2"):
         yield "regularization_type", f"unknown regularization_type {p.regularization_type!r}; known: L1, L2"
-    for name, least in {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0}.items():
+    for name, least in {"iter_size": 1, "average_loss": 1}.items():
         if getattr(p, name) < least:
             yield name, f"{name} must be at least {least}"
     named, tests = len(p.test_net_param) + len(p.test_net), len(p.test_iter)
@@ -67,8 +95,6 @@ def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
         )
     if len(p.test_state) not in (0, tests):
         yield "test_state", f"expected a test_state for each of {tests} test nets, but got {len(p.test_state)}"
-    if min(p.test_iter, default=1) < 0:
-        yield "test_iter", "test_iter cannot be negative"
     if tests and p.test_interval < 1:
         yield "test_interval test_iter", "test nets need a test_interval of at least 1"
 

@@ -1,7 +1,9 @@
 """The training loop."""
 
+import copy
 import itertools
 import math
+import operator
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +14,13 @@ import numpy as np
 from netrun import randomness
 from netrun.backends import Backend, default_backend
 from netrun.data.batches import Place
-from netrun.errors import DivergenceError, FileError, located
+from netrun.errors import DivergenceError, FileError, located, require
 from netrun.formats.blobs import StoredArray
 from netrun.formats.caffemodel import read_weights
 from netrun.formats.files import PathLike
 from netrun.formats.hdf5_snapshots import check_names
 from netrun.formats.prototxt import SolverDefinition, read_solver
+from netrun.formats.schema import Message
 from netrun.formats.solverstate import (
     Carried,
     SolverState,
@@ -36,7 +39,9 @@ from netrun.parallel.replica import Replica
 from netrun.parallel.team import Team
 from netrun.plan.ops import Rule
 from netrun.solver import settings
+from netrun.solver.attributes import ReadOnly, Setting
 from netrun.solver.caffe_log import CaffeLog
+from netrun.solver.classes import require_same_classes
 from netrun.solver.events import Listener, Scores
 from netrun.solver.experiment import Experiment
 from netrun.solver.schedule import Schedule
@@ -70,32 +75,33 @@ class Solver:
         nets: Sequence[settings.NetChoice] | None = None,
     ) -> None:
         definition = solver_file if isinstance(solver_file, SolverDefinition) else read_solver(solver_file)
-        self.param = p = definition.message
+        self._definition, p = definition, definition.message
         asked = settings.rule_of(definition)
-        self.rule = asked if self.own_rule is None else self.own_rule
+        self._rule = asked if self.own_rule is None else self.own_rule
         if self.rule != asked and p.HasField("type"):
             log.warning("%s asks for %s, but %sSolver runs its own rule", definition.path, asked.name, self.rule.name)
         settings.check(definition, self.rule)
         keep = None if p.debug_info else keep
-        self.iter = 0
-        self.seed = p.random_seed if p.random_seed >= 0 else randomness.new_seed()
+        self._iter = 0
+        self._seed = p.random_seed if p.random_seed >= 0 else randomness.new_seed()
         self.stop_requested = self.snapshot_requested = False  # for signal handlers and listeners to set
 
         backend = backend or default_backend(training=True)
         choices, built = nets or settings.nets(definition), list[Net]()
+        require_same_classes(choices[0], choices[1:])
         for index, (net, phase, level, stages) in enumerate(choices):
             own_keep, share = (keep, None) if not built else (None if keep is None else (), built[0])
             seed = randomness.derive(self.seed, index)
             built.append(Net(net, phase, None, level, stages, keep=own_keep, share=share, seed=seed, backend=backend))
-        self.net: Net = built[0]
-        self.test_nets: list[Net] = built[1:]
+        self._nets = built
         self.replica = Replica(built, split_batch)
         self.experiment = Experiment(definition, choices)
         self.load_weights(*settings.weights(definition))
 
         self.listeners: list[Listener] = [] if self.replica.rank else [CaffeLog(p, self.net)]
         self._schedule, self.snapshots = Schedule(p), SnapshotFiles(definition)
-        self._update = Update(p, self.rule, self.net.parameters, leave_update=keep is None)
+        self._leave_update = keep is None
+        self._update, self._applied = self._new_update(), copy.copy(p)  # the settings that are in effect
         self._losses: deque[float] = deque(maxlen=p.average_loss)
         self._pending: deque[tuple[int, float, list[Pass]]] = deque()  # (iteration, rate, its passes)
         self._callbacks: list[tuple[Callable[[], None], Callable[[], None]]] = []
@@ -103,6 +109,57 @@ class Solver:
         self._before_sums = 0  # how many of the callbacks see this rank's own gradients
         self._saved_at: int | None = None
         self._can_save = False  # whether that has been looked into
+
+    # What the solver is made of cannot be replaced.
+    param = ReadOnly[Message](lambda self: self._definition.message)
+    rule = ReadOnly[Rule](lambda self: self._rule)
+    net = ReadOnly[Net](lambda self: self._nets[0])
+    test_nets = ReadOnly[list[Net]](lambda self: self._nets[1:])
+
+    # Fields of `param` that scripts also set on the solver itself.
+    base_lr, lr_policy, gamma, power, stepsize, iter_size, max_iter = (Setting() for _ in range(7))
+    momentum, momentum2, weight_decay, clip_gradients, display, test_interval = (Setting() for _ in range(6))
+
+    @property
+    def lr(self) -> float:
+        """The rate of the next iteration. Setting it scales base_lr, and the policy goes on from there."""
+        return self.param.base_lr * self._rate_factor()
+
+    @lr.setter
+    def lr(self, rate: float) -> None:
+        factor, policy = self._rate_factor(), self.param.lr_policy
+        base = rate / factor if 0 < factor < math.inf else math.nan
+        require(
+            abs(base) < np.finfo(np.float32).max,
+            f'no base_lr gives the rate {rate} at iteration {self.iter} of lr_policy "{policy}"; set that to "fixed"',
+        )
+        self.param.base_lr = base
+
+    @property
+    def iter(self) -> int:
+        """How many iterations are done. Setting it moves the schedule, but not the data."""
+        return self._iter
+
+    @iter.setter
+    def iter(self, iteration: int) -> None:
+        require(0 <= operator.index(iteration) < 2**31, f"the iteration must be from 0 to 2**31 - 1, not {iteration}")
+        self._iter, self._saved_at = operator.index(iteration), None
+        self._schedule.jump(self._iter)
+
+    @property
+    def seed(self) -> int:
+        """What every random draw from now on depends on."""
+        return self._seed
+
+    @seed.setter
+    def seed(self, seed: int) -> None:
+        self._seed = operator.index(seed)
+        for index, net in enumerate(self._nets):
+            net.wiring.reseed(randomness.derive(self._seed, index))
+
+    def share_weights(self, net: Net) -> None:
+        """Makes another net use the training net's weights."""
+        net.share_with(self.net)
 
     def load_weights(self, *paths: PathLike) -> None:
         """Into the training net, and into any layers that only a test net has."""
@@ -121,7 +178,7 @@ class Solver:
             "iteration": self.iter,
         }
         self.replica.join(team, facts, every_gradient=self.param.clip_gradients >= 0)
-        self._reseed(team.first(self.seed))
+        self.seed = team.first(self.seed)
         for _, layer in self._sources():
             layer.loader.seek(team.first(layer.loader.place), layer.context.seed)
         self.take_first_weights()
@@ -144,10 +201,11 @@ class Solver:
 
     def apply_update(self) -> None:
         """Finish an iteration whose passes the caller has run, from the parameters' diffs."""
+        self._take_up_settings()
         with self.net.synchronised():
             self._sum_gradients()
             self._update.apply(self._schedule.advance(self.iter), self.iter)
-        self.iter += 1
+        self._iter += 1
 
     @property
     def epoch_length(self) -> float | None:
@@ -158,6 +216,7 @@ class Solver:
     def step(self, iters: int) -> None:
         """Run this many iterations, with the tests and snapshots that fall due."""
         p, stop = self.param, self.iter + iters
+        self._take_up_settings()
         if p.snapshot and not self._can_save:
             self._check_saving()
         try:
@@ -180,10 +239,11 @@ class Solver:
         p = self.param
         if resume_file is not None:
             self.restore(resume_file)
+        self._take_up_settings()
         if p.snapshot or p.snapshot_after_train:
             self._check_saving()
             if not self.replica.rank:
-                count = 1 + (max(p.max_iter - self.iter - 1, 0) // p.snapshot if p.snapshot else 0)
+                count = 1 + (max(p.max_iter - self.iter - 1, 0) // abs(p.snapshot) if p.snapshot else 0)
                 self.snapshots.rehearse(max(p.max_iter, self.iter), self._writer((), 1, 0), count)
         for listener in self.listeners:
             listener.started(self.iter)
@@ -211,6 +271,7 @@ class Solver:
         Of several ranks, rank 0 does this alone, with its own statistics.
         """
         self._settle()
+        self._take_up_settings(updating=False)
         if not self.replica.rank:
             self._write(self.replica.carried(statistics=False), 1)
         if self.replica.size == 1:
@@ -239,7 +300,7 @@ class Solver:
         self._saved_at = None
         self._losses.clear()
         if state.seed is not None:
-            self._reseed(state.seed)
+            self.seed = state.seed
         for key, layer in self._sources():
             if key in state.places:
                 layer.loader.seek(Place(*state.places[key]), layer.context.seed)
@@ -274,8 +335,38 @@ class Solver:
             self.snapshots.check_folder()
         self._can_save = True
 
+    def _rate_factor(self) -> float:
+        self._take_up_settings()
+        return self._schedule.factor(self.iter)
+
+    def _take_up_settings(self, updating: bool = True) -> None:
+        """Puts into effect what a script has changed in `param`, or raises an error."""
+        p, before = self.param, self._applied
+        if p != before:
+            changed = settings.check_changes(before, self._definition, self.rule)
+            if changed & settings.OF_THE_UPDATE:
+                update, backend = self._new_update(), self.net.parameters.backend
+                for new, old in zip(update.history, self._update.history, strict=True):
+                    backend.write(new, backend.read(old))
+                self._update = update
+            if changed & {"snapshot_prefix", "snapshot_format", "snapshot_diff"}:
+                self.snapshots.follow(self._definition)
+                self._can_save = False
+            if changed & {"lr_policy", "stepvalue"}:
+                self._schedule.jump(self.iter)
+            if "clip_gradients" in changed:
+                require(self.replica.size == 1, "clip_gradients cannot change while several ranks train")
+            self._losses, self._applied = deque(self._losses, p.average_loss), copy.copy(p)
+        if updating:
+            settings.require_policy(self._definition)
+
+    def _new_update(self) -> Update:
+        p = copy.copy(self.param)
+        p.delta = p.delta or float(np.finfo(np.float32).tiny)  # so that a gradient of 0 gives a step of 0, not 0 / 0
+        return Update(p, self.rule, self.net.parameters, self._leave_update)
+
     def _due(self, interval: int) -> bool:
-        return interval > 0 and self.iter % interval == 0
+        return interval != 0 and self.iter % interval == 0
 
     def _on_any_rank(self, *flags: bool) -> list[bool]:
         """A signal may set a flag at any moment, so the ranks act only on what they have told each other."""
@@ -288,6 +379,7 @@ class Solver:
         executor, buckets, reports = self.net.executor, self.replica.buckets, []
         for on_start, _ in self._callbacks:
             on_start()
+        self._take_up_settings()
         bind = buckets.bind if buckets and buckets.overlaps and not self._before_sums else None
         with self.net.synchronised(self.param.debug_info and self._due(self.param.display)):
             executor.moment = self.iter, 0
@@ -297,12 +389,14 @@ class Solver:
             self._gradients_ready(self._callbacks[: self._before_sums])
             self._sum_gradients()
             self._gradients_ready(self._callbacks[self._before_sums :])
+            if self._callbacks:
+                self._take_up_settings()
             rate = self._schedule.advance(self.iter)
             self._update.apply(rate, self.iter)
         self._pending.append((self.iter, rate, reports))
         # A display reads the net's outputs, so it cannot come late.
         self._settle(0 if self._due(self.param.display) else executor.backend.lag)
-        self.iter += 1
+        self._iter += 1
 
     def _gradients_ready(self, callbacks: Sequence[tuple[Callable[[], None], Callable[[], None]]]) -> None:
         for _, on_gradients_ready in callbacks:
@@ -420,13 +514,8 @@ class Solver:
 
         return write
 
-    def _reseed(self, seed: int) -> None:
-        self.seed = seed
-        for index, net in enumerate([self.net, *self.test_nets]):
-            net.wiring.reseed(randomness.derive(seed, index))
-
     def _sources(self) -> Iterator[tuple[tuple[int, str], Source]]:
-        for index, net in enumerate([self.net, *self.test_nets]):
+        for index, net in enumerate(self._nets):
             for wired in net.wiring.layers:
                 if isinstance(wired.layer, Source):
                     yield (index, wired.label), wired.layer

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from netrun.data import threads
 from netrun.data.batches import permutation
-from netrun.data.database import Writer, new_database
+from netrun.data.database import CLASSES, Writer, new_database
 from netrun.errors import DataError, FileError, require, shape_text
 from netrun.formats import cifar, datum, images, lists, mnist
 from netrun.formats.files import PathLike, accessing
@@ -20,7 +20,6 @@ from netrun.formats.lists import Listed
 from netrun.logs import log
 from netrun.workflows.progress import Progress, silent
 
-CLASSES = "classes.txt"  # written inside a database that is made from folders
 IMAGE_TYPES = {"bmp", "jp2", "jpg", "pbm", "pgm", "png", "pnm", "ppm", "tif", "webp"}
 _SPELLINGS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif"}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from netrun.data.images import ImageBatcher
 from netrun.data.views import EveryView
@@ -13,7 +14,8 @@ from netrun.layer_types.source import Source, stop_after_one_pass
 from netrun.logs import log
 from netrun.net import Net
 from netrun.net.wiring import chosen_layers
-from netrun.solver import Score, Scores
+from netrun.solver import Score, Scores, classes
+from netrun.solver.settings import NetChoice
 from netrun.workflows.classification import Tally, find_head
 
 SEED = 0  # a test net may still draw, as for `mirror`, and should score the same every time
@@ -65,17 +67,23 @@ def evaluate(
     after_batch: Callable[[int, int, Net], None] = log_batch,
     multiview: bool = False,
     needs_classes: bool = False,
+    labels: PathLike | None = None,
 ) -> Evaluation:
     """The mean of each output over `iterations` batches, or else over exactly one pass through the data.
 
     With `multiview`, every view of an image votes in the tally, and the outputs are those of the plain centre.
+    `labels` is a file of the classes' names, which the data must not contradict.
     """
     definition = read_net(model)
+    train, test = (NetChoice(definition, phase, level, list(stages)) for phase in (schema.TRAIN, schema.TEST))
+    classes.require_same_classes(train, [test])
     head = find_head([definition.message.layer[i] for i in chosen_layers(definition, schema.TEST, level, stages)])
     require(
         head or not (multiview or needs_classes),
         f"{model} does not show where its class scores and labels are; give its TEST phase an Accuracy layer",
     )
+    if labels and head and (listed := dict(classes.class_lists(test)).get(head.labels)):
+        classes.require_same_numbers(Path(labels), listed)
     net = trained_net(model, weights, level, stages, allow_unfilled, [head.scores, head.labels] if head else ())
     sources, scores, tally = net.wiring.of_type(Source), Scores(net), Tally(head) if head else None
     with located(str(model)):

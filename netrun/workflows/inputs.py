@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from netrun.data.hdf5 import files_on
 from netrun.errors import NetrunError
 from netrun.formats import lists
 from netrun.formats.files import resolve
@@ -23,6 +24,6 @@ def named_files(net: NetDefinition) -> Iterator[Path]:
 
 
 def _listed(path: Path) -> Iterator[Path]:
-    for _, name in lists.read_lines(path):
+    for _, line in lists.read_lines(path):
         with suppress(NetrunError):
-            yield resolve(name, path)
+            yield from files_on(line, path)

@@ -30,7 +30,9 @@ def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequ
             raise
         return _of_solver(path, phase, level, stages)
     train, test = (NetChoice(net, each, level or 0, list(stages)) for each in (schema.TRAIN, schema.TEST))
-    if not (_sources(train) and (_has_loss(net) or "Input" not in _sources(train))):
+    trains = _has_loss(net) or "Input" not in _sources(train)
+    keeps_a_loss = _sources(train) == {"Input"} and _lacks_a_blob(train) and not _lacks_a_blob(test)  # but no labels
+    if not _sources(train) or not trains or keeps_a_loss:
         return Inspected(train if phase == schema.TRAIN else test, None, [], [])
     tests = [test] if _sources(test) and chosen_layers(*test) != chosen_layers(*train) else []
     return Inspected(test if phase == schema.TEST else train, train, tests, [])
@@ -50,6 +52,11 @@ def _of_solver(path: PathLike, phase: int | None, level: int | None, stages: Seq
 
 def _sources(net: NetChoice) -> set[str]:
     return {spec.type for spec in data_layers([net.definition.message.layer[index] for index in chosen_layers(*net)])}
+
+
+def _lacks_a_blob(net: NetChoice) -> bool:
+    specs = [net.definition.message.layer[index] for index in chosen_layers(*net)]
+    return not {name for spec in specs for name in spec.bottom} <= {name for spec in specs for name in spec.top}
 
 
 def _has_loss(net: NetDefinition) -> bool:

@@ -17,6 +17,7 @@ from netrun.net.outline import Outline, Outlined
 from netrun.net.wiring import NAMELESS
 from netrun.plan.cost import flops
 from netrun.plan.graph import Shape
+from netrun.solver.classes import require_same_classes
 from netrun.workflows.inspected import inspected
 from netrun.workflows.mistakes import likely_mistakes
 from netrun.workflows.text import bytes_text
@@ -95,13 +96,15 @@ def summarise(
     if weights:
         summary.mistakes += _misfits(outline, stored, str(weights))
     outlines = [outline]
+    elsewhere = summary.errors if phase is None else summary.mistakes  # for faults of a phase that was not asked for
     if nets.train:
         try:
+            require_same_classes(nets.train, nets.tests)
             outlines = [
                 outline if net is nets.shown else Outline(*net, input_shapes) for net in (nets.train, *nets.tests)
             ]
         except NetrunError as error:
-            summary.errors.append(str(error))
+            elsewhere.append(str(error))
         else:
             for parameter in outlines[0].parameters.owned:
                 parameter.filled = parameter.owner.layer.name in stored
@@ -111,9 +114,11 @@ def summarise(
             f"{outline.path}: the weights take {bytes_text(size)}, but a caffemodel holds at most 2 GiB; "
             "train with snapshot_format: HDF5"
         )
-    problems = [layer.problem for each in (outline, *outlines) for layer in each.layers if layer.problem]
-    for text, missing_file in {str(problem): isinstance(problem, FileError) for problem in problems}.items():
-        (summary.notes if missing_file else summary.errors).append(text)
+    problems = {str(layer.problem): (each, layer.problem) for each in (*outlines, outline) for layer in each.layers}
+    for text, (each, problem) in problems.items():
+        if problem:
+            own = summary.errors if each is outline else elsewhere
+            (summary.notes if isinstance(problem, FileError) else own).append(text)
     return _with_weights(summary, stored)
 
 

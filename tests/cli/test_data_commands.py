@@ -124,8 +124,6 @@ def test_a_bad_image_stops_the_build_or_is_skipped(logged):
         ("dataset images db --check-size --no-shuffle", "'images/wild dog/z.png' is 3 x 2 x 8, but .* 3 x 6 x 8"),
         ("dataset images db --classes list.txt", "does not list the class 'cat'"),
         ("dataset images/cat db", "has no class folders"),
-        ("convert_imageset --backend=leveldb images/ list.txt db", "does not write it"),
-        ("extract_features weights net blob db 1 leveldb", "does not write it"),
     ],
 )
 def test_refusals_leave_nothing_behind(line, message):

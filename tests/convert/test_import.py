@@ -220,3 +220,22 @@ def test_external_data_is_read():
     write_model(*CASES["Conv"])
     onnx.save(onnx.load("model.onnx"), "model.onnx", save_as_external_data=True, location="data", size_threshold=0)
     agrees()
+
+
+EXTREME = {
+    **{kind: node(kind, "x") for kind in ("Elu", "HardSigmoid", "HardSwish", "Mish", "Sigmoid", "Softplus", "Tanh")},
+    **{f"{kind} {axis}": node(kind, "x", axis=axis) for kind in ("Softmax", "LogSoftmax") for axis in (0, 1, -1)},
+    "wide Clip": node("Clip", "x", f(-1e9), f(1e4)),
+}
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 3, 2, 300)])
+@pytest.mark.parametrize("name", EXTREME)
+def test_values_that_are_far_apart_each_stay_right(name, shape):
+    write_model(EXTREME[name], shape=shape)
+    convert("model.onnx", "net.prototxt")
+    net = loaded("net")
+    inputs = {"x": drawn(*shape) * np.resize(f([1e-3, 1, 30, 500, 1e5, 1, 1]), shape)}
+    assert {each.type for each in net.layers} <= CAFFE_1_TYPES
+    want = execute("model.onnx", inputs, ["y"], checked=False)
+    np.testing.assert_allclose(forward(net, inputs)["y"], want["y"], rtol=1e-4, atol=1e-5)

@@ -9,7 +9,7 @@ from google.protobuf import descriptor_pb2
 import netrun
 from netrun import NetrunError
 from netrun.formats import blobs, caffemodel, prototxt, schema
-from netrun.formats.files import write_whole
+from netrun.formats.outputs import write_whole
 from tests.helpers import build, conv, dense, in_place, layer, norm, pool, source, write
 
 ROOT = Path(__file__).parents[2]

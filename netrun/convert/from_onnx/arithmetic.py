@@ -9,6 +9,7 @@ from netrun.convert.from_onnx.importer import Node, imports
 from netrun.errors import require, shape_text
 from netrun.plan.graph import Shape
 
+MOST_SLICES, SMALL_LIMIT = 256, 16
 _PLAIN = {
     "Abs": "AbsVal",
     "Exp": "Exp",
@@ -75,12 +76,20 @@ def _prelu(n: Node) -> str:
 
 def _clipped(n: Node, x: str, low: float, high: float) -> str:
     """Caffe 1.0 has no Clip: max(x, low) is relu(x - low) + low, and min(x, high) is high - relu(high - x)."""
+    if any(SMALL_LIMIT < abs(limit) < 1e30 for limit in (low, high)):  # adding it would round small values off
+        x = _at_least(n, x, low) if low > -1e30 else x
+        return _power(n, _at_least(n, _power(n, x, -1), -high), -1) if high < 1e30 else x
     offset = 0.0
     if low > -1e30:
         x, offset = n.add("ReLU", [_power(n, x, shift=-low)]), low
     if high < 1e30:
         return _power(n, n.add("ReLU", [_power(n, x, -1, high - offset)]), -1, high)
     return _power(n, x, shift=offset)
+
+
+def _at_least(n: Node, x: str, low: float) -> str:
+    limit = n.add("Power", [x], power_param={"scale": 0, "shift": low})  # a constant of x's shape
+    return n.add("Eltwise", [x, limit], eltwise_param={"operation": "MAX"})
 
 
 @imports("Clip")
@@ -113,8 +122,27 @@ def _softmax(n: Node) -> str:
     axis, shape = n.get("axis", -1 if n.opset >= 13 else 1) % len(n.result), n.result
     if n.opset < 13 and math.prod(shape[axis + 1 :]) > 1:
         shape = (*shape[:axis], math.prod(shape[axis:]))
-    y = n.add("Softmax", [n.reshaped(n.blob(), n.result, shape)], softmax_param={"axis": axis} if axis != 1 else None)
-    return n.reshaped(n.add("Log", [y]) if n.kind == "LogSoftmax" else y, shape, n.result)
+    x = n.reshaped(n.blob(), n.result, shape)
+    y = n.add("Softmax", [x], softmax_param={"axis": axis} if axis != 1 else None)
+    if n.kind == "LogSoftmax":  # log(y) would underflow, but the largest y is at least 1 / classes
+        terms = _largest(n, x, shape, axis), n.add("Log", [_largest(n, y, shape, axis)])
+        tiled = [n.add("Tile", [term], tile_param={"axis": axis, "tiles": shape[axis]}) for term in terms]
+        y = n.add("Eltwise", [x, *tiled], eltwise_param={"coeff": [1, -1, 1]})
+    return n.reshaped(y, shape, n.result)
+
+
+def _largest(n: Node, x: str, shape: Shape, axis: int) -> str:
+    """Returns the blob of the maxima along an axis, which stays, with a size of 1."""
+    count, outer, inner = shape[axis], shape[:axis], shape[axis + 1 :]
+    if count == 1:
+        return x
+    if len(shape) > 2 and count <= MOST_SLICES:  # which leaves an image's size free
+        slices = n.add_many("Slice", [x], count, slice_param={"axis": axis})
+        return n.add("Eltwise", slices, eltwise_param={"operation": "MAX"})
+    planes = (*(outer[:1] or (1,)), math.prod(outer[1:]), count, math.prod(inner))
+    window = {"pool": "MAX", "kernel_h": count, "kernel_w": 1}
+    pooled = n.add("Pooling", [n.reshaped(x, shape, planes)], pooling_param=window)
+    return n.reshaped(pooled, (*planes[:2], 1, planes[3]), (*outer, 1, *inner))
 
 
 @imports("LRN")
