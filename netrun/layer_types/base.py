@@ -95,6 +95,13 @@ class LayerType:
     def reseed(self, seed: int) -> None:
         self.context = Context(self.context.path, self.context.phase, seed)
 
+    def progress(self) -> Any:
+        """What its passes have changed in it, such as its place in its data, in a form that can be pickled."""
+        return None
+
+    def resume(self, progress: Any) -> None:
+        """Go on from the `progress` of the layer that this one is a copy of."""
+
 
 def make_layer(definition: Message, context: Context) -> LayerType:
     kind = definition.type

@@ -1,7 +1,7 @@
 """Layers that run as Python on the host. They split a net's plan, so their tops' shapes may depend on the data."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,30 @@ from netrun.formats.files import accessing, place_for_previous
 from netrun.layer_types.base import ANY, LayerType
 from netrun.logs import log
 
-Blobs = Sequence[Any]  # with pycaffe's Blob interface; they are the layer's own, and keep their values between calls
+Blobs = Sequence[Any]  # with pycaffe's Blob interface; they are the very ones in `net.blobs`
+
+
+class BlobVec(list[Any]):
+    """A layer's learned blobs. A script may reshape them, or put others in their place."""
+
+    def __init__(self, blobs: Iterable[Any] = (), new_blob: Callable[[], Any] | None = None) -> None:
+        super().__init__(blobs)
+        self._new_blob = new_blob
+
+    def add_blob(self, *shape: int) -> None:
+        require(self._new_blob, "blobs can be added only to the list of a net's layer")
+        assert self._new_blob
+        self.append(self._new_blob())
+        self[-1].reshape(*shape)
 
 
 class HostLayer(LayerType, abstract=True):
     def start(self, bottom: Blobs, top: Blobs, new_blob: Callable[[], Any]) -> None:
         """Once, when the net is built."""
 
-    def learned(self) -> Blobs:
+    def learned(self) -> BlobVec:
         """The blobs from `new_blob` that are its parameters."""
-        return []
+        return BlobVec()
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         """Before every forward pass, and when only shapes are wanted."""
@@ -30,7 +44,7 @@ class HostLayer(LayerType, abstract=True):
         raise NotImplementedError
 
     def backward(self, top: Blobs, propagate_down: list[bool], bottom: Blobs) -> None:
-        """The bottoms' diffs start as zeros."""
+        """The bottoms' diffs hold whatever was last put there."""
 
 
 class Filter(HostLayer):
@@ -62,7 +76,15 @@ class Filter(HostLayer):
 
     def backward(self, top: Blobs, propagate_down: list[bool], bottom: Blobs) -> None:
         for x, y in itertools.compress(zip(bottom, top, strict=False), propagate_down):
-            x.diff[self._kept] = y.diff
+            x.diff[...] = 0
+            if self._kept is not None:
+                x.diff[self._kept] = y.diff
+
+    def progress(self) -> Any:
+        return self._kept
+
+    def resume(self, progress: Any) -> None:
+        self._kept = progress
 
 
 class HDF5Output(HostLayer):
@@ -74,6 +96,12 @@ class HDF5Output(HostLayer):
     def setup(self) -> None:
         require(self.param.file_name, "hdf5_output_param has no file_name")
         self._started = False
+
+    def progress(self) -> Any:
+        return self._started
+
+    def resume(self, progress: Any) -> None:
+        self._started = progress
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         import h5py  # slow to import

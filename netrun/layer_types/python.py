@@ -1,25 +1,32 @@
 """Layers that users write."""
 
+import enum
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from netrun import alias
 from netrun.errors import DefinitionError, require, suggestion
+from netrun.formats import schema
 from netrun.layer_types.base import ANY
-from netrun.layer_types.host import Blobs, HostLayer
+from netrun.layer_types.host import Blobs, BlobVec, HostLayer
+from netrun.layer_types.layer_state import copyable
+
+__all__ = ["BlobVec", "Layer", "Phase", "Python"]
 
 
-class BlobVec(list[Any]):
-    """A layer's learned blobs."""
+class Phase(enum.IntEnum):
+    """A number, as Caffe gives a Python layer, that prints as its name, as Faster R-CNN's layers expect."""
 
-    new_blob: Callable[[], Any] | None = None
+    TRAIN = schema.TRAIN
+    TEST = schema.TEST
 
-    def add_blob(self, *shape: int) -> None:
-        require(self.new_blob, "blobs can be added only while a Python layer is set up")
-        assert self.new_blob
-        self.append(self.new_blob())
-        self[-1].reshape(*shape)
+    def __str__(self) -> str:
+        return self.name
+
+    def __format__(self, style: str) -> str:
+        return format(self.value, style) if style else self.name
 
 
 class Layer:
@@ -30,6 +37,12 @@ class Layer:
     phase: int
     param_str: str
     param_str_: str  # the name in older versions of Caffe
+
+    def __init__(self, definition: Any = None) -> None:
+        """As in Caffe, a subclass's constructor may take the layer's LayerParameter."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return copyable(vars(self), type(self).__name__)
 
     def setup(self, bottom: Blobs, top: Blobs) -> None:
         """Once, when the net is built."""
@@ -50,12 +63,14 @@ class Python(HostLayer):
 
     bottoms = tops = (0, ANY)
     options = ("python_param",)
+    kind: type[Layer] | None = None  # given in place of the names in the definition
 
     def start(self, bottom: Blobs, top: Blobs, new_blob: Callable[[], Any]) -> None:
-        self.instance = layer = self._find_class()()
+        kind = self.kind = self.kind or self._find_class()
+        self.instance = layer = kind(self.definition) if inspect.signature(kind).parameters else kind()
         layer.param_str = layer.param_str_ = self.param.param_str
-        layer.phase, self._blobs = self.context.phase, BlobVec()
-        layer.blobs, self._blobs.new_blob = self._blobs, new_blob
+        layer.phase = Phase(self.context.phase)
+        layer.blobs = self._blobs = BlobVec((), new_blob)
         layer.setup(bottom, top)
 
     def _find_class(self) -> type[Layer]:
@@ -76,8 +91,15 @@ class Python(HostLayer):
         )
         return kind
 
-    def learned(self) -> Blobs:
-        self._blobs.new_blob = None
+    def progress(self) -> Layer:
+        return self.instance
+
+    def resume(self, progress: Layer) -> None:
+        """The copied object becomes another name for the instance, so that references to it hold."""
+        vars(self.instance).update(vars(progress), blobs=self._blobs)
+        progress.__dict__ = vars(self.instance)
+
+    def learned(self) -> BlobVec:
         return self._blobs
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:

@@ -4,27 +4,28 @@ import math
 import operator
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import NetrunError, require, shape_text
-from netrun.net.tensor import Tensor
+from netrun.net.tensor import Loose, Tensor
 from netrun.plan.graph import Shape
 
 
 class Blob:
     """`data` and `diff` are C-ordered NumPy arrays. They can be written to, and held across passes."""
 
-    def __init__(self, name: str, values: Tensor, gradient: Tensor, fixed_shape: Shape | None = None) -> None:
+    def __init__(self, name: str, values: Tensor, gradient: Tensor, shape: Shape | None = None) -> None:
         self.name, self.values, self.gradient = name, values, gradient
         self.kept = True
-        self._fixed_shape = fixed_shape  # a parameter's; sharers may see its values under different shapes
+        self._shape = shape  # a parameter's, whose values may be stored, and seen by others, under another one
 
     def __repr__(self) -> str:
         return f"<Blob {self.name!r} of {shape_text(self.shape)}>"
 
     @property
     def data(self) -> NDArray[Any]:
-        return self._export(self.values)
+        return self._shaped(self.tensor(diff=False).export())
 
     @data.setter
     def data(self, values: Any) -> None:
@@ -32,7 +33,7 @@ class Blob:
 
     @property
     def diff(self) -> NDArray[Any]:
-        return self._export(self.gradient)
+        return self._shaped(self.tensor(diff=True).export())
 
     @diff.setter
     def diff(self, values: Any) -> None:
@@ -40,7 +41,7 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
-        return self.values.shape if self._fixed_shape is None else self._fixed_shape
+        return self.values.shape if self._shape is None else self._shape
 
     @property
     def count(self) -> int:
@@ -51,23 +52,57 @@ class Blob:
     height = property(lambda self: self._side(2))
     width = property(lambda self: self._side(3))
 
-    def fix_shape(self) -> None:
-        self._fixed_shape = self.shape
-
     def reshape(self, *sides: int) -> None:
-        """Give an input another shape. The next pass, or `net.reshape()`, carries it through the net."""
+        """Give the blob another shape. The next pass, or `net.reshape()`, carries an input's through the net.
+
+        As in Caffe, the values stay, in C order, unless there are to be more of them than ever before.
+        """
         shape = tuple(map(operator.index, sides))
         require(min(shape, default=0) >= 0, f"blob {self.name!r} cannot have the shape {shape_text(shape)}")
-        if shape != self.shape:
-            require(self._fixed_shape is None, f"{self.name} is a parameter, so its shape is fixed")
-            self.values.reshape(shape)
-            self.gradient.reshape(shape)
+        if shape == self.shape:
+            return
+        if self.values.permanent:
+            if math.prod(shape) == self.count:
+                self._shape = shape
+                return
+            self.loosen()
+        self._shape = None
+        self.values.reshape(shape, as_caffe=True)
+        self.gradient.reshape(shape, as_caffe=True)
+
+    def tensor(self, diff: bool) -> Tensor:
+        """The values or the gradient, for Python to see."""
+        if not self.kept:
+            raise NetrunError(f"blob {self.name!r} is not stored; add its name to `keep` to read it")
+        if diff and not self.gradient.permanent:
+            self.gradient.reshape(self.values.shape)  # a forward pass reshapes the values alone
+        return self.gradient if diff else self.values
+
+    def read(self, diff: bool = False) -> NDArray[Any]:
+        """The values or the gradient, to look at now."""
+        return self._shaped(self.tensor(diff).read())
+
+    def attach(self, values: Tensor, gradient: Tensor) -> None:
+        """Become a name for these, under the present shape if they are a parameter's."""
+        self.values, self.gradient, self._shape = values, gradient, self.shape if values.permanent else None
+
+    def loosen(self) -> None:
+        """Keep the values, but no longer in a net's storage."""
+        real = self.values.backend.real
+        self.attach(*(Loose(real, self.shape, values=self.read(diff)) for diff in (False, True)))
+
+    def is_loose(self) -> bool:
+        """Whether it belongs to no net."""
+        return isinstance(self.values, Loose) and not self.values.permanent
 
     def _side(self, axis: int) -> int:
         require(len(self.shape) <= 4, f"blob {self.name!r} has more than four axes; use its shape")
         return (*self.shape, 1, 1, 1, 1)[axis]
 
-    def _export(self, tensor: Tensor) -> NDArray[Any]:
-        if not self.kept:
-            raise NetrunError(f"blob {self.name!r} is not stored; add its name to `keep` to read it")
-        return tensor.export() if self._fixed_shape is None else tensor.export().reshape(self._fixed_shape)
+    def _shaped(self, array: NDArray[Any]) -> NDArray[Any]:
+        return array if self._shape is None else array.reshape(self._shape)
+
+
+def loose_blob(name: str, real: np.dtype[Any]) -> Blob:
+    """A new blob that belongs to no net."""
+    return Blob(name, Loose(real, ()), Loose(real, ()))

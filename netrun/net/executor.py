@@ -1,7 +1,8 @@
 """Runs a net's passes over its stages: planned segments, and the host layers between them."""
 
+import bisect
 import itertools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from netrun.backends import Backend
@@ -10,12 +11,13 @@ from netrun.layer_types.host import HostLayer
 from netrun.net.blob import Blob
 from netrun.net.flow import Flow
 from netrun.net.host_stage import HostStage
+from netrun.net.listing import list_layers
 from netrun.net.parameters import Parameters
 from netrun.net.program import Bind, Program
-from netrun.net.report import Report
+from netrun.net.report import Batch, Check, Report
 from netrun.net.segment import Segment
-from netrun.net.tensor import Tensor
-from netrun.net.wiring import Wiring
+from netrun.net.tensor import Overwritten, Tensor
+from netrun.net.wiring import Wired, Wiring
 
 Stage = Segment | HostStage
 
@@ -42,9 +44,12 @@ class Executor:
             name: w for wired in wiring.layers for name, w in zip(wired.tops, wired.loss_weights, strict=True) if w
         }
         self.has_loss = bool(weights)
-        self.blobs = {
-            name: Blob(name, Tensor(backend, ()), Tensor(backend, (), weights.get(name, 0))) for name in wiring.blobs
-        }
+        self.blobs: dict[str, Blob] = {}
+        for name, (first, *later) in wiring.blobs.items():
+            kind = Overwritten if later and not wiring.layers[first].bottoms and not self._on_host(first) else Tensor
+            self.blobs[name] = Blob(name, kind(backend, ()), Tensor(backend, (), weights.get(name, 0)))
+        self.listed = list_layers(wiring)
+        bottoms = [listed.bottoms for listed in self.listed if listed.layers]
         spans = list(itertools.starmap(range, itertools.pairwise([0, *wiring.stage_stops])))
         if keep is not None:
             for name in keep:
@@ -56,8 +61,8 @@ class Executor:
                 self.blobs[name].kept = False
 
         self.stages: list[Stage] = [
-            HostStage(wiring, self.parameters, span.start, self.blobs)
-            if isinstance(wiring.layers[span.start].layer, HostLayer)
+            HostStage(wiring, self.parameters, span.start, self.blobs, bottoms[span.start])
+            if self._on_host(span.start)
             else Segment(wiring, self.parameters, span, self.blobs, lean=keep is not None)
             for span in spans
         ]
@@ -66,46 +71,55 @@ class Executor:
         self.flow = Flow(wiring, self.parameters) if self.has_backward else None
         for stage in self.stages:
             stage.flow = self.flow
+        self._sources = [(i, wired) for i, wired in enumerate(wiring.layers) if wired.tops and not wired.bottoms]
 
     def forward(self, layers: range) -> Report:
         """Parameters that Python holds must be synchronised around this, and around `backward`."""
-        moment, checks = self.moment, []
+        moment, checks = self.moment, list[Check]()
         self.moment = moment[0], moment[1] + 1
         if self.wiring.staged:
             self.backend.upload(self.parameters.loss_array, 0)
-        for stage, piece in self._pieces(layers, self.forward_hooks):
-            self._call(self.forward_hooks.before, piece)
-            checks += stage.forward(piece, moment)
-            self._call(self.forward_hooks.after, piece)
-        return Report(self.backend, self.parameters.loss_array, checks)
+
+        def run(stage: Stage, piece: range) -> None:
+            checks.extend(stage.forward(piece, moment))
+
+        self._run(layers, self._pieces(layers, self.forward_hooks), self.forward_hooks, run)
+        batches = [
+            Batch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
+            for index, wired in self._sources
+            if index in layers and wired.layer.name_sample
+        ]
+        return Report(self.backend, self.parameters.loss_array, checks, batches)
 
     def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> None:
         """Unless `accumulate`, the parameters' gradients start from zero.
 
         `bind` takes the place of the backend's, unless there are hooks, which may read and write any gradient.
         """
-        require(self.has_backward, "a TEST net that is built with `keep` has no backward pass")
+        require(self.flow, "a TEST net that is built with `keep` has no backward pass")
+        assert self.flow
         pieces, current = self._pieces(layers, self.backward_hooks), None
         if self.wiring.staged:
-            current = set(self.wiring.outputs if layers.stop == self.all_layers.stop else self.blobs)
+            current = set(self.flow.reached(layers.stop))
         if not accumulate and (self.wiring.staged or len(pieces) > 1):
             self.parameters.clear_gradients()
             accumulate = True
-        for stage, piece in reversed(pieces):
-            self._call(self.backward_hooks.before, piece)
+
+        def run(stage: Stage, piece: range) -> None:
             if isinstance(stage, Segment) and not any(self.backward_hooks):
                 stage.backward(piece, accumulate, current, bind)
             else:
                 stage.backward(piece, accumulate, current)
-            self._call(self.backward_hooks.after, piece)
+
+        self._run(layers, pieces[::-1], self.backward_hooks, run)
 
     def reshape(self) -> None:
         for stage in self.stages:
-            stage.reshape(stage.layers)
+            stage.reshape()
 
-    def replan(self) -> None:
-        for stage in self.stages:
-            stage.replan()
+    def wired(self, layers: range) -> Sequence[Wired] | None:
+        """These layers, as `Parameters.enter` takes them."""
+        return None if layers == self.all_layers else self.wiring.layers[layers.start : layers.stop]
 
     def programs(self) -> list[Program]:
         return [stage.program() for stage in self.stages if isinstance(stage, Segment)]
@@ -114,20 +128,41 @@ class Executor:
         """The place of the first layer whose output in the last pass has a NaN or an infinity."""
         return next(filter(None, (stage.first_not_finite() for stage in self.stages)), None)
 
+    def _on_host(self, layer: int) -> bool:
+        return isinstance(self.wiring.layers[layer].layer, HostLayer)
+
     def _pieces(self, layers: range, hooks: Hooks) -> list[tuple[Stage, range]]:
         pieces: list[tuple[Stage, range]] = []
-        for stage in self.stages:
+        first, last = (bisect.bisect(self.wiring.stage_stops, index) for index in (layers.start, layers.stop - 1))
+        for stage in self.stages[first : last + 1] if layers else ():
             shared = range(max(layers.start, stage.layers.start), min(layers.stop, stage.layers.stop))
-            if hooks.before or hooks.after:
+            if any(hooks):
                 if isinstance(stage, Segment):
-                    stage.program(stage.layers)
+                    stage.unfuse()
                 pieces += ((stage, range(index, index + 1)) for index in shared)
-            elif shared:
+            else:
                 pieces.append((stage, shared))
         return pieces
 
-    def _call(self, hooks: list[Callable[[int], None]], piece: range) -> None:
-        for hook in hooks:
-            self.parameters.leave()
-            hook(piece.start)
-            self.parameters.enter()
+    def _run(
+        self, layers: range, pieces: list[tuple[Stage, range]], hooks: Hooks, run: Callable[[Stage, range], None]
+    ) -> None:
+        """Where Python runs in the midst of a pass, the parameters are its own but while a segment uses them."""
+        if not (self.wiring.staged or any(hooks)):
+            for stage, piece in pieces:
+                run(stage, piece)
+            return
+        parameters = self.parameters
+        parameters.leave(self.wired(layers))
+        try:
+            for stage, piece in pieces:
+                for hook in hooks.before:
+                    hook(piece.start)
+                used = self.wired(piece) if isinstance(stage, Segment) else ()
+                parameters.enter(used)
+                run(stage, piece)
+                parameters.leave(used)
+                for hook in hooks.after:
+                    hook(piece.start)
+        finally:
+            parameters.enter(self.wired(layers))

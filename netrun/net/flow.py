@@ -3,6 +3,9 @@
 Inside a plan the ops work this out for themselves; this is for the blobs that cross from one stage to another.
 """
 
+import itertools
+from collections.abc import Container
+
 from netrun.net.parameters import Parameters
 from netrun.net.wiring import Wiring
 
@@ -18,14 +21,22 @@ class Flow:
             (wanting.update if learning[-1] else wanting.difference_update)(wired.tops)
 
         self.runs = [False] * len(wiring.layers)  # whether each layer has a backward pass
-        self.reached: dict[int, frozenset[str]] = {}  # by a stage's stop: the blobs that later layers send gradients to
-        reached, stops, outputs = set[str](), set(wiring.stage_stops), set(wiring.outputs)
+        self._wiring, self._learning, self._reached = wiring, learning, dict[int, frozenset[str]]()
+        self._go_back(set(wiring.stage_stops))
+
+    def reached(self, stop: int) -> frozenset[str]:
+        """The blobs that the layers from `stop` on send gradients to."""
+        if stop not in self._reached:  # only partial passes ask for more than the stages' stops
+            self._go_back(range(len(self.runs) + 1))
+        return self._reached[stop]
+
+    def _go_back(self, stops: Container[int]) -> None:
+        wiring, reached, outputs = self._wiring, set[str](), set(self._wiring.outputs)
         for index, wired in reversed(list(enumerate(wiring.layers))):
             if index + 1 in stops:
-                self.reached[index + 1] = frozenset(reached)
-            given = any(wired.loss_weights) or (forced and not outputs.isdisjoint(wired.tops))
-            self.runs[index] = learning[index] and (given or not reached.isdisjoint(wired.tops))
+                self._reached[index + 1] = frozenset(reached)
+            given = any(wired.loss_weights) or (wiring.force_backward and not outputs.isdisjoint(wired.tops))
+            self.runs[index] = self._learning[index] and (given or not reached.isdisjoint(wired.tops))
             reached.difference_update(wired.tops)
-            reached.update(
-                name for name, down in zip(wired.bottoms, self.down[index], strict=True) if down and self.runs[index]
-            )
+            if self.runs[index]:
+                reached.update(itertools.compress(wired.bottoms, self.down[index]))

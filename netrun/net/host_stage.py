@@ -1,9 +1,11 @@
 """Runs a layer that is Python on the host, between two planned segments."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netrun.errors import located
 from netrun.layer_types.host import HostLayer
@@ -16,104 +18,117 @@ from netrun.net.wiring import Wiring
 
 
 class HostStage:
-    """The layer gets copies of its blobs, so nothing that a later layer does in place can spoil its backward pass."""
+    """The layer works on the net's own blobs.
+
+    As behind Caffe's Split layers, a bottom that has other readers has the blob's values but a diff of its own;
+    `names` are the bottoms' in Caffe's listing. What a later layer overwrites is put back for the backward pass.
+    """
 
     flow: Flow | None
 
-    def __init__(self, wiring: Wiring, parameters: Parameters, index: int, blobs: Mapping[str, Blob]) -> None:
-        self.layers, self._wired, self._parameters, self._blobs = (
-            range(index, index + 1),
-            wiring.layers[index],
-            parameters,
-            blobs,
-        )
-        wired, layer = self._wired, self._wired.layer
-        assert isinstance(layer, HostLayer)
-        self._layer = layer
-        self._bottom = [self._new_blob(name) for name in wired.bottoms]
-        in_place = dict(zip(wired.bottoms, self._bottom, strict=True))
-        self._top = [in_place.get(name) or self._new_blob(name) for name in wired.tops]
-        self._wiring = wiring
-        self._take_bottoms(values=False)
-        with located(wired.place):
-            layer.start(self._bottom, self._top, lambda: self._new_blob(f"a blob of layer {layer.name!r}"))
-            layer.reshape(self._bottom, self._top)
-            parameters.adopt(wired, layer.learned())
-        self._give_shapes()
-
-    def reshape(self, layers: range) -> None:
-        self._take_bottoms(values=False)
+    def __init__(
+        self, wiring: Wiring, parameters: Parameters, index: int, blobs: Mapping[str, Blob], names: Sequence[str]
+    ) -> None:
+        self.layers, self._wiring, self._parameters, self._blobs = range(index, index + 1), wiring, parameters, blobs
+        self._wired = wired = wiring.layers[index]
+        assert isinstance(wired.layer, HostLayer)
+        self._layer = wired.layer
+        self.bottom, self._top = [blobs[name] for name in wired.bottoms], [blobs[name] for name in wired.tops]
+        self._splits = []
+        for slot, (name, blob) in enumerate(zip(names, self.bottom, strict=True)):
+            if (name != blob.name or blob.gradient.default) and self._top[slot : slot + 1] != [blob]:
+                self.bottom[slot] = Blob(name, blob.values, Tensor(parameters.backend, blob.shape))
+                self._splits.append(self.bottom[slot])
+        for top in self._top:
+            top.values.resident = True
+        self._overwritten = [name for name in {*wired.bottoms, *wired.tops} if wiring.blobs[name][-1] > index]
+        self.saved: dict[str, NDArray[Any]] = {}  # what those held after the layer's last forward pass
         with self._calling():
-            self._layer.reshape(self._bottom, self._top)
-        self._give_shapes()
+            self._layer.start(self.bottom, self._top, parameters.blob_maker(wired))
+            self._layer.reshape(self.bottom, self._top)
+            parameters.adopt(wired, self._layer.learned())
 
-    def forward(self, layers: range, moment: tuple[int, ...]) -> list[Check]:
-        self._take_bottoms(values=True)
+    def reshape(self) -> None:
         with self._calling():
-            self._layer.reshape(self._bottom, self._top)
-            self._layer.forward(self._bottom, self._top)
-        self._give_shapes()
-        for name, top, weight in zip(self._wired.tops, self._top, self._wired.loss_weights, strict=True):
-            self._blobs[name].values.replace(top.data)
+            self._layer.reshape(self.bottom, self._top)
+
+    def forward(self, layers: range, moment: tuple[int, ...]) -> Sequence[Check]:
+        for top in self._top:
+            top.values.before_host_layer()
+        with self._calling():
+            self._layer.reshape(self.bottom, self._top)
+            self._layer.forward(self.bottom, self._top)
+        for top, weight in zip(self._top, self._wired.loss_weights, strict=True):
+            top.values.after_host_layer()
             if weight:
                 backend, loss = self._parameters.backend, self._parameters.loss_array
-                backend.write(loss, backend.read(loss) + weight * top.data.sum())
+                backend.write(loss, backend.read(loss) + weight * top.read().sum())
+        if self.flow and self.flow.runs[layers.start]:
+            self.saved = {name: np.array(self._blobs[name].read()) for name in self._overwritten}
         return []
 
     def backward(self, layers: range, accumulate: bool, current: set[str] | None) -> None:
         assert self.flow and current is not None
-        wired, index = self._wired, layers.start
-        given = current & self.flow.reached[index + 1] & set(wired.tops)
+        wired, index, reached = self._wired, layers.start, self.flow.reached(layers.stop)
+        given = reached.intersection(wired.tops) & current
         current.difference_update(wired.tops)
         if not self.flow.runs[index]:
             return
-        for bottom in self._bottom:
-            bottom.diff[...] = 0
-        for name, top, weight in zip(wired.tops, self._top, wired.loss_weights, strict=True):
-            # As in a segment, an output's diff is its whole gradient, unless a backward pass would overwrite it.
-            if self._wiring.is_output(name, index):
-                from_diff = self._wiring.made_once(name) if weight else self._wiring.force_backward
-                top.diff[...] = self._blobs[name].gradient.read() if from_diff else weight
-            else:
-                top.diff[...] = weight + (self._blobs[name].gradient.read() if name in given else 0)
-            if weight:
-                self._blobs[name].gradient.replace(top.diff)
-        with self._calling():
-            self._layer.backward(self._top, list(self.flow.down[index]), self._bottom)
-        current.intersection_update(self.flow.reached[index + 1])
-        for name, bottom, down in zip(wired.bottoms, self._bottom, self.flow.down[index], strict=True):
-            if down:
-                gradient = self._blobs[name].gradient
-                gradient.replace(bottom.diff + gradient.read() if name in current else bottom.diff)
-                current.add(name)
-
-    def replan(self) -> None:
-        """There is no plan."""
+        for top, weight in zip(self._top, wired.loss_weights, strict=True):
+            # A diff that no backward pass overwrites is the whole gradient; it starts as the loss weight.
+            forced = self._wiring.force_backward and not weight and self._wiring.is_output(top.name, index)
+            if top.name in given:
+                if weight:
+                    top.tensor(diff=True).replace(top.read(diff=True) + weight)
+            elif top.name in reached or not (self._wiring.made_once(top.name) or forced):
+                top.tensor(diff=True).replace(weight)
+        with self._as_after_forward(), self._calling():
+            self._layer.backward(self._top, list(self.flow.down[index]), self.bottom)
+        self._pass_on(self.flow.down[index], current, reached)
 
     def first_not_finite(self) -> str | None:
-        return None if all(np.isfinite(top.data).all() for top in self._top) else self._wired.place
+        tops = (self.saved.get(top.name, top.read()) for top in self._top)
+        return None if all(np.isfinite(top).all() for top in tops) else self._wired.place
 
-    def _new_blob(self, name: str) -> Blob:
-        backend = self._parameters.backend
-        return Blob(name, Tensor(backend, ()), Tensor(backend, ()))
+    def _pass_on(self, down: Sequence[bool], current: set[str], reached: frozenset[str]) -> None:
+        """Add the splits' diffs to their blobs'."""
+        sent = [
+            pair for pair, flag in zip(zip(self._wired.bottoms, self.bottom, strict=True), down, strict=True) if flag
+        ]
+        current.difference_update(name for name in self._wired.bottoms if name not in reached)
+        current.update(name for name, bottom in sent if bottom not in self._splits)
+        for name, bottom in sent:
+            if bottom in self._splits:
+                total, part = self._blobs[name].gradient, bottom.gradient
+                if part.mirror is None:  # never touched
+                    part.reshape(total.shape if name in current else bottom.shape)
+                total.reshape(part.shape, as_caffe=name in current)
+                total.replace(part.read() + total.read() if name in current else part.read())
+                current.add(name)
 
-    def _take_bottoms(self, values: bool) -> None:
-        for name, bottom in zip(self._wired.bottoms, self._bottom, strict=True):
-            bottom.reshape(*self._blobs[name].shape)
-            if values:
-                bottom.data[...] = self._blobs[name].values.read()
+    @contextmanager
+    def _as_after_forward(self) -> Iterator[None]:
+        later = {name: np.array(self._blobs[name].read()) for name in self.saved}
+        try:
+            self._show(self.saved)
+            yield
+        finally:
+            self._show(later)
 
-    def _give_shapes(self) -> None:
-        for name, top in zip(self._wired.tops, self._top, strict=True):
-            self._blobs[name].reshape(*top.shape)
+    def _show(self, arrays: Mapping[str, NDArray[Any]]) -> None:
+        for name, array in arrays.items():
+            blob = self._blobs[name]
+            blob.values.before_host_layer()
+            blob.values.reshape(array.shape)
+            blob.values.export()[...] = array
+            blob.values.after_host_layer()
 
     @contextmanager
     def _calling(self) -> Iterator[None]:
-        """The layer's parameters are its to read and write meanwhile."""
-        own = [parameter for parameter, _ in self._parameters.of(self._wired)]
-        self._parameters.leave(own)
-        try:
-            with located(self._wired.place):
-                yield
-        finally:
-            self._parameters.enter(own)
+        """A split that the layer reshapes keeps its shape for the other readers."""
+        shapes = [split.shape for split in self._splits]
+        with located(self._wired.place):
+            yield
+        for split, shape in zip(self._splits, shapes, strict=True):
+            if all(split.values is not top.values for top in self._top):
+                split.values.reshape(shape, as_caffe=True)

@@ -1,17 +1,20 @@
 """A net's learned blobs: who owns and shares them, where they are stored, and their first values."""
 
+import functools
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from netrun import randomness
 from netrun.backends import Backend
-from netrun.errors import require, shape_text
+from netrun.errors import located, require, shape_text
 from netrun.formats import schema
 from netrun.formats.blobs import StoredArray
 from netrun.formats.schema import Message
 from netrun.layer_types import dialects, fillers
-from netrun.net.blob import Blob
+from netrun.layer_types.host import BlobVec
+from netrun.layer_types.python import Python
+from netrun.net.blob import Blob, loose_blob
 from netrun.net.tensor import Tensor
 from netrun.net.wiring import Wired
 from netrun.plan.graph import Array, Order, Shape, Value
@@ -47,45 +50,62 @@ class Parameters:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
         self.owned: list[Parameter] = []  # each once, in the order of a solverstate's history
-        self.by_layer: dict[str, list[tuple[Parameter, Blob]]] = {}
+        self.by_layer: dict[str, list[tuple[Parameter, Blob]]] = {}  # what the passes use
+        self.generation = 0  # rises when a layer gets other storage for a blob, which outdates every plan
         self.size = 0
         self.loss = Value(())  # of the last forward pass; the update reads it, so it is stored here
         self.states: dict[tuple[int, int, Shape], Array] = {}
         self._users: dict[str, Wired] = {}
         self.borrowed: dict[Parameter, Array] = {}  # those stored in another net, with their unused place in this one
         self._named: dict[str, Parameter] = {}
+        self._shapes: dict[tuple[str, int], Shape] = {}  # as the layers declared them
+        self._lists: dict[str, BlobVec] = {}  # by a layer's label: what Python sees, and may change
 
     def declare(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
         """A layer's blob. Once it exists, its shape must stay the same."""
-        name, specs = wired.layer.name, wired.layer.definition.param
-        require(self._users.setdefault(name, wired) is wired, "another layer with weights has the same name")
-        blobs = self.by_layer.setdefault(name, [])
+        name, specs = self._key(wired), wired.layer.definition.param
+        self._users[name], blobs = wired, self.by_layer.setdefault(name, [])
         if slot < len(blobs):
-            parameter, blob = blobs[slot]
-            require(
-                blob.shape == shape,
-                f"its weights are {shape_text(blob.shape)}, but the new input would need {shape_text(shape)}",
-            )
-            return parameter
+            if (first := self._shapes[name, slot]) != shape:
+                require(False, f"its weights are {shape_text(first)}, but the new input would need {shape_text(shape)}")
+            return blobs[slot][0]
         require(0 not in shape, f"its weights would be {shape_text(shape)}, as the bottom is empty")
         spec = specs[slot] if slot < len(specs) else schema.ParamSpec()
+        if name != wired.layer.name:  # files know layers by name, so the two must have the same blobs
+            same = [parameter for parameter, _ in self.by_layer[wired.layer.name][slot : slot + 1]]
+            require(same == [self._named.get(spec.name)], "another layer with weights has the same name")
         parameter = self._named.get(spec.name) or self._create(wired, slot, shape, filler, learned)
         if spec.name:
             self._named[spec.name] = parameter
         _check_sharing(parameter, spec, Value(shape))
-        blobs.append((parameter, Blob(f"blob {slot} of layer {name!r}", parameter.values, parameter.gradient, shape)))
+        blobs.append(
+            (parameter, Blob(f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, shape))
+        )
+        self._shapes[name, slot] = shape
+        self.blobs(wired).append(blobs[-1][1])
         return parameter
 
-    def adopt(self, wired: Wired, blobs: Sequence[Blob]) -> None:
+    def blobs(self, wired: Wired) -> BlobVec:
+        """The layer's list, as in `net.params`. What a script does to it counts from the next `enter`."""
+        if wired.label not in self._lists:
+            self._lists[wired.label] = BlobVec((), self.blob_maker(wired))
+        return self._lists[wired.label]
+
+    def blob_maker(self, wired: Wired) -> Callable[[], Blob]:
+        return functools.partial(loose_blob, f"a blob of layer {wired.layer.name!r}", self.backend.real)
+
+    def adopt(self, wired: Wired, blobs: BlobVec) -> None:
         """Make parameters of the blobs that a host layer has shaped and filled."""
         for slot, blob in enumerate(blobs):
             parameter = self.declare(wired, slot, blob.shape, None, learned=True)
             if parameter.owner is wired:
                 parameter.values, parameter.gradient, parameter.filler = blob.values, blob.gradient, None
-                parameter.values.volatile = True
-            blob.fix_shape()
-            blob.values, blob.gradient = parameter.values, parameter.gradient
-            self.by_layer[wired.layer.name][slot] = parameter, blob
+                for tensor in blob.values, blob.gradient:
+                    tensor.backend, tensor.permanent, tensor.volatile = self.backend, True, True
+            blob.attach(parameter.values, parameter.gradient)
+            self.of(wired)[slot] = parameter, blob
+        if isinstance(wired.layer, Python):
+            self._lists[wired.label] = blobs
 
     def state(self, key: tuple[int, int], value: Value) -> Array:
         """Storage that a layer keeps between passes, one for each shape that it has had."""
@@ -100,7 +120,8 @@ class Parameters:
         value, tensors = Value(shape), (Tensor(backend, shape), Tensor(backend, shape))
         order = backend.parameter_order(shape)
         self.owned.append(Parameter(wired, slot, filler, learned, value, value.like(), order, *tensors, self.size))
-        self.owned[-1].values.volatile = wired.layer.training
+        for tensor, volatile in zip(tensors, (wired.layer.training, True), strict=True):
+            tensor.permanent, tensor.volatile = True, volatile
         self.size += aligned(backend.size_of(value))
         return self.owned[-1]
 
@@ -139,47 +160,109 @@ class Parameters:
         """Take the layers that match by name, all or none, and return their names."""
         layers = {name: (self._users[name].layer, len(pairs)) for name, pairs in self.by_layer.items()}
         weights = dialects.adapted(weights, layers, source)
-        matched = [name for name in self.by_layer if name in weights]
-        for name in matched:
-            pairs, stored = self.by_layer[name], weights[name]
+        matched = {name: self.blobs(self._users[name]) for name in self.by_layer if name in weights}
+        for name, blobs in matched.items():
+            stored, wired = weights[name], self._users[name]
             # A file may leave out a blob that is shared with an earlier layer.
-            fits = len(stored) <= len(pairs) and all(
-                array.fits(blob.shape) if array else parameter.owner is not self._users[name]
-                for (parameter, blob), array in zip(
-                    pairs, itertools.chain(stored, itertools.repeat(None)), strict=False
-                )
+            fits = len(stored) <= len(blobs) and all(
+                array.fits(blob.shape) if array else self.is_shared(wired, slot)
+                for slot, (blob, array) in enumerate(itertools.zip_longest(blobs, stored))
             )
             self._require_fit(fits, name, [array.values.shape for array in stored if array], source)
-        for name in matched:
-            for (parameter, _), array in zip(self.by_layer[name], weights[name], strict=False):
+        for name, blobs in matched.items():
+            for blob, array in zip(blobs, weights[name], strict=False):
                 if array:
-                    parameter.values.write(array.values.reshape(parameter.value.shape))
-                    parameter.filled = True
-        return matched
+                    blob.values.write(array.values.reshape(blob.values.shape))
+            for (parameter, _), array in zip(self.by_layer[name], weights[name], strict=False):
+                parameter.filled |= bool(array)
+        return list(matched)
+
+    def is_shared(self, wired: Wired, slot: int) -> bool:
+        """Whether the definition makes this blob of the layer a second name for an earlier one."""
+        first = next((self._named.get(spec.name) for spec in wired.layer.definition.param[slot : slot + 1]), None)
+        return first is not None and (first.owner is not wired or first.slot != slot)
 
     def share(self, other: "Parameters") -> None:
         """Use the other net's storage for the layers that match by name."""
         taken: dict[Parameter, Parameter] = {}
         for name in self.by_layer.keys() & other.by_layer.keys():
+            for net in self, other:
+                net._take_changes(net._users[name])
             theirs = [parameter for parameter, _ in other.by_layer[name]]
             own, shapes = ([blob.shape for _, blob in net.by_layer[name]] for net in (self, other))
             self._require_fit(own == shapes, name, shapes, "the other net")
             taken.update(zip((parameter for parameter, _ in self.by_layer[name]), theirs, strict=True))
         for mine, source in taken.items():
-            same = mine.value.shape == source.value.shape and self.backend.place == other.backend.place
             require(
-                same, f"{mine.owner.place}: the other net stores these weights in another shape or on another device"
+                self._can_borrow(mine, source.values),
+                f"{mine.owner.place}: the other net stores these weights in another shape or on another device",
             )
-        for mine, source in taken.items():
-            self.borrowed[mine] = self.view(self._value_memory, mine)
-            source.values.volatile |= mine.values.volatile
-            mine.values, mine.filled = source.values, True
-        for blobs in self.by_layer.values():
-            for parameter, blob in blobs:
-                blob.values = parameter.values
+        self._borrow({mine: source.values for mine, source in taken.items() if mine.values is not source.values})
+
+    def _can_borrow(self, parameter: Parameter, values: Tensor) -> bool:
+        return values.permanent and values.shape == parameter.value.shape and values.backend.place == self.backend.place
+
+    def _borrow(self, sources: Mapping[Parameter, Tensor]) -> None:
+        if not sources:
+            return
+        self.generation += 1
+        for parameter, blob in itertools.chain.from_iterable(self.by_layer.values()):
+            if (values := sources.get(parameter)) is not None:
+                self.borrowed[parameter] = self.view(self._value_memory, parameter)
+                values.volatile |= parameter.values.volatile
+                parameter.values, parameter.filled = values, True
+                if blob.values.permanent:
+                    blob.values = values
+
+    def _take_changes(self, wired: Wired) -> None:
+        """Have the passes use what the layer's list now holds, where a script has replaced or resized a blob."""
+        blobs = self._lists.get(wired.label, ())
+        for slot, (parameter, blob) in enumerate(self.of(wired)):
+            if slot >= len(blobs) or blobs[slot] is not blob or blob.values is not parameter.values:
+                with located(wired.place):
+                    self._take_blob(wired, slot)
+
+    def _take_blob(self, wired: Wired, slot: int) -> None:
+        blobs, pairs = self.blobs(wired), self.of(wired)
+        require(slot < len(blobs) and isinstance(blobs[slot], Blob), f"its entry {slot} in `params` must be a Blob")
+        given, (parameter, former), needed = blobs[slot], pairs[slot], self._shapes[self._key(wired), slot]
+        if given.count != parameter.value.size:
+            require(
+                isinstance(wired.layer, Python) and not wired.layer.training,
+                f"its blob {slot} has been made {shape_text(given.shape)}, but the definition needs "
+                f"{shape_text(needed)}; save the weights, and load them into a net that is defined for them",
+            )
+        elif twin := next((p for p in self.owned if p.values is given.values), None):
+            self.generation += twin is not parameter
+            pairs[slot] = twin, given
+        else:
+            if former is not given:
+                others = (each for label, each in self._lists.items() if label != wired.label)
+                require(
+                    all(former not in each for each in others),
+                    f"another layer now uses its former blob {slot}, so copy the new values into that one",
+                )
+                former.loosen()
+            self._take_values(wired, slot, given)
+
+    def _take_values(self, wired: Wired, slot: int, given: Blob) -> None:
+        """From a blob that is not in this net's storage. Another net's is shared where it can be."""
+        parameter, _ = self.of(wired)[slot]
+        if self._can_borrow(parameter, given.values):
+            self._borrow({parameter: given.values})
+        else:
+            parameter.values.write(given.read().reshape(parameter.value.shape))
+        if given.is_loose():
+            parameter.gradient.write(given.read(diff=True).reshape(parameter.value.shape))
+            given.attach(parameter.values, parameter.gradient)
+        else:
+            given = Blob(
+                f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, given.shape
+            )
+        self.of(wired)[slot], self.blobs(wired)[slot], parameter.filled = (parameter, given), given, True
 
     def _require_fit(self, fit: bool, name: str, shapes: list[Shape], source: str) -> None:
-        own = [blob.shape for _, blob in self.by_layer[name]]
+        own = [blob.shape for blob in self.blobs(self._users[name])]
         require(
             fit,
             f"{self._users[name].place}: its blobs are {_listed(own)}, but those in {source} are {_listed(shapes)}; "
@@ -187,7 +270,12 @@ class Parameters:
         )
 
     def of(self, wired: Wired) -> list[tuple[Parameter, Blob]]:
-        return self.by_layer[wired.layer.name] if self._users.get(wired.layer.name) is wired else []
+        return self.by_layer.get(self._key(wired), [])
+
+    def _key(self, wired: Wired) -> str:
+        """The layer's name, unless another layer with weights has that."""
+        name = wired.layer.name
+        return name if self._users.get(name, wired) is wired else f"{wired.label}\0"
 
     def clear_gradients(self) -> None:
         self.backend.write(self.gradient_memory.view(self.backend.real), 0)
@@ -197,21 +285,27 @@ class Parameters:
 
     def unfilled(self) -> list[str]:
         """The layers that have no weights but their fillers'."""
-        return [name for name, blobs in self.by_layer.items() if not all(parameter.filled for parameter, _ in blobs)]
+        unfilled = (key for key, blobs in self.by_layer.items() if not all(parameter.filled for parameter, _ in blobs))
+        return [*dict.fromkeys(self._users[key].layer.name for key in unfilled)]
 
-    def enter(self, only: Sequence[Parameter] | None = None) -> None:
-        """Before a pass: take up what Python may have written."""
-        for parameter in self.owned if only is None else only:
+    def enter(self, layers: Sequence[Wired] | None = None) -> None:
+        """Before a pass, of these layers or of all: take up what Python may have written."""
+        for wired in self._users.values() if layers is None else layers:
+            self._take_changes(wired)
+        for parameter in self._used_by(layers):
             for tensor in parameter.values, parameter.gradient:
                 if tensor.mirror is not None:
                     tensor.enter(tensor.array)
 
-    def leave(self, only: Sequence[Parameter] | None = None) -> None:
-        """After a pass: refresh the arrays that Python holds."""
-        for parameter in self.owned if only is None else only:
+    def leave(self, layers: Sequence[Wired] | None = None) -> None:
+        """After that pass: refresh the arrays that Python holds."""
+        for parameter in self._used_by(layers):
             for tensor in parameter.values, parameter.gradient:
-                if tensor.mirror is not None:
+                if tensor.mirror is not None and tensor.volatile:
                     tensor.leave(tensor.array)
+
+    def _used_by(self, layers: Sequence[Wired] | None) -> Iterable[Parameter]:
+        return self.owned if layers is None else [parameter for wired in layers for parameter, _ in self.of(wired)]
 
 
 def _listed(shapes: Iterable[Shape]) -> str:

@@ -1,7 +1,7 @@
 """What a forward pass tells the host: its loss, and any label that is no class."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from netrun.backends import Backend
@@ -43,12 +43,24 @@ def label_checks(trace: Trace, arrays: Mapping[Value, Array]) -> list[Check]:
     ]
 
 
+class Batch(NamedTuple):
+    """What a data layer gave one pass."""
+
+    name_sample: Callable[[int], str]
+    samples: int
+
+
 class Report:
     """It can be kept while later passes run, so that the host need not wait for a device."""
 
-    def __init__(self, backend: Backend, loss: Array, checks: Sequence[Check]) -> None:
+    def __init__(self, backend: Backend, loss: Array, checks: Sequence[Check], batches: Sequence[Batch] = ()) -> None:
+        self._batches = batches
         self._checks = [(check, check.source.name_sample if check.source else None) for check in checks]
         self._collect = backend.download([loss, *(check.fault for check in checks)])
+
+    def records(self) -> list[list[str]]:
+        """For each data layer that knows, where each sample of the pass came from, in the words of a message."""
+        return [list(map(name_sample, range(samples))) for name_sample, samples in self._batches]
 
     def wait(self) -> float:
         """Call this once. Returns the loss, or raises the error of a bad label."""
@@ -63,6 +75,6 @@ class Report:
                     else f"item {index} of {check.wired.bottoms[:2][-1]!r}"
                 )
                 hint = "; labels count from 0" * (label == check.classes and noun == "label")
-                what = f"{origin} has the {noun} {label:g}, but the {classes} are 0 to {check.classes - 1}{hint}"
+                what = f"{origin} has the {noun} {label:.9g}, but the {classes} are 0 to {check.classes - 1}{hint}"
                 raise DataError(f"{check.wired.place}: {what}")
         return float(loss)

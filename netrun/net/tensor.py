@@ -1,6 +1,7 @@
 """Keeps the C-ordered NumPy array that Python sees in step with a backend's storage."""
 
 import math
+import threading
 import weakref
 from typing import Any
 
@@ -10,12 +11,14 @@ from numpy.typing import ArrayLike, NDArray
 from netrun.backends import Backend
 from netrun.plan.graph import Array, Shape
 
+Loan = weakref.ref[NDArray[Any]] | None  # to the base of the arrays that Python was given, which lives while any does
+
 
 class Tensor:
     """While there is a `mirror`, it holds the values; otherwise `array` does; with neither, every value is `default`.
 
     The mirror lasts as long as Python holds an array exported from it, and until the next pass after that.
-    Where the storage is pinned, it is its own mirror.
+    Where the storage is pinned, it is its own mirror. An interrupt between any two statements loses no values.
     """
 
     def __init__(self, backend: Backend, shape: Shape, default: float = 0) -> None:
@@ -24,8 +27,21 @@ class Tensor:
         self.mirror: NDArray[Any] | None = None
         self.given = False  # whether a pass has taken the values as its input, and none has replaced them
         self.volatile = False  # whether a pass or a solver may write to the storage at any time
+        self.permanent = False  # whether it keeps one storage and shape for good, as a parameter's does
+        self.resident = False  # whether a host layer fills it in every pass, so that its mirror is worth keeping
+        self._memory: NDArray[Any] | None = None  # flat; the mirror is its start
+        self._capacity = math.prod(shape)  # the most values that it has had
         self._pinned, self._writes = False, 0
-        self._export: weakref.ref[NDArray[Any]] | None = None
+        self._edited = False  # whether the mirror may have changed since it entered the storage
+        self._entered: NDArray[Any] | None = None  # a copy of a held parameter as it entered, to tell an edit by
+        self._loan: Loan = None
+        self._result: Loan = None  # of what a pass returned to the thread `_caller`
+        self._caller = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has the values on the host, and belongs to no net."""
+        empty = self.mirror is None and self.array is None
+        return Loose, (self.backend.real, self.shape, self.default, None if empty else self.read())
 
     @property
     def version(self) -> object:
@@ -37,23 +53,35 @@ class Tensor:
         self.array, self._pinned = array, self.backend.xp is np and array.flags.c_contiguous and self.mirror is None
 
     def export(self) -> NDArray[Any]:
-        exported = self._export() if self._export else None
-        if exported is None:
-            self._make_mirror()
-            # Views of this array keep it alive, and not just the mirror, because its base is not an array.
-            exported = np.asarray(memoryview(self.mirror))  # type: ignore[arg-type]
-            self._export = weakref.ref(exported)
-        return exported
+        """The values, for Python to read, write and hold."""
+        base = self._lend(self._loan)
+        self._loan = weakref.ref(base)
+        return base[: math.prod(self.shape)].reshape(self.shape)
+
+    def export_result(self) -> NDArray[Any]:
+        """Like `export`, but `spare_result` can part the array from the blob."""
+        base = self._lend(self._result)
+        self._result, self._caller = weakref.ref(base), threading.get_ident()
+        return base[: math.prod(self.shape)].reshape(self.shape)
+
+    def spare_result(self) -> None:
+        """Leave another thread the result that it holds, as a pass is about to overwrite the blob."""
+        if _alive(self._result) and self._caller != threading.get_ident() and not _alive(self._loan):
+            self._use(np.array(self.read(), order="C"))
 
     def read(self) -> NDArray[Any]:
         """The values, to look at now."""
-        if self.mirror is not None:
-            return self.mirror
+        if (mirror := self.mirror) is not None:
+            return mirror
         if self.array is None:
             return np.full(self.shape, self.default, self.backend.real)
         return self.backend.read(self.array)
 
     def write(self, values: ArrayLike) -> None:
+        if self.array is None and not self.permanent:
+            self.replace(values)
+            return
+        self._writes, self._entered = self._writes + 1, None
         if self.mirror is not None:
             self.mirror[...] = values
         self.backend.write(self.array, values)
@@ -62,30 +90,52 @@ class Tensor:
     def replace(self, values: ArrayLike) -> None:
         """Take these values on the host, leaving the storage alone: a backward pass may still read that."""
         if self.mirror is None:
-            self.mirror = np.empty(self.shape, self.backend.real)
-        self.mirror[...], self.array = values, None
+            mirror = np.empty(self.shape, self.backend.real)
+            mirror[...] = values
+            self._use(mirror)
+        else:
+            self.mirror[...] = values
+        self.array = None
+
+    def take(self, other: "Tensor") -> None:
+        """Have the other's shape and values."""
+        self.reshape(other.shape)
+        if other.mirror is not None:
+            self.replace(other.mirror)
 
     def give(self, values: ArrayLike) -> None:
         """Take an input's values just before a forward pass, with as few copies as can be."""
-        (self.write if self.given and self.array is not None else self.replace)(values)
+        (self.write if self.given else self.replace)(values)
 
     def enter(self, array: Array) -> None:
         """Before a pass that reads the values from `array`."""
         self.reshape(array.shape)
-        if self.mirror is not None:
-            if self.mirror is not array:
-                self.backend.write(array, self.mirror)
-            self._drop_idle_mirror()
-        elif self.array is not array:
-            self.backend.write(array, self.default if self.array is None else self.backend.read(self.array))
-        self.array, self.given = array, True
+        if (mirror := self.mirror) is None:
+            if self.array is not array:
+                self.backend.write(array, self.default if self.array is None else self.backend.read(self.array))
+            self.array, self.given = array, True
+            return
+        held = self._held()
+        if self.array is not array or self._may_differ(mirror):
+            self._entered = None
+            if mirror is not array:
+                self.backend.write(array, mirror)
+            self._writes += 1
+            self._entered = mirror.copy() if held and self.permanent and not self.volatile else None
+        self.array, self.given, self._edited = array, True, held
+        if not (held or self.resident):
+            self._drop_mirror()
 
     def leave(self, array: Array) -> None:
         """After a pass that wrote the values to `array`."""
+        self.given = False
         self.reshape(array.shape)  # an in-place layer may have changed it
-        self.array, self.given = array, False
-        if self.mirror is not None and not self._drop_idle_mirror() and self.mirror is not array:
-            self.mirror[...] = self.backend.read(array)
+        self.array = array
+        if (mirror := self.mirror) is not None:
+            if not self._held():
+                self._drop_mirror()
+            elif mirror is not array:
+                mirror[...] = self.backend.read(array)
 
     def vacate(self, keep: bool) -> None:
         """The storage is about to be put to another use."""
@@ -93,20 +143,151 @@ class Tensor:
             self._make_mirror()
         self.array = None
 
-    def reshape(self, shape: Shape) -> None:
-        """The values stay if their number does. Arrays exported so far no longer follow the blob."""
+    def refill(self) -> None:
+        """Before the layer runs that the values come from, if it only gives them a default."""
+
+    def before_host_layer(self) -> None:
+        """Before a host layer writes the values. What made the earlier ones may need them for its backward pass."""
+        self.vacate(keep=True)
+
+    def after_host_layer(self) -> None:
+        """After it has."""
+
+    def reshape(self, shape: Shape, as_caffe: bool = False) -> None:
+        """The mirror stays if the number of values does; else arrays exported so far no longer follow the blob.
+
+        `as_caffe`, the values stay, in C order, unless there are to be more of them than ever before.
+        """
+        if shape == self.shape:
+            return
+        count, same_count = math.prod(shape), math.prod(shape) == math.prod(self.shape)
+        stays = count <= self._capacity if as_caffe else same_count
+        if stays and self.array is not None and (as_caffe or self.given):
+            self._make_mirror()
+        memory, self._capacity = self._memory, max(self._capacity, count)
+        if memory is None or not stays:
+            self.shape, self.array, self.mirror, self._memory, self._loan, self._result = shape, *[None] * 5
+            return
+        if count > memory.size:
+            self._use(np.concatenate([memory, np.full(count - memory.size, self.default, memory.dtype)]), self.shape)
+        assert self._memory is not None
+        self.shape, self.array, self.mirror = shape, None, self._memory[:count].reshape(shape)
+
+    def _lend(self, loan: Loan) -> NDArray[Any]:
+        self._edited = True
+        if loan and (base := loan()) is not None:
+            return base
+        self._make_mirror()
+        # Views of this array keep it alive, and not just the memory, because its base is not an array.
+        return np.asarray(memoryview(self._memory))  # type: ignore[arg-type]
+
+    def _held(self) -> bool:
+        return _alive(self._loan) or _alive(self._result)
+
+    def _may_differ(self, mirror: NDArray[Any]) -> bool:
+        if (entered := self._entered) is not None and not self.volatile:
+            return not same_bits(mirror, entered)
+        return self._edited or not self.resident
+
+    def _make_mirror(self) -> None:
+        if self._pinned:
+            assert self.array is not None
+            self.mirror, self._memory = self.array, self.array.reshape(-1)
+        elif self.mirror is None:
+            self._use(np.array(self.read(), order="C"))
+
+    def _use(self, values: NDArray[Any], shape: Shape | None = None) -> None:
+        """Make these C-ordered values the memory, and the first of them a mirror of `shape`, if it is given."""
+        memory = values.reshape(-1)
+        mirror = values if shape is None else memory[: math.prod(shape)].reshape(shape)
+        self.mirror, self._memory, self._loan, self._result = mirror, memory, None, None
+
+    def _drop_mirror(self) -> None:
+        self.mirror = self._memory = self._entered = None
+
+
+class Overwritten(Tensor):
+    """A source's top that later layers work on in place. Until Python writes to it, each pass starts from the default.
+
+    An edit is told by comparing the mirror with what it was made to show.
+    """
+
+    _written = False
+    _shown: NDArray[Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), {"from_python": self._was_written()}
+
+    def take(self, other: Tensor) -> None:
+        super().take(other)
+        self._written = isinstance(other, Loose) and other.from_python
+        self._show()
+
+    def refill(self) -> None:
+        if not self._was_written():
+            self.array = None
+            if self.mirror is not None:
+                self.mirror[...] = self.default
+                self._show()
+
+    def write(self, values: ArrayLike) -> None:
+        self._written = True
+        super().write(values)
+
+    def replace(self, values: ArrayLike) -> None:
+        self._written = True
+        super().replace(values)
+
+    def enter(self, array: Array) -> None:
+        self._was_written()
+        super().enter(array)
+
+    def leave(self, array: Array) -> None:
+        super().leave(array)
+        self._show()
+
+    def before_host_layer(self) -> None:
+        self._was_written()
+        super().before_host_layer()
+
+    def after_host_layer(self) -> None:
+        self._show()
+
+    def reshape(self, shape: Shape, as_caffe: bool = False) -> None:
         if shape != self.shape:
-            held = self.mirror is not None or (self.given and self.array is not None)
-            same_count = held and math.prod(shape) == math.prod(self.shape)
-            self.mirror = np.array(self.read(), order="C").reshape(shape) if same_count else None
-            self.shape, self.array, self._export = shape, None, None
+            self._was_written()
+            super().reshape(shape, as_caffe)
+            self._show()
+
+    def _was_written(self) -> bool:
+        if self.mirror is not None and self._shown is not None and not same_bits(self.mirror, self._shown):
+            self._written, self._shown = True, None
+        return self._written
 
     def _make_mirror(self) -> None:
         if self.mirror is None:
-            self.mirror = self.array if self._pinned else np.array(self.read(), order="C")
+            super()._make_mirror()
+            self._show()
 
-    def _drop_idle_mirror(self) -> bool:
-        self._writes += 1  # for all that is known
-        if self._export is None or self._export() is None:
-            self.mirror = None
-        return self.mirror is None
+    def _show(self) -> None:
+        self._shown = None if self._written or self.mirror is None else self.mirror.copy()
+
+
+class Loose(Tensor):
+    """A tensor on the host that no net has made."""
+
+    from_python = True  # in a copy of an `Overwritten`: whether Python has ever written to that
+
+    def __init__(self, real: np.dtype[Any], shape: Shape, default: float = 0, values: ArrayLike | None = None) -> None:
+        super().__init__(Backend(real), shape, default)
+        if values is not None:
+            self.replace(values)
+
+
+def same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    bits = f"u{first.itemsize}"
+    return np.array_equal(first.view(bits), second.view(bits))
+
+
+def _alive(loan: Loan) -> bool:
+    return loan is not None and loan() is not None

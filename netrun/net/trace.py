@@ -1,12 +1,15 @@
 """Has the layers emit their ops for one set of shapes, and records which value each blob holds when."""
 
+import bisect
+import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from netrun.errors import DefinitionError, located, require, shape_text
+from netrun.errors import DefinitionError, NetrunError, located, require, shape_text
 from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 from netrun.layer_types.base import reshaped
@@ -31,13 +34,30 @@ class Loss(NamedTuple):
 
 
 class Trace:
-    """Also the layers' Builder. `input_shapes` has the blobs that come from earlier stages, and reshaped inputs."""
+    """Also the layers' Builder. `input_shapes` has the blobs that come from earlier stages, and reshaped inputs.
+
+    If only the layers before `needed` are to run, it ends at the first later one that cannot take its bottoms.
+    """
 
     def __init__(
-        self, wiring: Wiring, parameters: Parameters, layers: range, input_shapes: Mapping[str, Shape]
+        self,
+        wiring: Wiring,
+        parameters: Parameters,
+        layers: range,
+        input_shapes: Mapping[str, Shape],
+        needed: int | None = None,
     ) -> None:
         self.wiring, self.parameters, self._input_shapes = wiring, parameters, input_shapes
-        self.layers = layers
+        self._index = layers.start
+        try:
+            self._trace(layers)
+        except NetrunError:
+            if needed is None or self._index < needed:
+                raise
+            self._trace(range(layers.start, self._index))
+
+    def _trace(self, layers: range) -> None:
+        wiring, input_shapes, self.layers = self.wiring, self._input_shapes, layers
         self.states: dict[Value, Array] = {}
         self.nodes: list[Node] = []
         self.versions: dict[str, list[Version]] = defaultdict(list)  # an in-place layer adds one
@@ -130,7 +150,9 @@ class Trace:
 
     def held(self, blob: str, before: int) -> Value | None:
         """What the blob holds just before this layer runs."""
-        return next((value for layer, value in reversed(self.versions[blob]) if layer < before), None)
+        versions = self.versions.get(blob, ())
+        count = bisect.bisect_left(versions, before, key=operator.attrgetter("layer"))
+        return versions[count - 1].value if count else None
 
     def alike(self, blob: str, before: int) -> list[Value]:
         """The blob's versions, in order, that have the shape of the one that it holds before this layer."""
@@ -143,7 +165,7 @@ class Trace:
         visible += self.parameters.loss, *self.states
         visible += (value for values in self.feeds.values() for value in values)
         visible += (node.outputs[1] for node in self.nodes if isinstance(node.op, ops.Labelled))
-        at_cuts = [value for name in kept for cut in cuts if (value := self.held(name, cut))]
+        at_cuts = self._held_at(kept, sorted(cuts)) if cuts else []
         visible += [self.versions[name][-1].value for name in kept] + at_cuts
         external = self.parameters.orders() | {value: plain(value.shape) for value in self.states}
         fixed = [p.value for p in self.parameters.owned if not p.values.volatile]
@@ -151,6 +173,15 @@ class Trace:
         if flow:
             self._add_backward(request, kept, at_cuts, flow)
         return request
+
+    def _held_at(self, blobs: Collection[str], cuts: list[int]) -> list[Value]:
+        """The values that the blobs hold at any of the cuts, which are sorted."""
+        return [
+            value
+            for name in blobs
+            for (made, value), (replaced, _) in itertools.pairwise([*self.versions[name], (self.layers.stop, None)])
+            if value and bisect.bisect(cuts, made) < bisect.bisect(cuts, replaced)
+        ]
 
     def _add_backward(self, request: Request, kept: Collection[str], at_cuts: list[Value], flow: Flow) -> None:
         forced = self.wiring.force_backward
@@ -176,7 +207,7 @@ class Trace:
             if self.wiring.is_output(name, versions[-1].layer) and (alone if value in request.weights else forced):
                 request.seeds[value] = value.like()
                 request.weights.pop(value, None)
-            elif name in flow.reached[self.layers.stop]:
+            elif name in flow.reached(self.layers.stop):
                 request.seeds[value] = value.like()
         if not (request.seeds or request.weights):
             request.parameters = {}

@@ -1,7 +1,7 @@
 """One layer that runs on arrays, with no prototxt."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
@@ -16,6 +16,7 @@ from netrun.formats.prototxt import NetDefinition
 from netrun.layer_types import LayerType
 from netrun.layer_types.python import Layer
 from netrun.net import Blob, Net
+from netrun.net.copying import backend_maker
 from netrun.net.gradient_check import check_layer
 from netrun.net.tensor import Tensor
 from netrun.plan.graph import Array, Shape
@@ -55,31 +56,35 @@ class Module:
         self._backend = default_backend() if device is None else backend_on(None if device == "cpu" else device)
         self._phase, self._built, self._ran = phase, list[Net](), False
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_spec": self._spec.SerializeToString(), "_backend": backend_maker(self._backend)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _spec=schema.LayerParameter.FromString(state["_spec"]))
+        self._backend = self._net.parameters.backend if self._built else state["_backend"]()
+
     def build(self, *shapes: Shape) -> "Module":
         """Make the parameters, for inputs of these shapes. The first `forward` does this otherwise."""
         require(not self._built, f"the {self._spec.name} is built already")
         self._spec.bottom[:] = [f"input {slot}" for slot in range(len(shapes))]
-        net = schema.NetParameter(force_backward=True)
-        for name, shape in zip(self._spec.bottom, shapes, strict=True):
-            net.layer.add(name=name, type="Input", top=[name], input_param={"shape": [{"dim": shape}]})
-        net.layer.append(self._spec)
-        self._definition = NetDefinition(net, Path("Module"))
         with self._importable():
-            self._built.append(Net(self._definition, self._phase, backend=self._backend))
+            self._built.append(Net(self._definition(shapes), self._phase, backend=self._backend))
         return self
 
     def forward(self, *inputs: Array) -> Any:
         """The output, or a tuple of several. The inputs' shapes may change, as far as the parameters allow."""
         if not self._built:
             self.build(*map(np.shape, inputs))
-        net, self._ran = self._net, False
+        net = self._net
         require(len(inputs) == len(net.inputs), f"expected {len(net.inputs)} inputs, as before, but got {len(inputs)}")
-        with _on_device(self._backend):
+        with _on_device(self._backend), net.synchronised():
+            self._ran = False
             for name, values in zip(net.inputs, inputs, strict=True):
-                net.blobs[name].reshape(*np.shape(values))
+                net.blobs[name].values.reshape(np.shape(values))
                 _put(net.blobs[name].values, values)
-            with net.synchronised():
-                net.executor.forward(net.executor.all_layers).wait()
+                if self._class:  # it may leave some of a gradient unwritten, or add to it
+                    net.blobs[name].tensor(diff=True).replace(0)
+            net.executor.forward(net.executor.all_layers).wait()
             self._ran = True
             return _copies([net.blobs[name].values for name in self._tops])
 
@@ -97,12 +102,11 @@ class Module:
             gradients = tuple(np.full(top.shape, weight) for top, weight in zip(tops, weights, strict=True))
         got, expected = list(map(np.shape, gradients)), [top.shape for top in tops]
         require(got == expected, f"expected gradients of the outputs' shapes, {expected}, but got {got}")
-        with _on_device(self._backend):
+        with _on_device(self._backend), net.synchronised():
             for top, values in zip(tops, gradients, strict=True):
-                _put(top.gradient, values)
-            with net.synchronised():
-                net.executor.backward(net.executor.all_layers, accumulate=False)
-            return _copies([net.blobs[name].gradient for name in net.inputs])
+                _put(top.tensor(diff=True), values)
+            net.executor.backward(net.executor.all_layers, accumulate=False)
+            return _copies([net.blobs[name].tensor(diff=True) for name in net.inputs])
 
     @property
     def params(self) -> "Arrays":
@@ -119,9 +123,17 @@ class Module:
         wanted = [values.dtype.kind == "f" for values in inputs]
         weights = [blob.values.read() for blob in self._net.params.get(self._spec.name, [])]
         with self._importable():
-            for finding in check_layer(self._definition, len(inputs), self._phase, bottoms, wanted, weights):
+            definition = self._definition(map(np.shape, inputs))
+            for finding in check_layer(definition, len(inputs), self._phase, bottoms, wanted, weights):
                 if finding.fault:
                     raise NetrunError(f"{self._spec.name}, {finding.blob}: {finding.fault}")
+
+    def _definition(self, shapes: Iterable[Shape]) -> NetDefinition:
+        net = schema.NetParameter(force_backward=True)
+        for name, shape in zip(self._spec.bottom, shapes, strict=True):
+            net.layer.add(name=name, type="Input", top=[name], input_param={"shape": [{"dim": shape}]})
+        net.layer.append(self._spec)
+        return NetDefinition(net, Path("Module"))
 
     @property
     def _net(self) -> Net:

@@ -91,6 +91,8 @@ def test_python_layers_in_random_nets_equal_the_built_in_ones(seed, forced):
     want = run(build(text, backend=exact()))
     for keep in None, ():
         got = run(build(mixed, keep=keep))
+        # As in Caffe, a split that a Python layer reads has only that layer's gradient.
+        got = {name: x for name, x in got.items() if "_split_" not in name}
         # Blobs that no gradient reaches are not compared.
         assert_close(
             {name: x for name, x in got.items() if name.endswith("data") or "/" in name or forced}, want, floor=2e-5

@@ -79,7 +79,7 @@ def test_net_callbacks_get_caffes_indices():
     net.after_backward(lambda index: seen.append(-index))
     net.forward()
     net.backward()
-    assert seen == [0, 1, 2, 4, 6, 7, -7, -6, -4, -2, -1, 0]
+    assert seen == [*range(8), *range(-7, 1)]
 
 
 def test_solver_callbacks_can_change_the_gradients():

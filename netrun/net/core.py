@@ -1,0 +1,181 @@
+"""What a `Net` is made of, kept apart from it so that no attribute or method of a user's can get in the way."""
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from netrun.backends import Backend
+from netrun.errors import DefinitionError, NetrunError, also, require, shape_text, suggestion
+from netrun.formats import schema
+from netrun.formats.prototxt import NetDefinition
+from netrun.layer_types.python import BlobVec, Layer, Python
+from netrun.logs import log
+from netrun.net.batching import Arrays
+from netrun.net.blob import Blob
+from netrun.net.callbacks import Callbacks
+from netrun.net.capacity import require_capacity
+from netrun.net.debug import debugging
+from netrun.net.executor import Executor
+from netrun.net.host_stage import HostStage
+from netrun.net.listing import Listed
+from netrun.net.wiring import Maker, Wiring
+
+
+class Recipe(NamedTuple):
+    """What a net is built from."""
+
+    definition: NetDefinition
+    phase: int
+    level: int
+    stages: Sequence[str]
+    keep: Collection[str] | None
+    seed: int
+    backend: Backend
+    make: Maker
+
+
+class Core:
+    """Layers are counted as Caffe lists them, with its Split layers."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        definition, phase, level, stages, keep, seed, backend, make = self.recipe = recipe
+        self.wiring = Wiring(definition, phase, level, stages, seed, make)
+        for warning in self.wiring.warnings:
+            log.warning("%s", warning)
+        require_capacity(definition, self.wiring, backend, training=phase == schema.TRAIN, lean=keep is not None)
+        self.executor = Executor(self.wiring, backend, keep, training=phase == schema.TRAIN)
+        self.parameters, self.listed = self.executor.parameters, self.executor.listed
+        self.names = [layer.name for layer in self.listed]
+        self._indices = {name: index for index, name in reversed(list(enumerate(self.names)))}
+        self.blobs: dict[str, Blob] = OrderedDict()
+        for listed in self.listed:
+            for top in listed.tops:
+                self.blobs[top] = self.executor.blobs[top if listed.layers else listed.bottoms[0]]
+        for stage in self.executor.stages:
+            if isinstance(stage, HostStage):
+                self.blobs.update((blob.name, blob) for blob in stage.bottom if blob.name not in self.wiring.blobs)
+        self.blob_indices = {name: index for index, name in enumerate(self.blobs)}
+        self.layers = [self._layer_object(listed) for listed in self.listed]
+        self.callbacks = Callbacks(self.executor)
+        self._users: dict[int, int] = {}  # by process: the thread that is in a pass
+        self._results: list[Blob] = []  # what the last pass returned
+
+    def forward(self, first: int, last: int, inputs: Mapping[str, ArrayLike]) -> float:
+        """Returns the loss of the layers run."""
+        layers = self._wired(first, last)
+        for blob, values in self._given(inputs, self.wiring.inputs):
+            blob.values.give(values)
+        with self.synchronised(layers), self.callbacks.within(first, last):
+            loss = self.executor.forward(layers).wait()
+        if layers == self.executor.all_layers:
+            return loss
+        run = self.wiring.layers[layers.start : layers.stop]
+        weighted = (pair for wired in run for pair in zip(wired.tops, wired.loss_weights, strict=True))
+        return sum(w * float(self.blobs[top].read().sum()) for top, w in weighted if w and top in self.blobs)
+
+    def backward(self, first: int, last: int, outputs: Mapping[str, ArrayLike]) -> None:
+        layers = self._wired(first, last)
+        for blob, values in self._given(outputs, self.wiring.outputs):
+            blob.diff[...] = values
+        with self.synchronised(layers), self.callbacks.within(first, last):
+            self.executor.backward(layers, accumulate=True)
+
+    def results(self, names: Sequence[str], diff: bool) -> Arrays:
+        """The arrays that a pass returns. A pass on another thread leaves them as they are."""
+        self._results += (blob for name in names if (blob := self.blob(name)) not in self._results)
+        return {name: self.blobs[name].tensor(diff).export_result() for name in names}
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """For a pass and all that goes with it. An error if another thread is in one."""
+        process, thread = os.getpid(), threading.get_ident()
+        first = self._users.get(process) != thread
+        try:
+            if self._users.setdefault(process, thread) != thread:
+                first = False
+                raise NetrunError(
+                    f"{self.recipe.definition.path}: another thread is running this net, and the two would mix their "
+                    "data; give each thread a net of its own, built with `share=net` to use the same weights"
+                )
+            for blob in self._results:
+                blob.values.spare_result()
+                blob.gradient.spare_result()
+            self._results.clear()
+            yield
+        finally:
+            if first:
+                self._users.pop(process, None)
+
+    @contextmanager
+    def synchronised(self, layers: range, debug: bool = False) -> Iterator[None]:
+        """For code that uses the parameters' storage: Python's writes reach it first, and its arrays follow after."""
+        wired = self.executor.wired(layers)
+        self.parameters.enter(wired)
+        try:
+            with debugging(self.executor) if debug or self.wiring.debug_info else nullcontext():
+                yield
+            self.parameters.leave(wired)
+        except GeneratorExit:  # an interrupt skipped the block's end; Python may have written since
+            raise
+        except BaseException:  # not `finally`, as an interrupt may come during `leave` itself
+            self.parameters.leave(wired)
+            raise
+
+    def blob(self, name: str) -> Blob:
+        if name not in self.blobs:
+            with also(KeyError):
+                raise DefinitionError(f"the net has no blob {name!r}{suggestion(name, self.blobs)}")
+        return self.blobs[name]
+
+    def span(self, first: str | None, last: str | None) -> tuple[int, int]:
+        """The indices of these layers; by default, those of the net's first and last."""
+        for name in first, last:
+            if name is not None and name not in self._indices:
+                with also(ValueError):
+                    raise DefinitionError(f"the net has no layer {name!r}{suggestion(name, self.names)}")
+        return 0 if first is None else self._indices[first], len(self.names) - 1 if last is None else self._indices[
+            last
+        ]
+
+    def loss_weights(self) -> list[float]:
+        """One for each of `blobs`."""
+        return [blob.gradient.default * (name == blob.name) for name, blob in self.blobs.items()]
+
+    def batch_size(self) -> int:
+        inputs = self.wiring.inputs
+        require(inputs and self.blobs[inputs[0]].count, "the net has no input to take batches")
+        return next(iter(self.blobs[inputs[0]].shape), 1)
+
+    def _layer_object(self, listed: Listed) -> Layer:
+        wired = [self.wiring.layers[index] for index in listed.layers]
+        if wired and isinstance(wired[0].layer, Python):
+            return wired[0].layer.instance
+        layer = Layer()
+        layer.type, layer.blobs = listed.type, self.parameters.blobs(wired[0]) if wired else BlobVec()
+        return layer
+
+    def _wired(self, first: int, last: int) -> range:
+        require(first >= 0 and last < len(self.listed), f"the layers' indices run from 0 to {len(self.listed) - 1}")
+        require(first <= last, "the pass would start at a layer that comes after its last")
+        return range(self.listed[first].layers.start, self.listed[last].layers.stop)
+
+    def _given(self, arrays: Mapping[str, ArrayLike], expected: list[str]) -> Iterator[tuple[Blob, ArrayLike]]:
+        if arrays and set(arrays) != set(expected):
+            raise DefinitionError(f"expected arrays for {expected}, but got {list(arrays)}")
+        for name, values in arrays.items():
+            blob, shape = self.blobs[name], np.shape(values)
+            surplus = max(len(shape) - len(blob.shape), 0)  # as in NumPy, leading axes of 1 do not count
+            sides = zip(reversed(shape), (*reversed(blob.shape), *[1] * surplus), strict=False)
+            if not (shape[:1] == blob.shape[:1] or not blob.shape) or not all(a in (1, b) for a, b in sides):
+                with also(ValueError):
+                    raise DefinitionError(
+                        f"blob {name!r} is {shape_text(blob.shape)}, but its array is {shape_text(shape)}; "
+                        "reshape it first"
+                    )
+            yield blob, np.reshape(values, shape[surplus:]) if surplus else values

@@ -1,0 +1,80 @@
+"""Chooses the trace that a segment's next pass runs, from the shapes that its blobs have now."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from netrun.net.blob import Blob
+from netrun.net.parameters import Parameters
+from netrun.net.trace import Trace
+from netrun.net.wiring import Wiring
+
+
+class Key(NamedTuple):
+    """All that decides a trace."""
+
+    generation: int  # of the parameters
+    start: int
+    shapes: Hashable  # of the blobs that it takes as they are
+    batches: Hashable  # what its sources are about to give
+
+
+class Traced(NamedTuple):
+    key: Key
+    trace: Trace
+    batches: Mapping[int, Hashable]  # as in the key, by layer
+
+    def covers(self, layers: range) -> bool:
+        return self.trace.layers.start <= layers.start and layers.stop <= self.trace.layers.stop
+
+
+class Tracer:
+    """As in Caffe, a pass depends on the blobs that its layers read, whatever earlier or later layers make of them.
+
+    So a trace may start in the middle of the segment, and may end before a layer that would refuse its shapes.
+    """
+
+    def __init__(self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob]) -> None:
+        self._wiring, self._parameters, self._layers, self._blobs = wiring, parameters, layers, blobs
+        entering = wiring.entering(layers)
+        self.first = Trace(wiring, parameters, layers, {name: blobs[name].shape for name in entering})
+        self._inputs = list(self.first.inputs)
+        self._sources = {i: wiring.layers[i].layer for i in layers if not wiring.layers[i].bottoms}
+
+    def label(self, trace: Trace) -> Traced:
+        """A trace of the present shapes, with its key."""
+        key, _, batches = self._present(trace.layers.start)
+        return Traced(key, trace, batches)
+
+    def choose(self, layers: range, last: Traced, known: Callable[[Key], Trace | None]) -> Traced:
+        """A trace for a forward pass of these layers: the `last` one if it will do, else a `known` or a new one."""
+        if layers != self._layers and self.fits(last, layers):
+            return last
+        key, shapes, batches = self._present(layers.start)
+        if key == last.key and last.covers(layers):
+            return last
+        trace = known(key)
+        if not trace or trace.layers.stop < layers.stop:
+            onward = range(layers.start, self._layers.stop)
+            trace = Trace(self._wiring, self._parameters, onward, shapes, needed=layers.stop)
+        return Traced(key, trace, batches)
+
+    def fits(self, traced: Traced, layers: range) -> bool:
+        """Whether the trace has these layers, for the shapes that they would be given now."""
+        if traced.key.generation != self._parameters.generation or not traced.covers(layers):
+            return False
+        trace, wiring = traced.trace, self._wiring
+        given = {name: trace.held(name, layers.start) for name in wiring.entering(layers)}
+        for index in filter(self._sources.__contains__, layers):
+            if self._sources[index].upcoming() != traced.batches[index]:
+                return False
+            given |= {name: trace.inputs[name].value for name in wiring.layers[index].tops if name in trace.inputs}
+        return all(value and value.shape == self._blobs[name].shape for name, value in given.items())
+
+    def _present(self, start: int) -> tuple[Key, dict[str, tuple[int, ...]], dict[int, Hashable]]:
+        names = self._inputs
+        if start != self._layers.start:
+            later = (name for name, (layer, _) in self.first.inputs.items() if layer >= start)
+            names = [*self._wiring.entering(range(start, self._layers.stop)), *later]
+        shapes = {name: self._blobs[name].shape for name in names}
+        batches = {index: layer.upcoming() for index, layer in self._sources.items() if index >= start}
+        return Key(self._parameters.generation, start, (*shapes.values(),), (*batches.values(),)), shapes, batches
