@@ -5,9 +5,11 @@ from pathlib import Path
 
 import click
 
+from netrun.cli.flags import flag
 from netrun.cli.group import netrun
 
 _PASS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False, "help_option_names": ["--help"]}
+_PATH, _BACKEND = click.Path(path_type=Path), click.Choice(["lmdb", "leveldb"])
 
 
 @netrun.command(context_settings=_PASS_ON)
@@ -22,9 +24,43 @@ def python(arguments: list[str]) -> None:
 @netrun.command("caffe-root")
 @click.argument("folder", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 def caffe_root(folder: Path) -> None:
-    """Write python/caffe and build/tools into DIR, so that it stands in for a built Caffe."""
+    """Write python/caffe and Caffe's programs into DIR, so that it stands in for a built Caffe."""
     from netrun.workflows.caffe_root import write_root
 
     write_root(folder)
     click.echo(f"To use it:\n  export CAFFE_ROOT={shlex.quote(str(folder.resolve()))}")
     click.echo('  export PYTHONPATH="$CAFFE_ROOT/python${PYTHONPATH:+:$PYTHONPATH}"')
+
+
+@netrun.command("convert_mnist_data", hidden=True)
+@click.argument("images", type=_PATH)
+@click.argument("labels", type=_PATH)
+@click.argument("target", type=_PATH)
+@flag("backend", type=_BACKEND, expose_value=False, help="It writes an LMDB, which a Data layer reads in either case.")
+def convert_mnist_data(images: Path, labels: Path, target: Path) -> None:
+    """Build an LMDB from MNIST's two files, with the arguments of Caffe's program."""
+    from netrun.workflows.tutorial_data import convert_mnist
+
+    convert_mnist(images, labels, target)
+
+
+@netrun.command("convert_mnist_siamese_data", hidden=True)
+@click.argument("images", type=_PATH)
+@click.argument("labels", type=_PATH)
+@click.argument("target", type=_PATH)
+def convert_mnist_siamese_data(images: Path, labels: Path, target: Path) -> None:
+    """Build an LMDB of pairs from MNIST's two files, with the arguments of Caffe's program."""
+    from netrun.workflows.tutorial_data import convert_mnist_pairs
+
+    convert_mnist_pairs(images, labels, target)
+
+
+@netrun.command("convert_cifar_data", hidden=True)
+@click.argument("source", type=_PATH)
+@click.argument("folder", type=_PATH)
+@click.argument("backend", type=_BACKEND)
+def convert_cifar_data(source: Path, folder: Path, backend: str) -> None:
+    """Build the LMDBs cifar10_train_BACKEND and cifar10_test_BACKEND, with the arguments of Caffe's program."""
+    from netrun.workflows.tutorial_data import convert_cifar
+
+    convert_cifar(source, folder, backend)

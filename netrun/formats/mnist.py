@@ -18,18 +18,26 @@ def holds_mnist(folder: Path) -> bool:
 
 def read_split(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
     """The images and labels of the split "train" or "t10k"."""
-    images, labels = _read(folder, f"{split}-images", 3), _read(folder, f"{split}-labels", 1)
+    return read_files(_find(folder, f"{split}-images", 3), _find(folder, f"{split}-labels", 1))
+
+
+def read_files(image_file: Path, label_file: Path) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
+    images, labels = _read(image_file, 3), _read(label_file, 1)
     if len(images) != len(labels) or not len(labels):
-        raise FileError(f"{folder} has {len(images)} {split} images and {len(labels)} labels for them")
+        raise FileError(f"{image_file} has {len(images)} images and {label_file} has {len(labels)} labels for them")
     return images, labels
 
 
-def _read(folder: Path, stem: str, axes: int) -> NDArray[np.uint8]:
+def _find(folder: Path, stem: str, axes: int) -> Path:
     # Unpacking tools often turn the dash before "idx" into a dot.
     found = sorted(path for path in folder.glob(f"{stem}[-.]idx{axes}-ubyte*") if path.is_file())
     if not found:
         raise FileError(f"{folder} has no file {stem}-idx{axes}-ubyte or {stem}-idx{axes}-ubyte.gz")
-    path, start = found[0], 4 + 4 * axes
+    return found[0]
+
+
+def _read(path: Path, axes: int) -> NDArray[np.uint8]:
+    start = 4 + 4 * axes
     try:
         content = gzip.decompress(read_bytes(path)) if path.suffix == ".gz" else read_bytes(path)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:

@@ -6,10 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from netrun.workflows.caffe_root import write_root
-from tests.helpers import project, write
+from tests.helpers import build, data, project, write
 
 NETRUN = [sys.executable, "-m", "netrun"]
 IMPORTS = """
@@ -143,3 +144,30 @@ def test_a_root_never_replaces_anothers_files():
 
 def test_a_root_that_cannot_be_written_says_why():
     assert "cannot write in file/root" in call(*NETRUN, "caffe-root", write("file", "") + "/root", status=1).stderr
+
+
+def test_a_checkout_of_caffe_becomes_a_root_and_keeps_its_files():
+    Path("checkout/python/caffe").mkdir(parents=True)
+    start = "from .pycaffe import Net, Timer\nfrom ._caffe import __version__\nfrom . import io\n"
+    write("checkout/python/caffe/__init__.py", start)
+    write("checkout/python/caffe/pycaffe.py", "from ._caffe import Net\n")
+    for _ in range(2):
+        write_root("checkout")
+    assert call(sys.executable, "-c", IMPORTS, path="checkout/python").stdout == "same\n"
+    assert Path("checkout/python/caffe/__init__.py").read_text() == start
+
+
+def test_the_tutorials_programs_make_their_databases():
+    write_root("root")
+    digits = np.arange(6, dtype="u1")
+    Path("images").write_bytes(np.array([2051, 6, 2, 2], ">i4").tobytes() + digits.repeat(4).tobytes())
+    Path("labels").write_bytes(np.array([2049, 6], ">i4").tobytes() + (digits % 2).tobytes())
+    for number, name in enumerate(["test_batch", *(f"data_batch_{n}" for n in range(1, 6))]):
+        Path(f"{name}.bin").write_bytes(bytes([number]) * 3073)
+    call("root/build/examples/mnist/convert_mnist_data.bin", "images", "labels", "mnist", "--backend=lmdb")
+    call("root/build/examples/siamese/convert_mnist_siamese_data.bin", "images", "labels", "pairs")
+    call("root/build/examples/cifar10/convert_cifar_data.bin", ".", ".", "lmdb")
+    mnist, pairs, cifar = (build(data(name, 5)).forward() for name in ("mnist", "pairs", "cifar10_train_lmdb"))
+    assert (mnist["data"][:, 0, 1, 1].tolist(), mnist["label"].tolist()) == ([0, 1, 2, 3, 4], [0, 1, 0, 1, 0])
+    assert (pairs["label"] == np.equal(*(pairs["data"][..., 0, 0] % 2).T)).all()
+    assert cifar["data"][:, 2, 31, 31].tolist() == cifar["label"].tolist() == [1, 2, 3, 4, 5]
