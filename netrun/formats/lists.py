@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from netrun.errors import FileError
 from netrun.formats.files import accessing
+from netrun.logs import log
 
 Line = tuple[int, str]  # number and text
 # A file may list ten million windows. A box is x1, y1, x2 and y2, all inside it.
@@ -42,9 +43,12 @@ def read_names(path: Path) -> list[str]:
 
 
 def read_images(path: Path) -> list[Listed]:
-    """Each line has an image's path, which may hold spaces, and then its label."""
-    listed = []
-    for number, line in read_lines(path):
+    """Each line has an image's path, which may hold spaces, and then its label. In a list of bare paths, each is 0."""
+    listed, lines = [], list(read_lines(path))
+    if all(len(line.split()) == 1 for _, line in lines):
+        log.warning("%s has no labels after its paths, so each image has the label 0", path)
+        return [Listed(line, 0, number) for number, line in lines]
+    for number, line in lines:
         try:
             name, label = line.rsplit(None, 1)
             listed.append(Listed(name, _whole(label), number))
@@ -58,7 +62,7 @@ def read_windows(path: Path) -> tuple[list[str], NDArray[np.void]]:
 
     Each image has `# INDEX`, its path, its channels, height and width, a count, and that many windows.
     """
-    lines, images, tables = read_lines(path), list[str](), [np.empty(0, WINDOW)]
+    lines, images, tables = _window_lines(path), list[str](), [np.empty(0, WINDOW)]
 
     def take(count: int) -> list[Line]:
         if len(taken := list(itertools.islice(lines, count))) < count:
@@ -78,6 +82,21 @@ def read_windows(path: Path) -> tuple[list[str], NDArray[np.void]]:
             tables.append(_windows(path, len(images), take(count)))
         images.append(image)
     return images, np.concatenate(tables)
+
+
+def _window_lines(path: Path) -> Iterator[Line]:
+    """The lines, with those that run several parts together cut up: Caffe reads a word at a time."""
+    for number, line in read_lines(path):
+        words = line.split()
+        if words[0] == "#" and len(words) > 2:
+            yield number, "#"
+            yield from ((number, word) for word in words[2:7])
+            words = words[7:]
+        elif len(words) <= 6 or len(words) % 6 or not words[0].isdecimal():
+            yield number, line
+            continue
+        for start in range(0, len(words), 6):
+            yield number, " ".join(words[start : start + 6])
 
 
 def _windows(path: Path, image: int, lines: list[Line]) -> NDArray[np.void]:

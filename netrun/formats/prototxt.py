@@ -15,7 +15,7 @@ from netrun.formats import schema
 from netrun.formats.files import SWAPPED, PathLike, is_text, read_bytes
 from netrun.formats.limits import MOST_BLOCKS, MOST_LAYERS, MOST_NESTING, MOST_TEXT_BYTES
 from netrun.formats.schema import Message
-from netrun.formats.tokens import block_depths, outline, tokens
+from netrun.formats.tokens import block_depths, outline, respelt, tokens
 from netrun.formats.unknown import LAYER_TYPES, Unknown, find_unknown, report
 from netrun.formats.upgrade import upgrade_net, upgrade_solver
 
@@ -113,7 +113,7 @@ def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
     text = _read_text(path)
     _check_limits(path, text, layer_depth=2 if kind is schema.SolverParameter else 1)
     try:
-        return text_format.Parse(text, kind()), text
+        return text_format.Parse(respelt(text), kind()), text
     except text_format.ParseError as error:
         raise FileError(_explain(error, path, text, kind)) from None
 

@@ -6,6 +6,21 @@ from collections.abc import Iterator
 _COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n]++)*+"?|'(?:\\.|[^'\\\n]++)*+'?"""
 _TOKEN = re.compile(rf"{_COMMENT_OR_STRING}|[\w.+-]+|[{{}}<>:\n]")
 _NEXT_BRACE = re.compile(rf"""(?:[^{{}}<>#"']++|{_COMMENT_OR_STRING})*+(?:([{{<])|[}}>]|\Z)""")
+_RESPELT = re.compile(
+    rf"(?P<kept>{_COMMENT_OR_STRING})|-(?P<gap>(?:\s|#.*+)++)|(?<![\w.+-])(?P<zeros>0[xX]?0*)(?=[0-7](?![\w.]))"
+)
+
+
+def respelt(text: str) -> str:
+    """The text as protobuf's Python parser needs it, with every word in its place.
+
+    Caffe's parser also takes a gap after a minus, and 01 or 0x1 for a switch or an enum.
+    """
+
+    def respell(match: re.Match[str]) -> str:
+        return match["kept"] or (f"{match['gap']}-" if match["gap"] else " " * len(match["zeros"]))
+
+    return _RESPELT.sub(respell, text)
 
 
 def tokens(text: str) -> Iterator[tuple[str, int]]:

@@ -5,6 +5,7 @@ from itertools import zip_longest
 from netrun.errors import require
 from netrun.formats import schema, v0
 from netrun.formats.schema import Message
+from netrun.logs import log
 
 # V1 type names that do not follow from their enum's name.
 _V1_TYPES = {
@@ -55,13 +56,19 @@ def upgrade_solver(solver: Message) -> None:
 
 def _input_layer(net: Message) -> Message:
     layer = schema.LayerParameter(name="input", type="Input", top=net.input)
-    require(not (net.input_dim and net.input_shape), "give either input_dim or input_shape, not both")
-    if net.input_dim:
-        wanted = 4 * len(net.input)
-        require(len(net.input_dim) == wanted, f"expected {wanted} input_dim, 4 per input, but got {len(net.input_dim)}")
-        for start in range(0, wanted, 4):
-            layer.input_param.shape.add(dim=net.input_dim[start : start + 4])
-    layer.input_param.shape.extend(net.input_shape)
+    count, shapes, sides = len(net.input), net.input_shape, net.input_dim
+    wanted = 4 * count if sides and not shapes else 0
+    require(len(sides) >= wanted, f"expected {wanted} input_dim, 4 per input, but got {len(sides)}")
+    for field, surplus in ("input_dim", len(sides) - wanted), ("input_shape", len(shapes) - count):
+        if surplus > 0:
+            log.warning(
+                "As in Caffe, the last %d %s are ignored: an input takes one input_shape, or else 4 input_dim",
+                surplus,
+                field,
+            )
+    for start in range(0, wanted, 4):
+        layer.input_param.shape.add(dim=sides[start : start + 4])
+    layer.input_param.shape.extend(shapes[:count])
     return layer
 
 

@@ -159,8 +159,9 @@ class Dropout(Drawing):
 
     def setup(self) -> None:
         ratio = self.param.dropout_ratio
-        require(0 <= ratio < 1, f"dropout_ratio must be at least 0 and less than 1, not {ratio:g}")
         self.drops = self.training or self.param.sample_weights_test
+        unused = not self.drops and self.param.scale_train
+        require(unused or 0 <= ratio < 1, f"dropout_ratio must be at least 0 and less than 1, not {ratio:g}")
         self.gain = 1.0 if self.param.scale_train else 1 - ratio
 
     def emit(self, net: Builder, x: Value) -> Value:

@@ -16,9 +16,10 @@ class DetectionOutput(HostLayer):
 
     The top is 1 x 1 x n x 7, with rows of (image, class, score, left, top, right, bottom) in the order of image,
     class and falling score. If nothing is found, each image has a row of its index and then -1.
+    `clip` keeps boxes inside the image. A second top, samples x 1 x 1 x 1, has each image's number of boxes.
     """
 
-    bottoms = (3, 3)
+    bottoms, tops = (3, 3), (1, 2)
     options = ("detection_output_param", "transform_param")  # SSD reads the second only to draw its results
 
     def setup(self) -> None:
@@ -49,6 +50,8 @@ class DetectionOutput(HostLayer):
             given = math.prod(shape[1:])
             require(given == count * each, f"{count} priors need {count * each} {what}, {each} each, but got {given}")
         top[0].reshape(1, 1, 1, 7)
+        for counts in top[1:]:
+            counts.reshape(offsets[0], 1, 1, 1)
 
     def decode(self, offsets: Floats, priors: Floats, variances: Floats) -> Floats:
         """Boxes, from arrays whose last axis has four values."""
@@ -72,6 +75,8 @@ class DetectionOutput(HostLayer):
             rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 6), -1)])
         top[0].reshape(1, 1, *rows.shape)
         top[0].data[...] = rows
+        for counts in top[1:]:
+            counts.data.flat = list(map(len, found))
 
     def _detect(self, image: int, offsets: Floats, scores: Floats, priors: Floats) -> Floats:
         from netrun.backends.cpu.suppression import suppress  # Numba is slow to import
@@ -89,6 +94,7 @@ class DetectionOutput(HostLayer):
         places, classes = np.divmod(ranked, p.num_classes)
         own = offsets.reshape(-1, 4).take(places if p.share_location else ranked, 0)
         boxes = self.decode(own, *priors.take(places, 1))
+        boxes = boxes.clip(0, 1) if p.clip else boxes
         kept = suppress(boxes, classes, nms.nms_threshold, nms.eta, self.top_k, self.keep_top_k)
         kept = kept[np.argsort(classes[kept], kind="stable")]
         return np.column_stack([np.full(len(kept), image), classes[kept], scores[ranked[kept]], boxes[kept]])

@@ -31,7 +31,7 @@ class Flatten(LayerType):
 
     def emit(self, net: Builder, x: Value) -> Value:
         first, last = axis_of(x, self.param.axis), axis_of(x, self.param.end_axis)
-        require(first <= last, f"axis ({first}) comes after end_axis ({last})")
+        require(first <= last + 1, f"axis ({first}) comes after end_axis ({last})")
         return net.apply(
             ops.Copy(), x, shape=(*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
         )
@@ -85,7 +85,7 @@ class Crop(LayerType):
 
     def emit(self, net: Builder, x: Value, model: Value) -> Value:
         shapes = f"{shape_text(x.shape)} to {shape_text(model.shape)}"
-        require(len(x.shape) == len(model.shape), f"cannot crop {shapes}: the numbers of axes differ")
+        require(len(x.shape) <= len(model.shape), f"cannot crop {shapes}: the numbers of axes differ")
         axes, offsets = range(axis_of(x, self.param.axis), len(x.shape)), list(self.param.offset) or [0]
         require(len(offsets) in (1, len(axes)), f"give one offset, or one for each of the {len(axes)} cropped axes")
         for axis, offset in zip(axes, itertools.cycle(offsets)):
