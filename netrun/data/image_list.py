@@ -1,6 +1,10 @@
 """Image files that a text file lists."""
 
+from collections.abc import Callable
 from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
 
 from netrun.data.batches import Place, epochs, permutation
 from netrun.data.images import Images
@@ -20,6 +24,12 @@ class ListedImages(Images[Listed]):
         self._path, self._listed = path, lists.read_images(path)
         self._root = lists.find_root(root, self._listed[0].name, named_in if root else path)
         self._color, self._resize, self._shuffle = color, resize, shuffle
+        self.given_order: Callable[[int], NDArray[np.intp]] | None = None  # of each epoch, in place of its own
+
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp] | range:
+        if self.given_order:
+            return self.given_order(epoch)
+        return permutation(self.size, seed, epoch) if self._shuffle else range(self.size)
 
     @property
     def size(self) -> int:
@@ -28,8 +38,7 @@ class ListedImages(Images[Listed]):
     def find(self, start: Place, count: int, seed: int) -> tuple[list[Listed], bytes]:
         records: list[Listed] = []
         for epoch, first, stop in epochs(start.position, count, self.size):
-            order = permutation(self.size, seed, epoch) if self._shuffle else range(self.size)
-            records += (self._listed[index] for index in order[first:stop])
+            records += (self._listed[index] for index in self.order(seed, epoch)[first:stop])
         return records, b""
 
     def load(self, record: Listed) -> tuple[Image, int]:

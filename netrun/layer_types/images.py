@@ -1,9 +1,12 @@
 """Layers that read labelled images."""
 
+import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netrun.data.batches import Batcher
 from netrun.data.database import DatabaseImages, open_database
@@ -18,7 +21,7 @@ from netrun.layer_types.base import Builder
 from netrun.layer_types.source import PREFETCHED, Source
 from netrun.logs import log
 from netrun.plan import ops
-from netrun.plan.graph import REAL, Value
+from netrun.plan.graph import REAL, Shape, Value
 
 MOST_PREFETCHED = 64  # batches
 
@@ -33,7 +36,7 @@ class ImageSource(Source, abstract=True):
         self.transform = self.definition.transform_param
         for name in filter(self.param.HasField, self.moved):
             require(
-                getattr(self.param, name) == getattr(self.transform, name),
+                self.transform.HasField(name) or getattr(self.param, name) == getattr(self.transform, name),
                 f"Caffe ignores {name} in a `layer`'s {self.options[0]}; move it to transform_param, or delete it",
             )
         self.scale = (self.transform if "scale" in self.moved else self.param).scale
@@ -57,6 +60,13 @@ class ImageSource(Source, abstract=True):
     def cropped(self, images: Images[Any]) -> Batcher:
         shape = self.mean.shape if self.mean is not None and self.transform.mean_file else None
         return ImageBatcher(images, self.transform.crop_size, self.training, self.transform.mirror, shape)
+
+    def stored_sides(self) -> Shape:
+        """The height and width of the first image, before it is cropped."""
+        batcher = self.loader.batcher
+        if isinstance(batcher, ImageBatcher):
+            batcher = replace(batcher, crop=0)
+        return batcher.make(batcher.place_at(0), 1, 0).arrays[0].shape[2:]
 
     def emit(self, net: Builder) -> list[Value]:
         images, views, labels = self.loader.peek().arrays
@@ -91,8 +101,16 @@ class ImageData(ImageSource):
         p = self.param
         require(bool(p.new_height) == bool(p.new_width), "give both new_height and new_width, or neither")
         size = p.new_height, p.new_width
-        images = ListedImages(source, p.root_folder, self.context.path, p.is_color, size, p.shuffle)
-        return self.cropped(images), PREFETCHED
+        self._images = ListedImages(source, p.root_folder, self.context.path, p.is_color, size, p.shuffle)
+        return self.cropped(self._images), PREFETCHED
+
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
+        return np.asarray(self._images.order(seed, epoch))
+
+    def follow(self, leader: Source) -> None:
+        """Give the images in the order in which the other layer gives its records."""
+        order = functools.lru_cache(2)(leader.order)
+        self._images.given_order = lambda epoch: order(leader.context.seed, epoch)
 
 
 class WindowData(ImageSource):

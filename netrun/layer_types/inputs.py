@@ -29,14 +29,15 @@ def _for_each_top(given: Sequence[Any], tops: int, what: str) -> list[Any]:
 
 
 class Input(LayerType):
-    """Tops that the user fills. One shape serves all of them, or each has its own."""
+    """Tops that the user fills. One shape serves all of them, or each has its own. Without any, they are scalars."""
 
     bottoms, tops = (0, 0), (1, ANY)
     options = ("input_param",)
 
     def emit(self, net: Builder) -> list[Value]:
-        shapes = _for_each_top(self.param.shape, len(self.definition.top), "shape")
-        return [net.input(top, tuple(shape.dim)) for top, shape in enumerate(shapes)]
+        given = [tuple(shape.dim) for shape in self.param.shape] or [()]
+        shapes = _for_each_top(given, len(self.definition.top), "shape")
+        return [net.input(top, shape) for top, shape in enumerate(shapes)]
 
 
 class DummyData(LayerType):
@@ -109,6 +110,13 @@ class MemoryData(LayerType):
         self._shape = p.batch_size, p.channels, p.height, p.width
         require(all(self._shape), "memory_data_param needs a batch_size, channels, height and width above 0")
         self._arrays: tuple[NDArray[Any], ...] = ()
+        self._row = 0
+
+    def progress(self) -> Any:
+        return self._arrays, self._row
+
+    def resume(self, progress: Any) -> None:
+        self._arrays, self._row = progress
 
     def set_arrays(self, data: ArrayLike, labels: ArrayLike) -> None:
         """Start on these. They are not copied, so what is written to them later reaches the net."""
@@ -146,9 +154,12 @@ class HDF5Data(Source):
 
     def open(self, source: Path) -> tuple[Batcher, int]:
         require(not self.definition.HasField("transform_param"), "an HDF5Data layer takes no transform_param")
-        batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
+        self._batcher = batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
         # Once a lone file is in memory, handing a batch over from another thread costs more than making it.
         return batcher, PREFETCHED if len(batcher.files) > 1 else 0
+
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
+        return self._batcher.order(seed, epoch)
 
     def emit(self, net: Builder) -> list[Value]:
         return [net.feed(array.shape) for array in self.loader.peek().arrays]

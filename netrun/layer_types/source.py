@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from netrun import randomness
@@ -38,6 +39,20 @@ class Source(LayerType, abstract=True):
     def records(self) -> int:
         """How many one pass has."""
         return self.loader.batcher.size
+
+    @property
+    def shuffles(self) -> bool:
+        return getattr(self.param, "shuffle", False)
+
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
+        """The records' numbers, as this epoch gives them."""
+        return np.arange(self.records)
+
+    def progress(self) -> Any:
+        return self.loader.place
+
+    def resume(self, progress: Any) -> None:
+        self.loader.seek(progress, self.loader.seed)
 
     def skip_to(self, position: int) -> None:
         self.loader.seek(self.loader.batcher.place_at(position), self.context.seed)

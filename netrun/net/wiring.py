@@ -10,6 +10,7 @@ from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.host import HostLayer
+from netrun.net.paired_sources import put_in_step
 
 Layer = TypeVar("Layer", bound=LayerType)
 Maker = Callable[[Message, Context], LayerType]
@@ -63,6 +64,9 @@ class Wiring:
             with located(definition.place(index)):
                 self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
         require(self.layers, f"{definition.path}: the net has no layers in this phase")
+        self._seeded_as = put_in_step(self.layers)
+        if self._seeded_as:
+            self.reseed(seed)
         self.inputs = [top for wired in self.layers if wired.layer.type == "Input" for top in wired.tops]
         self.outputs = sorted(self._unused)
         # A host layer is a stage of its own, and each run of layers between is one.
@@ -89,8 +93,8 @@ class Wiring:
         return [wired.layer for wired in self.layers if isinstance(wired.layer, kind)]
 
     def reseed(self, seed: int) -> None:
-        for wired in self.layers:
-            wired.layer.reseed(randomness.derive(seed, wired.label))
+        for index, wired in enumerate(self.layers):
+            wired.layer.reseed(randomness.derive(seed, self.layers[self._seeded_as.get(index, index)].label))
 
     def _add(self, definition: NetDefinition, index: int, phase: int, seed: int) -> None:
         spec = definition.message.layer[index]
