@@ -74,7 +74,18 @@ class NetSpec:
                 raise DefinitionError(f"the NetSpec has no top {name!r}{suggestion(str(name), tops)}")
         return tops[name]
 
-    __getattr__ = __getitem__
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+
+    def __getattr__(self, name: str) -> Any:
+        """A top or, unless one has its name, a method that SSD's fork adds."""
+        added = {"keys": lambda: list(self.tops), "vals": lambda: list(self.tops.values()), "update": self._update}
+        return added[name] if name in added and name not in self.tops else self[name]
+
+    def _update(self, name: str, params: Mapping[str, Any]) -> None:
+        """Change settings of the layer that makes a top."""
+        part = self[name]
+        (part.fn if isinstance(part, Top) else part).params.update(params)
 
     def to_proto(self) -> Message:
         """The NetParameter of the named tops and all that they need."""

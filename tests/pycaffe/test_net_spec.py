@@ -165,3 +165,15 @@ def test_impossible_crops_say_why(make, message):
     data = layers.Input()
     with pytest.raises(NetrunError, match=message):
         crop(make(data), data)
+
+
+def test_ssds_methods_are_there_unless_a_top_has_their_name():
+    net = NetSpec()
+    net.data = layers.Input()
+    net.tile, net.spare = layers.Tile(net.data, tiles=2), layers.ReLU(net.data)
+    net.update("tile", {"tiles": 3})
+    del net["spare"]
+    assert (net.keys(), net.vals()[-1]) == (["data", "tile"], net.tile)
+    assert net.to_proto().layer[-1].tile_param.tiles == 3
+    net.update = layers.Sigmoid(net.tile)
+    assert net.update is net["update"]
