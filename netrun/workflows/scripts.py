@@ -10,6 +10,7 @@ from types import TracebackType
 from typing import NoReturn
 
 from netrun import alias
+from netrun.workflows import old_numpy
 
 # How Python 3 reports what only Python 2 allows. The indented lines are those of the script.
 _PYTHON_2 = re.compile(
@@ -35,6 +36,7 @@ def run_python(arguments: Sequence[str]) -> NoReturn:
 
 def prepare_interpreter() -> None:
     alias.install()
+    old_numpy.restore_names()
     sys.excepthook = _report
 
 

@@ -171,3 +171,14 @@ def test_the_tutorials_programs_make_their_databases():
     assert (mnist["data"][:, 0, 1, 1].tolist(), mnist["label"].tolist()) == ([0, 1, 2, 3, 4], [0, 1, 0, 1, 0])
     assert (pairs["label"] == np.equal(*(pairs["data"][..., 0, 0] % 2).T)).all()
     assert cifar["data"][:, 2, 31, 31].tolist() == cifar["label"].tolist() == [1, 2, 3, 4, 5]
+
+
+def test_a_script_has_the_names_that_numpy_has_removed():
+    script = """import sys, caffe
+assert "numpy" not in sys.modules
+import numpy as np
+pixels = np.fromstring(b"ab", np.uint8)
+pixels += 1
+print(pixels.astype(np.float), np.product(np.fromstring("2 3", np.int, sep=" ")), np.Inf)
+"""
+    assert call(*NETRUN, "python", "-c", script).stdout == "[98. 99.] 6 inf\n"
