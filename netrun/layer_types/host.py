@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from netrun.errors import require, shape_text
-from netrun.formats.files import accessing, place_for_previous
+from netrun.formats.hdf5_files import append_rows
+from netrun.formats.outputs import set_aside
 from netrun.layer_types.base import ANY, LayerType
-from netrun.logs import log
 
 Blobs = Sequence[Any]  # with pycaffe's Blob interface; they are the very ones in `net.blobs`
 
@@ -104,20 +104,10 @@ class HDF5Output(HostLayer):
         self._started = progress
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
-        import h5py  # slow to import
-
         path = Path(self.param.file_name)
         require(bottom[0].num == bottom[1].num, "the bottoms must have equally many samples")
-        with accessing(path, "write"):
-            if not self._started and path.exists():
-                log.warning("Moved the earlier %s to %s", path, path.rename(place_for_previous(path)))
-            self._started = True
-            with h5py.File(path, "a") as file:
-                for name, blob in zip(("data", "label"), bottom, strict=True):
-                    sides = blob.channels, blob.height, blob.width
-                    if name not in file:
-                        file.create_dataset(name, (0, *sides), "f", maxshape=(None, *sides))
-                    dataset, done = file[name], len(file[name])
-                    require(dataset.shape[1:] == sides, f"its samples have changed shape, to {shape_text(sides)}")
-                    dataset.resize(done + blob.num, 0)
-                    dataset[done:] = blob.data.reshape(-1, *sides)
+        if not self._started and path.is_file():
+            set_aside(path)
+        self._started = True
+        shaped = (blob.data.reshape(blob.num, blob.channels, blob.height, blob.width) for blob in bottom)
+        append_rows(path, dict(zip(("data", "label"), shaped, strict=True)))

@@ -17,7 +17,7 @@ from netrun.net.flow import Flow
 from netrun.net.parameters import Parameters
 from netrun.net.wiring import NAMELESS, Wiring
 from netrun.plan import epilogues, ops
-from netrun.plan.graph import REAL, Array, Node, Op, Shape, Value
+from netrun.plan.graph import REAL, Array, Node, Op, Shape, Value, read_by
 from netrun.plan.layout import plain
 from netrun.plan.planner import Request
 
@@ -84,10 +84,14 @@ class Trace:
                 self._wanted.add(bottoms[slot])
             elif not self.wiring.force_backward:
                 bottoms[slot] = self.apply(ops.StopGradient(), bottoms[slot])
+        first = len(self.nodes)
         emitted = wired.layer.emit(self, *bottoms)
         count = len(definition.param)
         require(count <= self._slots, f"it has {count} `param` entries, but only {self._slots} blobs")
         tops = [emitted] if isinstance(emitted, Value) else emitted
+        if len(tops) > 1:  # a top's diff is only what comes from above, even if the layer makes another from it
+            inner = read_by(self.nodes[first:])
+            tops = [self.apply(ops.Copy(), top) if top in inner else top for top in tops]
         for name, value, weight in zip(wired.tops, tops, wired.loss_weights, strict=False):
             if name in self.inputs:
                 require(value.shape == self.inputs[name].value.shape, f"it cannot reshape the input {name!r} in place")
