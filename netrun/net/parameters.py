@@ -214,6 +214,15 @@ class Parameters:
                 if blob.values.permanent:
                     blob.values = values
 
+    def _give_back(self, parameter: Parameter) -> None:
+        """Use this net's own storage again, if another's was borrowed."""
+        if parameter in self.borrowed:
+            own = Tensor(self.backend, parameter.value.shape)
+            own.permanent = True
+            own.pin(self.borrowed[parameter])
+            self._borrow({parameter: own})
+            del self.borrowed[parameter]
+
     def _take_changes(self, wired: Wired) -> None:
         """Have the passes use what the layer's list now holds, where a script has replaced or resized a blob."""
         blobs = self._lists.get(wired.label, ())
@@ -243,6 +252,7 @@ class Parameters:
                     f"another layer now uses its former blob {slot}, so copy the new values into that one",
                 )
                 former.loosen()
+                self._give_back(parameter)
             self._take_values(wired, slot, given)
 
     def _take_values(self, wired: Wired, slot: int, given: Blob) -> None:
