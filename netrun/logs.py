@@ -25,6 +25,9 @@ log.setLevel(
     )
 )
 
+# A script that logs everything would otherwise get megabytes of Numba's notes on compiling netrun's kernels.
+logging.getLogger("numba").setLevel(logging.getLogger("numba").level or logging.WARNING)
+
 
 @contextmanager
 def redirected(handler: logging.Handler) -> Iterator[None]:

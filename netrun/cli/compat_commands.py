@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from netrun.cli.flags import flag
+from netrun.cli.flags import BACKEND, Program, flag, note_backend
 from netrun.cli.group import netrun
 
 _PASS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False, "help_option_names": ["--help"]}
-_PATH, _BACKEND = click.Path(path_type=Path), click.Choice(["lmdb", "leveldb"])
+_PATH = click.Path(path_type=Path)
 
 
 @netrun.command(context_settings=_PASS_ON)
@@ -32,15 +32,16 @@ def caffe_root(folder: Path) -> None:
     click.echo('  export PYTHONPATH="$CAFFE_ROOT/python${PYTHONPATH:+:$PYTHONPATH}"')
 
 
-@netrun.command("convert_mnist_data", hidden=True)
+@netrun.command("convert_mnist_data", cls=Program, hidden=True)
 @click.argument("images", type=_PATH)
 @click.argument("labels", type=_PATH)
 @click.argument("target", type=_PATH)
-@flag("backend", type=_BACKEND, expose_value=False, help="It writes an LMDB, which a Data layer reads in either case.")
-def convert_mnist_data(images: Path, labels: Path, target: Path) -> None:
+@flag("backend", type=BACKEND, default="lmdb")
+def convert_mnist_data(images: Path, labels: Path, target: Path, backend: str) -> None:
     """Build an LMDB from MNIST's two files, with the arguments of Caffe's program."""
     from netrun.workflows.tutorial_data import convert_mnist
 
+    note_backend(backend)
     convert_mnist(images, labels, target)
 
 
@@ -52,15 +53,17 @@ def convert_mnist_siamese_data(images: Path, labels: Path, target: Path) -> None
     """Build an LMDB of pairs from MNIST's two files, with the arguments of Caffe's program."""
     from netrun.workflows.tutorial_data import convert_mnist_pairs
 
+    note_backend("leveldb")
     convert_mnist_pairs(images, labels, target)
 
 
 @netrun.command("convert_cifar_data", hidden=True)
 @click.argument("source", type=_PATH)
 @click.argument("folder", type=_PATH)
-@click.argument("backend", type=_BACKEND)
+@click.argument("backend", type=BACKEND)
 def convert_cifar_data(source: Path, folder: Path, backend: str) -> None:
     """Build the LMDBs cifar10_train_BACKEND and cifar10_test_BACKEND, with the arguments of Caffe's program."""
     from netrun.workflows.tutorial_data import convert_cifar
 
+    note_backend(backend)
     convert_cifar(source, folder, backend)

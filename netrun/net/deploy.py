@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netrun.errors import DefinitionError, located, require
+from netrun.errors import DefinitionError, located, require, shape_text
 from netrun.formats import schema
 from netrun.formats.blobs import Floats, read_mean
 from netrun.formats.files import resolve
@@ -46,15 +46,31 @@ class Preprocessing:
                 return read_mean(resolve(transform.mean_file, self.path))
         return np.float32(transform.mean_value).reshape(-1, 1, 1) if transform.mean_value else None
 
+    def _sizing(self) -> str:
+        """The step that brings an image to the size that the layer starts from. Empty if any size will do."""
+        if self.layer.type == "WindowData":
+            p = self.layer.window_data_param
+            context = f", of which {p.context_pad} pixels on each side are its surroundings" * bool(p.context_pad)
+            window = "the square around each window" if p.crop_mode == "square" else "each window"
+            return f"warp {window} to {self.crop} x {self.crop}{context}"
+        if (listed := self.layer.image_data_param).new_height:
+            return f"resize to {listed.new_height} x {listed.new_width} (bilinear)"
+        sizes = {shape[1:] for shape in data_shapes.record_shapes(self.layer, self.path)}
+        if len(sizes) == 1 and self.layer.type == "Data":
+            return f"resize to {shape_text(sizes.pop())}, as the records are"
+        return "size them as the training images were" * bool(self.crop)
+
     def __str__(self) -> str:
         transform = self.layer.transform_param
         mean = transform.mean_file or ", ".join(f"{value:g}" for value in transform.mean_value)
+        color = {True: "BGR", False: "grey", None: "BGR if in colour"}[data_shapes.color_of(self.layer)]
         steps = {
-            f"crop the central {self.crop} x {self.crop}": self.crop,
-            f"subtract {mean}": mean,
+            (sizing := self._sizing()): sizing,
+            f"crop the central {self.crop} x {self.crop}": self.crop and self.layer.type != "WindowData",
+            f"subtract {'the centre of ' * bool(transform.mean_file and self.crop)}{mean}": mean,
             f"multiply by {self.scale:g}": self.scale != 1,
         }
-        return ", then ".join(["take pixels from 0 to 255 (BGR if in colour)", *filter(steps.get, steps)])
+        return ", then ".join([f"take pixels from 0 to 255 ({color})", *filter(steps.get, steps)])
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 from netrun.errors import DefinitionError, also, require, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
-from netrun.formats.files import PathLike, write_whole
+from netrun.formats.files import PathLike
+from netrun.formats.outputs import write_whole
 from netrun.formats.schema import Message
 from netrun.formats.upgrade import upgrade_net
 from netrun.pycaffe import graphviz

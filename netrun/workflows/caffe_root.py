@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from netrun.errors import FileError
-from netrun.formats.files import PathLike, accessing, write_whole
+from netrun.formats.files import PathLike, accessing
+from netrun.formats.outputs import write_whole
 
 # Each program in build/, and the netrun command that it is.
 PROGRAMS = {
