@@ -1,21 +1,23 @@
 """Turns labelled images, from wherever they come, into cropped batches."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.backends import staging
 from netrun.data import threads
 from netrun.data.batches import Batch, Place, draws
 from netrun.errors import DataError, shape_text
 from netrun.formats.images import Image
 
 Record = TypeVar("Record")
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 Stack = Sequence[Image] | NDArray[Any]
 
-DECODERS = min(8, threads.CORES)  # threads for encoded images
 FEW_VALUES = 2**13  # an image with no more is decoded in less time than a thread takes to get its turn
 
 
@@ -68,9 +70,12 @@ class ImageBatcher(Generic[Record]):
 
     def make(self, start: Place, count: int, seed: int) -> Batch:
         records, next_key = self.images.find(start, count, seed)
-        images, labels = self.load(records)
-        views = self._views(images, start.position, seed)
-        return self.batch(records, images, views, labels, Place(start.position + count, next_key))
+        end, drawn = Place(start.position + count, next_key), self._draws(start.position, len(records), seed)
+        if together := self._load_together(records):
+            images, labels = together
+            return self.batch(records, images, self._views(images.shape[2:], drawn), labels, end)
+        crops, sizes, labels = self._load_crops(records, drawn)
+        return self._named(records, crops, self._views(sizes, drawn), labels, end)
 
     def batch(
         self, records: Sequence[Record], images: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
@@ -82,21 +87,56 @@ class ImageBatcher(Generic[Record]):
             images = tuple(
                 x[:, i : i + self.crop, j : j + self.crop] for x, (i, j) in zip(images, corners, strict=True)
             )
-        arrays = self._stack(records, images), views, np.array(labels, np.float32)
+        return self._named(records, images, views, labels, end)
+
+    def _named(
+        self, records: Sequence[Record], crops: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
+    ) -> Batch:
+        arrays = self._stack(records, crops), views, np.array(labels, np.float32)
         return Batch(arrays, lambda sample: self.images.name(records[sample]), end)
 
     def load(self, records: Sequence[Record]) -> tuple[Stack, Sequence[int]]:
         """Their uncropped images, and their labels."""
+        if together := self._load_together(records):
+            return together
+        first = self._load(records[0])
+        images, labels = zip(first, *self._each(self._load, records[1:], first[0]), strict=True)
+        return images, labels
+
+    def _load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
         if together := self.images.load_together(records):
             self._load(records[0], (together[0][0], together[1][0]))  # checks the shape that they share
-            return together
-        first, rest = self._load(records[0]), records[1:]
-        if self.images.encoded and rest and first[0].size > FEW_VALUES:
-            loaded = threads.in_parallel(self._load, rest, DECODERS, chunk=-(-len(rest) // (2 * DECODERS)))
-        else:
-            loaded = map(self._load, rest)
-        images, labels = zip(first, *loaded, strict=True)
-        return images, labels
+        return together
+
+    def _load_crops(
+        self, records: Sequence[Record], drawn: NDArray[np.uint32]
+    ) -> tuple[Stack, Sequence[tuple[int, ...]], Sequence[int]]:
+        """Their crops, uncropped sizes and labels. The thread that decodes an image writes its crop into the batch."""
+        first, side, numbers = self._load(records[0]), self.crop, drawn.tolist()
+        shape, dtype = (len(first[0]), side, side) if side else first[0].shape, first[0].dtype
+        crops, unlike = staging.empty((len(records), *shape), dtype), dict[int, Image]()
+
+        def place(sample: int) -> tuple[tuple[int, ...], int]:
+            image, label = self._load(records[sample]) if sample else first
+            size = image.shape[1:]
+            if side:
+                top = self._offset(size[0], numbers[sample][0])
+                left = self._offset(size[1], numbers[sample][1])
+                image = image[:, top : top + side, left : left + side]
+            if image.shape == shape and image.dtype == dtype:
+                crops[sample] = image
+            else:
+                unlike[sample] = image
+            return size, label
+
+        sizes, labels = zip(*self._each(place, range(len(records)), first[0]), strict=True)
+        return [unlike.get(*pair) for pair in enumerate(crops)] if unlike else crops, sizes, labels
+
+    def _each(self, function: Callable[[Item], Result], items: Sequence[Item], example: Image) -> Iterable[Result]:
+        """Like `map`, on every core if images like this one are worth that."""
+        if self.images.encoded and len(items) > 1 and example.size > FEW_VALUES:
+            return threads.in_parallel(function, items, chunk=-(-len(items) // (2 * threads.CORES)))
+        return map(function, items)
 
     def _load(self, record: Record, loaded: tuple[Image, int] | None = None) -> tuple[Image, int]:
         try:
@@ -109,15 +149,20 @@ class ImageBatcher(Generic[Record]):
             raise DataError(f"{self.images.name(record)}: {error}") from None
         return image, label
 
-    def _views(self, images: Stack, position: int, seed: int) -> NDArray[np.int32]:
-        views = np.zeros((len(images), 3), np.int32)
-        if not (self.crop or self.mirror):
-            return views
-        drawn = draws(seed, position, len(images), 3)
+    def _draws(self, position: int, count: int, seed: int) -> NDArray[np.uint32]:
+        """For each sample, the random numbers that decide its top, its left and its mirroring."""
+        return draws(seed, position, count, 3) if self.crop or self.mirror else np.zeros((count, 3), np.uint32)
+
+    def _offset(self, length: Any, number: Any) -> Any:
+        """Where the crop starts along a side of this length. Both may be arrays."""
+        slack = length - self.crop
+        return number % (slack + 1) if self.random_crop else slack // 2
+
+    def _views(self, sizes: Sequence[Any], drawn: NDArray[np.uint32]) -> NDArray[np.int32]:
+        """`sizes` is each image's height and width, or the pair that they share."""
+        views = np.zeros(drawn.shape, np.int32)
         if self.crop:
-            sizes = images.shape[2:] if isinstance(images, np.ndarray) else [image.shape[1:] for image in images]
-            slack = np.array(sizes) - self.crop
-            views[:, :2] = drawn[:, :2] % (slack + 1) if self.random_crop else slack // 2
+            views[:, :2] = self._offset(np.array(sizes), drawn[:, :2])
         if self.mirror:
             views[:, 2] = drawn[:, 2] & 1
         return views

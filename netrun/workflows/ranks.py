@@ -71,7 +71,7 @@ def _work(work: Callable[[Rank], None], devices: Devices, effects: Mapping[int, 
 def _share_cores(seat: Seat, threads: int | None) -> int:
     """Returns the number of threads to use."""
     os.environ.setdefault("OMP_NUM_THREADS", str(threads or max(len(seat.cores) // seat.sharers, 1)))  # for BLAS
-    from netrun.backends.cpu.machine import usable_cores
+    from netrun.backends.host_cores import usable_cores
 
     threads = threads or max(usable_cores() // seat.sharers, 1)
     if threads * seat.sharers <= len(seat.cores):
