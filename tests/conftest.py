@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from netrun.backends import mode
+from netrun.backends import mode, staging
 from netrun.backends.cuda import device, options
 from netrun.logs import log
 from netrun.parallel import team
@@ -26,6 +26,7 @@ def fresh_start(tmp_path, monkeypatch):
 @pytest.fixture
 def gpu(tmp_path, monkeypatch):
     """Makes GPU 0 available."""
+    monkeypatch.setenv("NETRUN_GPU_CHECK", "0")  # a test must meet a fault, and not be moved to the CPU
     if REAL_GPU:
         return
     if not shutil.which("g++"):
@@ -33,6 +34,7 @@ def gpu(tmp_path, monkeypatch):
     stand_in.install(monkeypatch.setattr)
     monkeypatch.setattr(options, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.delenv("NETRUN_GPU_OPTIONS", raising=False)
+    monkeypatch.setattr(staging, "_allocate", None)
     device.open_device.cache_clear()
 
 

@@ -45,12 +45,9 @@ def time(
 
 @netrun.command("device_query")
 @flag("gpu", "numbers", metavar="NUMBERS", default="all", help="GPUs, separated by commas. Default: all.")
-def device_query(numbers: str) -> None:
+@flag("check", is_flag=True, help="Train small nets on each GPU, compare them with the reference, and print a report.")
+def device_query(numbers: str, check: bool) -> None:
     """List the GPUs, or say which of the driver, CuPy and cuDNN is missing."""
-    from netrun.backends.cuda import driver, options
+    from netrun.workflows.gpu_report import check_gpus, list_gpus
 
-    for number in flags.gpu_numbers(numbers):
-        description = driver.describe(number)
-        optional = ", ".join(sorted(options.Notes(description).options())) or "none"
-        for name, value in {"Device id": number, **description, "Optimisations": optional}.items():
-            click.echo(f"{name}: {value}")
+    (check_gpus if check else list_gpus)(flags.gpu_numbers(numbers), click.echo)

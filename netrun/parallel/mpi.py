@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,7 +22,7 @@ def announced_ranks() -> int:
 class MpiTeam(Team):
     def __init__(self) -> None:
         self._mpi = extra("mpi4py.MPI")
-        self._world = self._mpi.COMM_WORLD
+        self._world, self._ending = self._mpi.COMM_WORLD, threading.Lock()
         self.rank, self.size = self._world.rank, self._world.size
         if self.size != announced_ranks():
             raise RankError(
@@ -41,7 +42,11 @@ class MpiTeam(Team):
         try:
             work(self)
         except BaseException as error:
+            self.abandon(cause_of(error))
+
+    def abandon(self, cause: str) -> None:
+        with self._ending:
             time.sleep(1 if self.rank else 0)  # where all fail alike, rank 0 speaks for them
-            print(f"netrun: error: rank {self.rank}: {cause_of(error)}", file=sys.stderr, flush=True)
+            print(f"netrun: error: rank {self.rank}: {cause}", file=sys.stderr, flush=True)
             time.sleep(0.2)  # the launcher drops what it has not yet passed on
             self._world.Abort(1)

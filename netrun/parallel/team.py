@@ -29,6 +29,9 @@ class Team:
         """Replace a flat NumPy array by the sum of weight * array over the ranks. All get the same bits."""
         array *= weight
 
+    def abandon(self, cause: str) -> None:
+        """Another thread has found the network broken. End the job, if this team's own calls might now hang."""
+
     def first(self, item: Item | None) -> Item:
         """The item that rank 0 gives."""
         return self.gather(None if self.rank else item)[0]  # type: ignore[return-value]

@@ -1,24 +1,28 @@
-"""The GPU's optional optimisations.
-
-No check without a GPU can show that these work, so each stays off until tools/gpu-check has passed it on the
-machine, with the same GPU and libraries. NETRUN_GPU_OPTIONS, a list separated by commas, overrides that.
-"""
+"""The GPU's optimisations, and the notes that are kept about a kind of GPU."""
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from netrun.errors import FileError, require, suggestion
 from netrun.formats.files import accessing, cache_folder, write_whole
 
-CHECKED = {
+CHECKED = {  # each is on unless it fails the self-check
     "graphs": "replay each pass as a CUDA graph",
     "overlap": "upload batches on a second stream",
-    "autotune": "time cuDNN's plans, with and without a fused bias and ReLU, and remember the fastest",
+    "autotune": "time cuDNN's plans, and remember the fastest",
 }
 OPTIONS = CHECKED | {"nondeterministic": "allow cuDNN plans whose rounding differs from run to run"}
+
+
+def chosen() -> frozenset[str]:
+    """The options that NETRUN_GPU_OPTIONS lists, separated by commas, or else the default ones."""
+    names = frozenset(os.environ.get("NETRUN_GPU_OPTIONS", ",".join(CHECKED)).replace(",", " ").split())
+    for name in names:
+        require(name in OPTIONS, f"NETRUN_GPU_OPTIONS has {name!r}{suggestion(name, OPTIONS, listing=True)}")
+    return names
 
 
 class Notes:
@@ -37,17 +41,18 @@ class Notes:
             self._folder.mkdir(parents=True, exist_ok=True)
             write_whole(self._path(subject), text.encode())
 
-    def record_passed(self, options: Collection[str]) -> None:
-        self.write("passed", ",".join(options))
+    @contextmanager
+    def locked(self, subject: object = "") -> Iterator[None]:
+        """Other processes that lock this subject wait meanwhile, unless the cache cannot be written or locked."""
+        import fcntl  # only Unix has it
 
-    def options(self) -> frozenset[str]:
-        asked = os.environ.get("NETRUN_GPU_OPTIONS")
-        if asked is None:
-            return frozenset(CHECKED).intersection((self.read("passed") or "").split(","))
-        names = frozenset(asked.replace(",", " ").split())
-        for name in names:
-            require(name in OPTIONS, f"NETRUN_GPU_OPTIONS has {name!r}{suggestion(name, OPTIONS, listing=True)}")
-        return names
+        with ExitStack() as stack:
+            with suppress(OSError):
+                self._folder.mkdir(parents=True, exist_ok=True)
+                fcntl.flock(stack.enter_context(self._path(subject).with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+            yield
+
+    options = staticmethod(chosen)
 
     def _path(self, subject: object) -> Path:
         return self._folder / _digest(subject)
