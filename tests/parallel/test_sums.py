@@ -56,7 +56,10 @@ def test_the_ranks_slices_make_up_one_sequence(seed):
 
 def test_nccl_on_one_gpu_changes_nothing_and_starts_during_the_backward_pass(gpu, monkeypatch):
     monkeypatch.setattr(buckets, "BUCKET_BYTES", 1)
-    alone, joined = (netrun.Solver(project("iter_size: 2"), keep=(), backend=CudaBackend()) for _ in range(2))
+    options = None if REAL_GPU else []  # the stand-in does not show the launches in a graph
+    alone, joined = (
+        netrun.Solver(project("iter_size: 2"), keep=(), backend=CudaBackend(options=options)) for _ in "ab"
+    )
     joined.join(Team())
     alone.step(4)
     joined.step(4)

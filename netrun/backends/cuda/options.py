@@ -7,7 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from netrun.errors import FileError, require, suggestion
-from netrun.formats.files import accessing, cache_folder, write_whole
+from netrun.formats.files import accessing, cache_folder
+from netrun.formats.outputs import write_whole
 
 CHECKED = {  # each is on unless it fails the self-check
     "graphs": "replay each pass as a CUDA graph",
