@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -19,13 +18,6 @@ from netrun.net.outline import Outline, Outlined
 from netrun.net.parameters import Parameter
 
 Objection = Callable[[Outlined], str | None]
-
-
-class _Holder(Net):
-    """Takes its weights from a function, in time for its fillers to be spared."""
-
-    def copy_from(self, *fillers: Any) -> None:
-        fillers[0](self)
 
 
 def load_model(
@@ -44,7 +36,7 @@ def load_model(
         elif reason := objection(outlined):
             problems.append(f"{place}: {reason}")
     require_convertible(problems)
-    return Model(_Holder(definition, schema.TEST, fill, keep=(), seed=0, backend=Backend()))
+    return Model(Net(definition, schema.TEST, fill, keep=(), seed=0, backend=Backend()))
 
 
 def filling(read: Callable[[], Weights], source: str, allow_unfilled: bool = False) -> Callable[[Net], None]:

@@ -4,6 +4,7 @@ The CSV has a row for each report, and a column for each figure; a report leaves
 """
 
 import csv
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -20,6 +21,9 @@ Curves = dict[str, dict[int, float]]  # by column, then by iteration
 ITERATION, SECONDS, SEED, RATE, LOSS = "iteration", "seconds", "seed", "lr", "loss"
 BOOKKEEPING = ITERATION, SECONDS, SEED
 
+MOST_TITLE_ROWS = 50
+
+_WHOLE = re.compile(r"([1-9]\d{0,2}(?:[,.' \xa0\u202f]\d{3})+|\d+)(?:[.,]0+)?")  # such as 100, 100.0 or 12,500
 _NUMBER = r"([-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan|inf))"
 _OWN_COLUMN = re.compile(rf"{RATE}|{LOSS}|(?:train|test(?:#\d+)?) .*", re.DOTALL)
 _ITERATION = re.compile(r"\bIteration (\d+)\b")
@@ -66,17 +70,36 @@ def read_rows(path: Path, with_notes: bool = False) -> list[Row]:
 
 
 def _under_headings(lines: list[str], path: Path) -> tuple[Any, list[str]]:
+    """Returns a reader of the rows after the headings, and the columns. A title may stand above them."""
     for delimiter in ",;\t":
-        reader = csv.reader(lines, delimiter=delimiter)
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
         with suppress(csv.Error):
-            if ITERATION in (columns := [name.strip() for name in next(filter(any, reader), [])]):
-                return reader, columns
+            for cells in itertools.islice(reader, MOST_TITLE_ROWS):
+                if ITERATION in (columns := list(map(_as_written, cells))) and sum(map(bool, columns)) > 1:
+                    return reader, columns
     raise FileError(f"{path} is not a file of metrics: no column is headed {ITERATION!r}")
 
 
+def _as_written(heading: str) -> str:
+    """Returns a heading with netrun's own word in lower case again. An output's name keeps its case."""
+    word, space, output = heading.strip().partition(" ")
+    own = f"{word.lower()}{space}{output}"
+    return own if own in BOOKKEEPING or _OWN_COLUMN.fullmatch(own) else heading.strip()
+
+
+def _iteration(row: Row) -> str:
+    cell = row.get(ITERATION, "")
+    if not (whole := _WHOLE.fullmatch(cell)):
+        raise ValueError(f"expected a whole number as the iteration, but got {cell!r}")
+    if grouped := re.fullmatch(r"[1-9]\d{0,2}([.,])\d{3}", cell):  # the row's figures show which the decimal mark is
+        marks = {mark for name, text in row.items() if name != ITERATION for mark in re.findall(r"\d([.,])\d", text)}
+        if marks != {".", ","} - {grouped[1]}:
+            raise ValueError(f"the iteration {cell!r} may have decimals or thousands; write it in digits alone")
+    return re.sub(r"\D", "", whole[1])
+
+
 def _numbers(row: Row, with_notes: bool) -> Row:
-    if not row.get(ITERATION, "").isdecimal():
-        raise ValueError(f"expected a whole number as the iteration, but got {row.get(ITERATION, '')!r}")
+    row = row | {ITERATION: _iteration(row)}
     numbers = {}
     for name, cell in row.items():
         if name and re.fullmatch(_NUMBER, number := cell.replace(",", "."), re.IGNORECASE):

@@ -74,6 +74,10 @@ def _own_checksum(stored: Message) -> int:
     return checksum
 
 
+def _is_whole(stored: Message) -> bool:
+    return stored.run.checksum == _own_checksum(stored) and stored.HasField("current_step")  # which ends the file
+
+
 def read_run(path: PathLike) -> Message:
     """Returns the Run field alone, without reading the history. That of Caffe's own file is empty."""
     run = hdf5_snapshots.read_run(path) if hdf5_snapshots.is_hdf5(path) else _find_run(path)
@@ -107,7 +111,7 @@ def read_state(path: PathLike) -> SolverState:
     run = stored.run
     if run.version > RUN_VERSION:
         raise NewerFormatError(f"{path} was written by a newer netrun")
-    if run.HasField("weights_checksum") and run.checksum != _own_checksum(stored):
+    if run.HasField("weights_checksum") and not _is_whole(stored):
         raise FileError(f"{path} is cut short or damaged: it does not match its checksum")
     if not stored.HasField("iter") or not isinstance(stored.learned_net, str) or not stored.learned_net:
         raise FileError(f"{path} is not a solverstate; a caffemodel is given as weights, not as a snapshot")

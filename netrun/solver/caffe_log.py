@@ -2,28 +2,31 @@
 
 import time
 from pathlib import Path
+from typing import Any
 
 from netrun.formats.schema import Message
 from netrun.logs import log
-from netrun.net import Net
 from netrun.solver.events import Listener, Score
 
 
 class CaffeLog(Listener):
-    def __init__(self, param: Message, net: Net) -> None:
-        self._param, self._net = param, net
+    def __init__(self, param: Message, name: str) -> None:
+        self.param, self._name = param, name
         self._last: tuple[int, float] | None = None  # the iteration and time of the last display
         self._scores: list[Score] = []
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"param": None}  # the copy's solver gives it its own
+
     def started(self, iteration: int) -> None:
-        log.info("Solving %s", self._net.name)
-        log.info("Learning Rate Policy: %s", self._param.lr_policy)
+        log.info("Solving %s", self._name)
+        log.info("Learning Rate Policy: %s", self.param.lr_policy)
 
     def testing(self, iteration: int, index: int) -> None:
         log.info("Iteration %d, Testing net (#%d)", iteration, index)
 
     def tested(self, iteration: int, index: int, scores: list[Score]) -> None:
-        if self._param.test_compute_loss:
+        if self.param.test_compute_loss:
             log.info("Test loss: %g", sum(score.value * score.loss_weight for score in scores))
         for number, score in enumerate(scores):
             log.info("    Test net output #%d: %s", number, score)
@@ -32,7 +35,7 @@ class CaffeLog(Listener):
         self._scores = scores
 
     def stepped(self, iteration: int, loss: float, rate: float) -> None:
-        display = self._param.display
+        display = self.param.display
         if not display or iteration % display:
             return
         now = time.perf_counter()

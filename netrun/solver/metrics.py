@@ -40,6 +40,9 @@ class Metrics(Listener):
         self._files = ExitStack()
         weakref.finalize(self, self._files.close)  # a run that fails never finishes
 
+    def __reduce__(self) -> tuple[type[Listener], tuple[()]]:
+        return Listener, ()  # a solver's copy must not write into the original's file
+
     def started(self, iteration: int) -> None:
         self._files.close()
         self._recording = True
@@ -68,6 +71,7 @@ class Metrics(Listener):
         self._record(iteration, {LOSS: loss})
 
     def finished(self, early: bool) -> None:
+        self._recording = False
         with self._writing():
             self._files.close()
 
@@ -79,19 +83,23 @@ class Metrics(Listener):
         """This run's rows before the iteration. Another run may have set them aside since, so its seed finds them."""
         earlier = self.path.parent.glob(f"{glob.escape(self.path.stem)}.previous-*.csv") if iteration else ()
         paths = [self.path, *sorted(earlier, key=lambda path: (len(path.name), path.name), reverse=True)]
-        histories = (
-            [
-                row
-                for row in _rows_of(path, with_notes=True)
-                if row.get(SEED) == self._seed and int(row[ITERATION]) < iteration
-            ]
-            for path in paths
-        )
-        return max(histories, key=lambda rows: int(rows[-1][ITERATION]) if rows else -1)
+        best, reached = list[Row](), -1
+        for path in paths:
+            own = [row for row in _rows_of(path, with_notes=True) if row.get(SEED) == self._seed]
+            rows = [row for row in own if int(row[ITERATION]) < iteration]
+            if rows and int(rows[-1][ITERATION]) > reached:
+                best, reached = rows, int(rows[-1][ITERATION])
+            if (
+                best and reached + abs(self._interval) >= iteration
+            ):  # nothing is missing, so the older files need not be read
+                break
+        return best
 
     def _open(self, rows: list[Row]) -> None:
         nets = [(None, self._solver.net), *enumerate(self._solver.test_nets)]
         outputs = [metrics.column(name, i) for i, net in nets for name in net.outputs if net.blobs[name].count <= 1]
+        spelt = {name.lower(): name for name in outputs}  # a spreadsheet may have changed a heading's case
+        rows = [{n if n in outputs else spelt.get(n.lower(), n): cell for n, cell in row.items()} for row in rows]
         # The seed comes last: a row that is cut short then lacks a cell, or is not this run's.
         earlier = (name for row in rows for name in row if name != SEED)
         columns = dict.fromkeys([ITERATION, SECONDS, RATE, LOSS, *outputs, *earlier, SEED])

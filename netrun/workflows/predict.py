@@ -140,7 +140,11 @@ def _result(outline: Outline) -> str:
     """The only output, or else the only one that is boxes or probabilities."""
     outputs = outline.wiring.outputs
     makers = {name: outline.layers[outline.wiring.blobs[name][-1]] for name in outputs}
-    likely = [name for name, layer in makers.items() if _detects(layer) or layer.spec.type == "Softmax"] or outputs
+    likely = [
+        name
+        for name, layer in makers.items()
+        if name == layer.wired.tops[0] and (_detects(layer) or layer.spec.type == "Softmax")  # a second top is a count
+    ] or outputs
     require(
         len(likely) == 1,
         f"the net's outputs are {', '.join(map(repr, outputs))}; choose one with --blob, or give --raw",

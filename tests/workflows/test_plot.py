@@ -117,3 +117,21 @@ def test_an_input_is_never_overwritten():
     with pytest.raises(NetrunError, match="is also an input"):
         plot([write("log.svg", LOG)], "log.svg")
     assert Path("log.svg").read_text() == LOG
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "ITERATION,Loss,Test acc\n100,0.5,\n2000,,0.75\n",
+        'My run\n"Iteration",\n\niteration,loss,test acc\n100.0,0.5,\n2000.000,,0.75\n',
+        'iteration,loss,test acc\n100,0.5,\n"2,000",,0.75\n',
+        "iteration;loss;test acc\n100,0;0,5;\n2.000;;0,75\n",
+    ],
+)
+def test_metrics_are_read_as_people_save_them(text):
+    assert read_curves(Path(write("run.csv", text))) == {"loss": {100: 0.5}, "test acc": {2000: 0.75}}
+
+
+def test_an_iteration_that_could_be_two_numbers_is_refused():
+    with pytest.raises(NetrunError, match=r"run\.csv:2: the iteration '2\.000' may have decimals or thousands"):
+        read_curves(Path(write("run.csv", "iteration,loss\n2.000,0.5\n")))

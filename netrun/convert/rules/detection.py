@@ -39,6 +39,7 @@ def _prior_box(site: Site, x: Term, image: Term) -> Term:
 @exports("DetectionOutput")
 def _detection_output(site: Site, offsets: Term, scores: Term, priors: Term) -> Term:
     g, p, layer = site.target, site.param, site.layer
+    require(len(layer.definition.top) == 1, "only a DetectionOutput with one top has an equivalent; delete its second")
     require(p.share_location, "only a DetectionOutput with share_location has an equivalent")
     require(p.nms_param.eta == 1, "only a DetectionOutput with an eta of 1 has an equivalent")
 
@@ -61,6 +62,7 @@ def _detection_output(site: Site, offsets: Term, scores: Term, priors: Term) -> 
             centres = g.let("centres", (first + last) / 2 + shift * sizes)
             reach = g.let("reach", g.call("Exp", growth) * sizes / 2)
             boxes = g.concat([centres - reach, centres + reach], 2)
+    boxes = g.call("Clip", boxes, 0.0, 1.0) if p.clip else boxes
     settings = Suppression(
         p.background_label_id, layer.threshold, layer.top_k, p.nms_param.nms_threshold, layer.keep_top_k
     )

@@ -1,0 +1,71 @@
+"""The state of a training, which the loop advances and a snapshot stores."""
+
+import copy
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from netrun import randomness
+from netrun.errors import require
+from netrun.formats.blobs import Floats
+from netrun.formats.prototxt import SolverDefinition
+from netrun.layer_types.source import Source
+from netrun.net import Net
+from netrun.parallel.replica import Replica
+from netrun.plan.ops import Rule
+from netrun.solver import settings
+from netrun.solver.schedule import Schedule
+from netrun.solver.update import Update
+
+
+class Training:
+    """`nets` are the training net, then the test nets. With `leave_update`, diffs end as the steps taken."""
+
+    def __init__(
+        self, definition: SolverDefinition, rule: Rule, nets: Sequence[Net], seed: int, split: bool, leave_update: bool
+    ) -> None:
+        self.definition, self.param, self.rule = definition, definition.message, rule
+        self.nets, self.net, self.seed, self.iteration = nets, nets[0], seed, 0
+        self.split, self.leave_update = split, leave_update
+        self.replica, self.schedule = Replica(nets, split), Schedule(self.param)
+        self.update = self._new_update()
+        self._applied = copy.copy(self.param)  # the settings that are in effect
+
+    def reseed(self, seed: int) -> None:
+        self.seed = seed
+        for index, net in enumerate(self.nets):
+            net.wiring.reseed(randomness.derive(seed, index))
+
+    def sources(self) -> Iterator[tuple[tuple[int, str], Source]]:
+        """Yields each data layer that has a place in its data, with its net's index and its label."""
+        for index, net in enumerate(self.nets):
+            for wired in net.wiring.layers:
+                if isinstance(wired.layer, Source):
+                    yield (index, wired.label), wired.layer
+
+    def history(self) -> list[Floats]:
+        return list(map(self.net.parameters.backend.read, self.update.history))
+
+    def set_history(self, history: Sequence[Floats]) -> None:
+        for array, values in zip(self.update.history, history, strict=True):
+            self.net.parameters.backend.write(array, values.reshape(array.shape))
+
+    def take_up_settings(self) -> None:
+        """Puts into effect what a script has changed in `param`, or raises an error."""
+        if self.param == self._applied:
+            return
+        changed = settings.check_changes(self._applied, self.definition, self.rule)
+        require("clip_gradients" not in changed or self.replica.size == 1, "ranks cannot change clip_gradients")
+        if changed & settings.OF_THE_UPDATE:
+            update, backend = self._new_update(), self.net.parameters.backend
+            for array, values in zip(update.history, self.history(), strict=True):
+                backend.write(array, values)
+            self.update = update
+        if changed & {"lr_policy", "stepvalue"}:
+            self.schedule.jump(self.iteration)
+        self._applied = copy.copy(self.param)
+
+    def _new_update(self) -> Update:
+        p = copy.copy(self.param)
+        p.delta = p.delta or float(np.finfo(np.float32).tiny)  # so that a gradient of 0 gives a step of 0, not 0 / 0
+        return Update(p, self.rule, self.net.parameters, self.leave_update)
