@@ -1,7 +1,6 @@
 """Finding, reading and writing files, with errors that name them."""
 
 import codecs
-import itertools
 import os
 import re
 import shutil
@@ -89,8 +88,3 @@ def write_whole(path: PathLike, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
-
-
-def place_for_previous(path: Path, suffix: str = "") -> Path:
-    """The first free PATH.previous-N, to move an earlier run's output to."""
-    return next(other for n in itertools.count(1) if not (other := Path(f"{path}.previous-{n}{suffix}")).exists())

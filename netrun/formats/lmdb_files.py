@@ -161,7 +161,8 @@ class Reader:
 
     def _stretch(self, tree: _Tree, key: bytes | None) -> _Stretch:
         """Returns the one where the key belongs, or the last for None."""
-        order, pages, next_key = _order(tree), (tree.root,), None
+        order, next_key = _order(tree), None
+        pages: tuple[int, ...] = (tree.root,)
         for level in reversed(range(tree.depth - 1)):
             keys, children = self._branch(tree.transaction, pages[0])
             index = len(keys) - 1 if key is None else bisect.bisect_right(keys, order(key), 1, key=order) - 1
