@@ -1,6 +1,6 @@
 """The reference backend, which runs each op's own definition. The others derive from it and override what is slow."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,9 +9,11 @@ from numpy.typing import DTypeLike, NDArray
 from netrun.backends.host_memory import require_memory
 from netrun.errors import DeviceError
 from netrun.plan import ops
+from netrun.plan.fusion import Rule
 from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.memory import ALIGNMENT
+from netrun.plan.precision import BFLOAT16
 
 Call = Callable[[], None]
 Arrays = Mapping[Value, Array]
@@ -21,6 +23,10 @@ class Backend:
     xp: Any = np
     place = "reference"  # backends with the same place can share parameters
     lag = 0  # how many iterations the solver may queue before it looks at a result
+    # These, and the methods from `absorbs` to `size_of`, answer the planner. Its Target describes them.
+    rules: Sequence[Rule] = ()
+    shares_launches = False
+    part_unit = 1
 
     def __init__(self, real: DTypeLike = np.float32) -> None:
         self.real = np.dtype(real)
@@ -44,20 +50,26 @@ class Backend:
     def writes_parts(self, node: Node) -> bool:
         return False
 
+    def reads_parts(self, node: Node) -> bool:
+        return False
+
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         return [None] * (len(node.inputs) + len(node.outputs))
 
     def parameter_order(self, shape: Shape) -> Order:
         return plain(shape)
 
-    def narrowed(self, node: Node, narrow: Collection[Value]) -> Collection[int]:
-        return ()
+    def short_type(self, node: Node) -> str | None:
+        return None
 
-    def dtype(self, value: Value, narrow: bool = False) -> np.dtype[Any]:
+    def dtype(self, value: Value, stored: str | None = None) -> np.dtype[Any]:
+        """The type of the value's array. `stored` is the shorter type that a plan may have given it."""
+        if stored == BFLOAT16:
+            return np.dtype(np.uint16)  # NumPy has no such type, and kernels only need its bits
         return self.real if value.dtype == REAL else np.dtype(value.dtype)
 
-    def size_of(self, value: Value, narrow: bool = False) -> int:
-        return value.size * self.dtype(value, narrow).itemsize
+    def size_of(self, value: Value, stored: str | None = None) -> int:
+        return value.size * self.dtype(value, stored).itemsize
 
     def allocate(self, size: int) -> Array:
         """Aligned, zeroed bytes."""
@@ -70,9 +82,9 @@ class Backend:
             ) from None
         return memory[-memory.ctypes.data % ALIGNMENT :][:size]
 
-    def view(self, memory: Array, offset: int, value: Value, order: Order, narrow: bool = False) -> Array:
+    def view(self, memory: Array, offset: int, value: Value, order: Order, dtype: str | None = None) -> Array:
         """The value's array, in `memory` from the byte `offset` on."""
-        stored = memory[offset : offset + self.size_of(value, narrow)].view(self.dtype(value, narrow))
+        stored = memory[offset : offset + self.size_of(value, dtype)].view(self.dtype(value, dtype))
         return stored.reshape([value.shape[axis] for axis in order]).transpose([*map(order.index, range(len(order)))])
 
     def read(self, array: Array) -> NDArray[Any]:

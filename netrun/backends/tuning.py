@@ -133,6 +133,7 @@ def image_orders(node: Node) -> list[Order | None]:
 def classes_last(node: Any) -> list[Order | None]:
     """Makes each prediction of a softmax or its loss a row. The labels are in C order."""
     scores = {ops.Softmax: (0, 1), ops.SoftmaxGradient: (0, 1, 2), ops.LogLoss: (0, 1), ops.LogLossGradient: (1, 4)}
+    scores[ops.Accuracy] = (0,)
     orders = all_plain(node)
     for slot in scores[type(node.op)]:
         orders[slot] = (*(axis for axis in orders[slot] or () if axis != node.op.axis), node.op.axis)

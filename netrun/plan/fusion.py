@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from netrun.plan import ops
 from netrun.plan.graph import Node, Value, read_counts
+from netrun.plan.ops.normalization import RectifiedNorm
 
 Merge = Callable[[Node], Node | None]  # given the producer of a node's input: a node that does the work of both, if any
 Rule = Callable[[Node], Iterator[tuple[Value, Merge]]]  # given a node: the inputs that it may be merged through
@@ -36,7 +37,8 @@ def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Col
                 continue
             first, last = sorted((fused[at].layer, node.layer))
             ready = all(made_at.get(value, -1) < at for value in node.reads() if value is not link)
-            if ready and not any(first < cut <= last for cut in cuts) and (merged := merge(fused[at])):
+            crosses = cuts and any(layer in cuts for layer in range(first + 1, last + 1))
+            if ready and not crosses and (merged := merge(fused[at])):
                 fused[at] = replace(merged, outputs=(node.output, *merged.outputs[1:]))
                 made_at[node.output] = at
                 break
@@ -47,7 +49,7 @@ def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Col
 
 
 def pool_before_relu(nodes: Sequence[Node], pinned: Collection[Value]) -> list[Node]:
-    """The two commute. In this order the backward pass needs only the smaller image to be kept."""
+    """The nodes, with each ReLU moved behind its max pooling. The backward pass then keeps only the smaller image."""
     readers = read_counts(prune(nodes, pinned))
     relus = {node.output: node for node in nodes if node.op == ops.ReLU(0.0) and node.output not in pinned}
     swapped: dict[Node, list[Node]] = {}
@@ -69,4 +71,16 @@ def scale_after_norm(node: Node) -> Iterator[tuple[Value, Merge]]:
         return None
 
     if isinstance(node.op, ops.ChannelAffine) and not any(node.inputs[1:3]):
+        yield node.inputs[0], merge
+
+
+def relu_after_norm(node: Node) -> Iterator[tuple[Value, Merge]]:
+    """A normalisation by the batch's moments and its ReLU become one op, whose gradient needs only the input."""
+
+    def merge(norm: Node) -> Node | None:
+        if isinstance(norm.op, ops.ChannelAffine) and norm.op.own_moments and len(norm.output.shape) >= 2:
+            return replace(norm, op=RectifiedNorm(norm.op.eps))
+        return None
+
+    if node.op == ops.ReLU(0.0):
         yield node.inputs[0], merge

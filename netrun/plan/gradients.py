@@ -77,17 +77,19 @@ class BackwardPass:
         self._parts.setdefault(target, []).append((axis, start, gradient))
 
     def _join_parts(self, target: Value) -> None:
-        if target not in self._parts:
-            return
-        parts, pieces, done = sorted(self._parts.pop(target), key=lambda part: part[1]), [], 0
-        axis = parts[0][0]
-        for _, start, gradient in *parts, (axis, target.shape[axis], None):
-            if start > done:
-                pieces.append(self._zeros((*target.shape[:axis], start - done, *target.shape[axis + 1 :])))
-            if gradient:
-                pieces.append(gradient)
-                done = start + gradient.shape[axis]
-        self.send(target, ops.Concat(axis), *pieces)
+        waiting = sorted(self._parts.pop(target, ()), key=lambda part: part[1])
+        while waiting:  # stretches that overlap, or lie along another axis, wait for the next round
+            parts, waiting, axis, pieces, done = waiting, [], waiting[0][0], [], 0
+            for along, start, gradient in *parts, (axis, target.shape[axis], None):
+                if gradient and (along != axis or start < done):
+                    waiting.append((along, start, gradient))
+                    continue
+                if start > done:
+                    pieces.append(self._zeros((*target.shape[:axis], start - done, *target.shape[axis + 1 :])))
+                if gradient:
+                    pieces.append(gradient)
+                    done = start + gradient.shape[axis]
+            self.send(target, ops.Concat(axis), *pieces)
 
     def _zeros(self, shape: Shape) -> Value:
         zeros = Value(shape)

@@ -59,7 +59,7 @@ class Tape(Protocol):
         """Add an existing value to the gradient of `target`."""
 
     def pass_part(self, target: Value, axis: int, start: int, gradient: Value) -> None:
-        """Like `pass_on`, for a stretch of one axis. One layer's stretches of a value must not overlap."""
+        """Like `pass_on`, for a stretch of one axis."""
 
     def gradient(self, value: Value) -> Value:
         """Of a further output; zeros if nothing has reached it."""

@@ -2,27 +2,28 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from netrun.plan import ops
+from netrun.plan import ops, precision
 from netrun.plan.graph import Node, Order, Shape, Step, Value
 
 
 class Storage(NamedTuple):
     order: Order
-    narrow: bool = False  # in the backend's shorter floating-point type
+    dtype: str | None = None  # in place of the value's own; see plan/precision.py
+
+    @property
+    def narrow(self) -> str | None:
+        return self.dtype
 
 
-class Demands(Protocol):
+class Demands(precision.Precision, Protocol):
     """A backend's needs. Slots number a node's inputs and then its outputs."""
 
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         """The order of axes needed in each slot; None where any will do. `plain_inputs` are all in C order as it is."""
-
-    def narrowed(self, node: Node, narrow: Collection[Value]) -> Collection[int]:
-        """The slots that must be narrow, given the values that are so far. The other slots must not be."""
 
 
 def plain(shape: Shape) -> Order:
@@ -53,7 +54,7 @@ class Layout:
     def __init__(self, backend: Demands, fixed: Mapping[Value, Order]) -> None:
         self.storage = {value: Storage(order) for value, order in fixed.items()}
         self._backend = backend
-        self._narrow: set[Value] = set()
+        self._shortened: set[Value] = set()
         self._copies: dict[tuple[Value, Storage], Value] = {}
 
     def arrange(self, nodes: Sequence[Node], cuts: frozenset[int]) -> list[Node]:
@@ -67,15 +68,16 @@ class Layout:
     def _arrange(self, node: Node) -> None:
         given = [value for value in node.inputs if value]
         plain_inputs = bool(given) and all(same_storage(v.shape, self._stored(v).order, plain(v.shape)) for v in given)
-        orders, narrowed = self._backend.demands(node, plain_inputs), self._backend.narrowed(node, self._narrow)
+        orders = self._backend.demands(node, plain_inputs)
+        types = precision.slot_types(node, self._backend, self._shortened)
         wanted = [
-            value and Storage(order or self._stored(value).order, slot in narrowed)
-            for slot, (value, order) in enumerate(zip((*node.inputs, *node.outputs), orders, strict=True))
+            value and Storage(order or self._stored(value).order, dtype)
+            for value, order, dtype in zip((*node.inputs, *node.outputs), orders, types, strict=True)
         ]
         inputs = tuple(v and self._read(v, storage, node) for v, storage in zip(node.inputs, wanted, strict=False))
         for value, storage in zip(node.outputs, wanted[len(inputs) :], strict=True):
-            if value and self.storage.setdefault(value, storage).narrow:
-                self._narrow.add(value)
+            if value and self.storage.setdefault(value, storage).dtype:
+                self._shortened.add(value)
         if node.outputs and not self._suits(node.output, storage := wanted[len(inputs)]):
             # The output's storage is fixed, so the result goes through a copy, and the epilogue with it.
             result = node.output.like()
@@ -94,7 +96,7 @@ class Layout:
 
     def _suits(self, value: Value, wanted: Storage) -> bool:
         stored = self._stored(value)
-        return stored.narrow == wanted.narrow and same_storage(value.shape, stored.order, wanted.order)
+        return stored.dtype == wanted.dtype and same_storage(value.shape, stored.order, wanted.order)
 
     def _read(self, value: Value, wanted: Storage, reader: Node) -> Value:
         if self._suits(value, wanted):

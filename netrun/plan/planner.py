@@ -4,15 +4,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from netrun.plan import epilogues, fusion, memory, repeats, sharing
+from netrun.plan import epilogues, fusion, memory, neighbours, repeats, sharing
 from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
 from netrun.plan.graph import Node, Order, Value, read_by, written_by
 from netrun.plan.layout import Demands, Layout, Storage, plain
 
 
-class Target(Demands, Protocol):
+class Target(Demands, sharing.Sharer, Protocol):
     """What planning needs to know of a backend."""
+
+    rules: Sequence[fusion.Rule]  # its own merges. They come before differentiation, so the gradients are merged too
+    shares_launches: bool  # whether it runs neighbouring nodes as one, as plan/neighbours.py expects
 
     def absorbs(self, node: Node) -> bool:
         """Whether the node's own call can run all of its epilogue."""
@@ -20,10 +23,7 @@ class Target(Demands, Protocol):
     def packed(self, node: Node) -> Sequence[Node]:
         """Nodes that do the same, and faster if those that only rearrange the weights need not be repeated."""
 
-    def writes_parts(self, node: Node) -> bool:
-        """Whether the node's output may be some of the channels of a wider image."""
-
-    def size_of(self, value: Value, narrow: bool) -> int:
+    def size_of(self, value: Value, stored: str | None) -> int:
         """In bytes."""
 
 
@@ -67,6 +67,8 @@ def make_plan(request: Request, target: Target) -> Plan:
     forward = fusion.fuse(request.nodes, fusion.scale_after_norm, {*request.visible, *seeded}, cuts)
     if seeded and not cuts:
         forward = fusion.pool_before_relu(forward, {*request.visible, *seeded})
+    for own_rule in target.rules if seeded else ():
+        forward = fusion.fuse(forward, own_rule, {*request.visible, *seeded}, cuts)
     derived = BackwardPass(
         forward, request.seeds, request.weights, request.wanted, request.parameters, separate=bool(cuts)
     )
@@ -98,8 +100,12 @@ def make_plan(request: Request, target: Target) -> Plan:
     forward, backward = (
         [node for node in nodes if not node.outputs or node.output not in views] for nodes in (forward, backward)
     )
+    if target.shares_launches and not cuts:
+        forward = neighbours.conversions_first(forward, request.external)
+        backward = neighbours.sums_after_producers(backward)
+        backward = neighbours.gradient_copies_together(backward, {*request.parameters.values()})
     nodes = forward + backward
-    parts = {} if cuts else sharing.parts(nodes, layout.storage, target.writes_parts)
+    parts = {} if cuts else sharing.parts(nodes, layout.storage, target)
     parts = {value: part for value, part in parts.items() if value not in views.values() and part.whole not in external}
     made = written_by(nodes)
     given = [value for node in nodes for value in node.reads() if views.get(value, value) not in made]
@@ -111,7 +117,7 @@ def make_plan(request: Request, target: Target) -> Plan:
         lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
     storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
     within = views | {value: part.whole for value, part in parts.items()}
-    offsets, size = memory.place(nodes, lasting, external, within, lambda v: target.size_of(v, storage[v].narrow))
+    offsets, size = memory.place(nodes, lasting, external, within, lambda v: target.size_of(v, storage[v].dtype))
     return Plan(
         forward,
         backward,

@@ -22,26 +22,56 @@ from netrun.parallel.local import LocalTeam, new_uid
 from netrun.plan import ops
 
 PRELUDE = r"""
-#include <algorithm>
-#include <cmath>
-#include <cstring>
 #include <utility>
+#include <ucontext.h>
 #define __global__
 #define __device__
+#define __shared__ static
 #define __forceinline__ inline
-using std::max, std::min;
+// <cmath> would take most of the time to compile.
+#define MATH(name) template <typename... A> static float name(A... a) { return __builtin_##name(a...); }
+MATH(expf) MATH(expm1f) MATH(logf) MATH(log1pf) MATH(powf) MATH(tanhf) MATH(sqrtf)
+MATH(fabsf) MATH(fmaf) MATH(fmaxf) MATH(rintf)
+template <typename A> static A min(A a, A b) { return b < a ? b : a; }
+template <typename A> static A max(A a, A b) { return a < b ? b : a; }
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
-static float __uint_as_float(unsigned x) { float y; std::memcpy(&y, &x, 4); return y; }
-static unsigned __float_as_uint(float x) { unsigned y; std::memcpy(&y, &x, 4); return y; }
+static float __uint_as_float(unsigned x) { float y; __builtin_memcpy(&y, &x, 4); return y; }
+static unsigned __float_as_uint(float x) { unsigned y; __builtin_memcpy(&y, &x, 4); return y; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
-// Threads run last to first, and arguments arrive as cuLaunchKernel takes them.
+// Threads run last to first. Those of a BLOCK_KERNEL are coroutines, which take turns from barrier to barrier.
+static ucontext_t scheduler, fibres[1024];
+static char stacks[1024][1 << 15];
+static void (*body)();
+static unsigned running;
+static void __syncthreads() { swapcontext(&fibres[threadIdx.x], &scheduler); }
+static void run_block(bool together) {
+  if (!together) {
+    for (threadIdx.x = blockDim.x; threadIdx.x--;) body();
+    return;
+  }
+  for (running = 0; running < blockDim.x; ++running) {
+    getcontext(&fibres[running]);
+    fibres[running].uc_stack = {stacks[running], 0, sizeof stacks[0]};
+    fibres[running].uc_link = &scheduler;
+    makecontext(&fibres[running], [] { body(), --running; }, 0);
+  }
+  while (running) {
+    if (running != blockDim.x) __builtin_trap();  // only some of the threads reached a barrier
+    for (threadIdx.x = blockDim.x; threadIdx.x--;) swapcontext(&scheduler, &fibres[threadIdx.x]);
+  }
+}
+// Arguments arrive as cuLaunchKernel takes them.
 template <typename... A, size_t... I>
-void run(void (*f)(A...), void** a, unsigned grid, unsigned block, std::index_sequence<I...>) {
-  blockDim.x = block;
-  for (blockIdx.x = grid; blockIdx.x--;) for (threadIdx.x = block; threadIdx.x--;) f(*(A*)a[I]...);
+void run(void (*f)(A...), void** a, unsigned grid, unsigned block, bool together, std::index_sequence<I...>) {
+  static decltype(f) kernel;
+  static void** given;
+  kernel = f, given = a, blockDim.x = block, body = [] { kernel(*(A*)given[I]...); };
+  for (blockIdx.x = grid; blockIdx.x--;) run_block(together);
 }
 template <typename... A>
-void run(void (*f)(A...), void** a, unsigned g, unsigned b) { run(f, a, g, b, std::index_sequence_for<A...>()); }
+void run(void (*f)(A...), void** a, unsigned g, unsigned b, bool t) {
+  run(f, a, g, b, t, std::index_sequence_for<A...>());
+}
 """
 state = SimpleNamespace(streams=0, captured=None, allocations=0, waits=0, sums=0, memory=80 << 30)
 
@@ -96,19 +126,14 @@ class Stream:
 
 @functools.cache
 def built(code):
-    names = re.findall(r"^KERNEL (\w+)", code, re.MULTILINE)
-    text = (
-        PRELUDE
-        + code
-        + "".join(
-            f'extern "C" void run_{n}(void** a, unsigned g, unsigned b) {{ run({n}, a, g, b); }}\n' for n in names
-        )
-    )
+    text = PRELUDE + code
+    for together, name in re.findall(r"^(BLOCK_)?KERNEL (\w+)", code, re.MULTILINE):
+        text += f'extern "C" void run_{name}(void** a, int g, int b) {{ run({name}, a, g, b, {len(together)}); }}\n'
     path = cache_folder() / "stand-in" / hashlib.sha256(text.encode()).hexdigest()
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # A misaligned access, which a GPU does not survive, traps here too.
-        flags = "-x c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing "
+        flags = "-x c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique "
         flags += "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
         partial = path.with_suffix(f".{os.getpid()}")
         subprocess.run(["g++", *flags.split(), "-Wl,-Bsymbolic", "-", "-o", partial], input=text, text=True, check=True)
@@ -132,7 +157,9 @@ class CuPy:
         get_elapsed_time=lambda start, stop: 1.0,
         memory=SimpleNamespace(OutOfMemoryError=MemoryError),
     )
-    get_default_memory_pool = staticmethod(lambda: SimpleNamespace(used_bytes=int, total_bytes=int))
+    get_default_memory_pool = staticmethod(
+        lambda: SimpleNamespace(used_bytes=int, total_bytes=int, free_all_blocks=int)
+    )
     RawModule = staticmethod(
         lambda code: SimpleNamespace(get_function=lambda name: functools.partial(launch, built(code)[f"run_{name}"]))
     )
@@ -178,9 +205,9 @@ class Graph:
 
     def __init__(self, **_):
         self.validate = self.build_operation_graph = self.check_support = lambda: None
-        self.create_execution_plans = self.deselect_numeric_notes = self.deselect_workspace_greater_than = lambda _: (
-            None
-        )
+        self.create_execution_plans = self.deselect_workspace_greater_than = lambda _: None
+        self.select_numeric_notes = self.deselect_numeric_notes = lambda _: None
+        self.select_behavior_notes = self.deselect_behavior_notes = lambda _: None
         self.get_execution_plan_count, self.get_plan_name_at_index = lambda: 2, str
         self.get_workspace_size_plan_at_index = lambda index: 1000
 
@@ -190,15 +217,14 @@ class Graph:
 
     def _convolution(self, kind, inputs, x, w, y, padding, stride, dilation):
         def compute(addresses):
-            xs, ws, ys = (np.array((tensor or self._result).dim) for tensor in (x, w, y))
+            xs, ws, ys = (np.array((tensor or result).dim) for tensor in (x, w, y))
             assert (ys[2:] == (xs[2:] + np.multiply(padding, 2) - (ws[2:] - 1) * dilation - 1) // stride + 1).all()
             assert (ys[0], ys[1], xs[1] % ws[1]) == (xs[0], ws[0], 0)
             op = kind(ops.Windows(*map(tuple, (xs[2:], ys[2:], ws[2:], stride, padding, dilation))), xs[1] // ws[1])
-            return op.compute(np, *(tensor and tensor.compute(addresses) for tensor in inputs)).reshape(
-                self._result.dim
-            )
+            return op.compute(np, *(tensor and tensor.compute(addresses) for tensor in inputs)).reshape(result.dim)
 
-        return self._node(compute)
+        result = self._node(compute)
+        return result
 
     def conv_fprop(self, image, weight, **window):
         return self._convolution(ops.Convolution, [image, weight, None], image, weight, None, **window)
@@ -211,6 +237,12 @@ class Graph:
 
     def bias(self, input, bias):
         return self._node(lambda addresses: input.compute(addresses) + bias.compute(addresses))
+
+    def add(self, a, b):
+        return self.bias(a, b)
+
+    def relu_backward(self, loss, input):
+        return self._node(lambda addresses: np.where(input.compute(addresses) > 0, loss.compute(addresses), 0))
 
     def relu(self, input):
         return self._node(lambda addresses: np.maximum(input.compute(addresses), 0))

@@ -12,55 +12,25 @@ from click.testing import CliRunner
 
 import netrun
 from netrun import NetrunError
-from netrun.backends.cuda import bfloat16, convolution, driver, options
+from netrun.backends.cuda import bfloat16, driver, options
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.backends.cuda.binding import tuned
 from netrun.cli import netrun as command_group
 from netrun.solver import Listener, SGDSolver
 from tests.backends import stand_in
 from tests.backends.cases import LAYERS, SHAPES, after_pooling, random_convolution
+from tests.backends.on_gpu import Watched, compare, on_stand_in, relative_errors
 from tests.conftest import REAL_GPU
 from tests.helpers import assert_close, build, conv, data, database, dense, exact, layer, project, run, source, weights
 from tests.plan.nets import random_net
 
 pytestmark = pytest.mark.usefixtures("gpu")
-on_stand_in = pytest.mark.skipif(REAL_GPU, reason="reads the stand-in's counters")
-
-
-class Watched(CudaBackend):
-    def __init__(self, precision="float32", options=None):
-        super().__init__(0, precision, options)
-        self.untuned = set()
-
-    def bind_definition(self, node, arrays):
-        self.untuned.add(type(node.op).__name__)
-        return super().bind_definition(node, arrays)
-
-
-def compare(text, untuned=()):
-    backend, text = Watched(), "force_backward: true\n" + text
-    net, reference = build(text, backend=backend), build(text, backend=exact())
-    for seed in range(3):  # graphs are captured in the second pass
-        assert_close(run(net, seed), run(reference, seed))
-    assert backend.untuned <= set(untuned)
-
-
-def relative_errors(got, want):
-    return {
-        name: np.linalg.norm(array - want[name]) / (np.linalg.norm(want[name]) + 1e-3) for name, array in got.items()
-    }
 
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_layer(name):
     for shape in [*SHAPES, (3, 24, 23, 19)]:
-        untuned = {
-            "wide lrn": ["LRN", "LRNGradient"],
-            "mvn": ["ProductSum"],
-            "im2col": ["Unfold", "UnfoldGradient"],
-            "lstm": ["ProductSum"],
-            "scale of each image's channels": ["ProductSum"],
-        }.get(name, [])
+        untuned = {"wide lrn": ["LRN", "LRNGradient"], "im2col": ["Unfold", "UnfoldGradient"]}.get(name, [])
         for text in source("x", *shape) + LAYERS[name], source("in", *shape) + after_pooling(LAYERS[name]):
             compare(text, untuned)
 
@@ -82,10 +52,7 @@ def test_layer_in_bfloat16(name):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_random_convolution(seed):
-    compare(
-        random_convolution(seed),
-        untuned=["Convolution", "ConvolutionInputGradient", "ConvolutionWeightGradient"] * REAL_GPU,
-    )
+    compare(random_convolution(seed))
 
 
 @pytest.mark.parametrize("shape", [(2, 4, 9), (2, 4, 5, 4, 6)])
@@ -121,7 +88,7 @@ def test_whole_nets_train(extra, chosen):
     solver.step(8)
     reference.step(8)
     assert_close(weights(solver.net), weights(reference.net))
-    assert backend.untuned == {"Accuracy"}
+    assert not backend.untuned
 
 
 @pytest.mark.parametrize(("precision", "limit"), [("tf32", 0.01), ("bfloat16", 0.05)])
@@ -186,7 +153,7 @@ def test_late_errors_name_their_iteration_and_spoil_nothing():
     solver.step(4)
     solver.net.params["scores"][1].data[0] = np.inf
     before = weights(solver.net)
-    with pytest.raises(NetrunError, match="layer 'scores': its output is not finite.* at iteration 4;"):
+    with pytest.raises(NetrunError, match="the loss is nan at iteration 4;.*record '00000016'"):
         solver.step(10)
     np.testing.assert_array_equal(solver.net.params["conv"][0].data, before["conv", 0])
     assert not Path("out").exists()
@@ -219,17 +186,6 @@ def test_a_step_allocates_nothing_and_never_waits_for_its_own_work(chosen):
     solver.step(20)
     assert (stand_in.state.allocations, stand_in.state.waits) == before
     assert behind[:-2] == [CudaBackend.lag] * 18
-
-
-@on_stand_in
-def test_the_autotuner_remembers_its_choice(monkeypatch):
-    text = source("x", 2, 4, 5, 5) + conv("x", "y", 8) + layer("ReLU", "y", "y", name="relu")
-    backend = Watched(options=["autotune"])
-    want = run(build(text, backend=exact()))
-    assert_close(run(build(text, backend=backend)), want)
-    convolution._fastest_plan.cache_clear()
-    monkeypatch.setattr(backend.device, "milliseconds", None)
-    assert_close(run(build(text, backend=backend)), want)
 
 
 def test_running_out_of_memory():
@@ -298,6 +254,9 @@ def test_the_cases_reach_every_tuned_op():
         )
         seen |= {type(node.op) for node in plan.forward + plan.backward}
     elsewhere = {"PrepareImages", "Update", "SumOfSquares", "Copy", "StopGradient", "Transpose"}  # other tests
+    elsewhere |= {"ChannelAffineGradient"}  # test_cuda_fusion.py
+    elsewhere |= {"Accuracy", "CenterStep", "Interpolate", "Gather", "GatherGradient"}  # test_cuda_kernels.py
+    elsewhere |= {"RegionMax", "RegionMaxGradient", "RegionMean", "RegionMeanGradient"}
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 
 

@@ -19,6 +19,7 @@ from netrun.net.parameters import Parameters
 from netrun.net.trace import Trace
 from netrun.net.wiring import Wiring
 from netrun.plan.planner import make_plan
+from netrun.plan.precision import PRODUCTS
 from tests.backends import stand_in
 
 ROOT = Path(__file__).parents[2]
@@ -35,7 +36,10 @@ H100 = {
     "supportCoopLaunch": 1, "pciDeviceId": 0, "isTccDriver": 0, "cudaDeviceId": 0, "driverVer": 13000,
     "smCountOrigin": 0, "memoryBusWidth": 5120, "deviceName": "H100",
 }  # fmt: skip
-VARIANTS = {"elementwise": list(map(int, Formula)), "update": range(6), "pooling": [0, 1], "lrn": [0, 2, 8]}
+VARIANTS = {"elementwise": list(map(int, Formula)), "update": range(6), "lrn": [0, 2, 8]}
+VARIANTS |= dict.fromkeys(["channels", "pooling", "regions"], (0, 1))
+SECOND_TYPES = {"movement": ["float", "bfloat16"], "pooling": ["unsigned char", "int"]}
+ONLY_FLOAT = "lookup", "regions", "scores", "update"
 GPU_BATCHES = json.loads((ROOT / "tools/benchmark/gpu_batches.json").read_text())
 
 
@@ -46,9 +50,9 @@ def test_every_kernel_compiles(file, architecture):
     driver.load_libraries()
     from cupy_backends.cuda.libs import nvrtc
 
-    widths = [("float", 1), ("float", 4)] + [("bfloat16", 1), ("bfloat16", 8)] * (file not in ("scores", "update"))
+    widths = [("float", 1), ("float", 4)] + [("bfloat16", 1), ("bfloat16", 8)] * (file not in ONLY_FLOAT)
     for (stored, width), variant in itertools.product(widths, VARIANTS.get(file, [0])):
-        for converted in ["float", "bfloat16"] if file == "movement" else [stored]:
+        for converted in SECOND_TYPES.get(file, [stored]):
             source = binding.source(file, stored, converted, width, variant)
             program = nvrtc.createProgram(source, f"{file}.cu", [], [])
             try:
@@ -78,16 +82,17 @@ def test_cudnn_has_h100_plans_for_the_benchmark(name, precision):
     wiring, parameters = Wiring(definition, netrun.TRAIN, 0, (), 0), Parameters(Backend())
     trace = Trace(wiring, parameters, range(len(wiring.layers)), {})
     plan = make_plan(trace.request(["data"], frozenset(), Flow(wiring, parameters), repeatable=False), Backend())
-    nodes = [node for node in plan.forward + plan.backward if isinstance(node.op, convolution.KINDS)]
+    nodes = [node for node in plan.forward + plan.backward if isinstance(node.op, PRODUCTS)]
     problems = {convolution.problem_of(node, precision, deterministic=True) for node in nodes}
     assert {problem.result for problem in problems} == {cudnn_plans.X, cudnn_plans.W, cudnn_plans.Y}
+    limit = 1 << 30
     for problem in problems:
-        found = cudnn_plans.plans(cudnn, problem, 1, **target)
+        found = next(cudnn_plans.plans(cudnn, problem, limit, **target), None)
         assert found, problem
-        assert found[0].name
-        assert found[0].workspace <= cudnn_plans.WORKSPACE_LIMIT
-    forward = [replace(problem, fused=True) for problem in problems if problem.result == cudnn_plans.FORWARD]
-    assert any(cudnn_plans.plans(cudnn, problem, 1, **target) for problem in forward)
+        assert found.name
+        assert found.workspace <= limit
+    fused = [replace(problem, bias=True, relu=True) for problem in problems if problem.result == cudnn_plans.FORWARD]
+    assert any(next(cudnn_plans.plans(cudnn, problem, limit, **target), None) for problem in fused)
 
 
 @installed

@@ -1,6 +1,6 @@
 """Memory on a GPU, and runs of tuned nodes bound to calls on its stream. Any other node runs its definition on CuPy."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,85 +11,88 @@ from netrun.backends.cuda import (  # noqa: F401 (each registers its ops)
     channels,
     convolution,
     elementwise,
+    lookup,
+    movement,
     scores,
     update,
     windows,
 )
+from netrun.backends.cuda.autotune import Tuner, has_plan
 from netrun.backends.cuda.binding import Binder, tuned
-from netrun.backends.cuda.cudnn_plans import Problem
-from netrun.backends.cuda.device import open_device
+from netrun.backends.cuda.cudnn_plans import WORTH_COMPILING
+from netrun.backends.cuda.device import OutOfMemoryError, open_device
+from netrun.backends.cuda.options import chosen
+from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Arrays, Call, in_turn
 from netrun.backends.tuning import Tuned, TunedBackend
 from netrun.errors import DeviceError
-from netrun.plan import ops
-from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
+from netrun.plan import fusion, ops
+from netrun.plan.graph import Array, Node, Order, Shape
 from netrun.plan.layout import channels_last
+from netrun.plan.ops.normalization import RectifiedNorm
+from netrun.plan.precision import BFLOAT16, PRODUCTS
 
-# With bfloat16 these still work in float32, as do all vectors: statistics, biases and labels.
-_ALWAYS_SINGLE = (
-    ops.Softmax,
-    ops.SoftmaxGradient,
-    ops.Labelled,
-    ops.PrepareImages,
-    ops.BroadcastScale,
-    ops.LSTMStep,
-    ops.LSTMStepGradient,
-)
-_REDUCTIONS = ops.Moments, ops.ChannelSums, ops.ProductSum  # from bfloat16 data to float32 vectors
+_WRITE_PARTS = ops.ChannelAffine, RectifiedNorm, ops.MaxPool, ops.AveragePool, ops.LRN, ops.Interpolate
 
 
 class CudaBackend(TunedBackend):
     registry = tuned
     lag = 2
+    rules = (fusion.relu_after_norm,)
+    shares_launches = True
+    part_unit = 8  # the widest pack
 
     def __init__(self, number: int = 0, precision: str = "float32", options: Collection[str] | None = None) -> None:
         super().__init__(np.float32)
         self.device, self.precision = open_device(number), precision
         self.xp, self.place = self.device.cupy, f"GPU {number}"
-        self.options = self.device.notes.options() if options is None else frozenset(options)
-        if precision == "bfloat16" and float(self.device.description["Compute capability"]) < 8:
+        self.options = chosen() if options is None else frozenset(options)
+        if precision == BFLOAT16 and float(self.device.description["Compute capability"]) < 8:
             raise DeviceError(f"GPU {number} has no bfloat16, which needs compute capability 8.0")
-        self._workspace = self.allocate(1)
+        self._workspace = Workspace(self.device)
+        self._tuner = Tuner(
+            self.device, self._workspace, precision, "nondeterministic" not in self.options, "autotune" in self.options
+        )
 
     def __str__(self) -> str:
         details = ", ".join([self.device.description["Name"], self.precision, *sorted(self.options)])
         return f"GPU {self.device.number} ({details})"
 
-    def problem(self, node: Node) -> Problem:
-        return convolution.problem_of(node, self.precision, "nondeterministic" not in self.options)
+    def choices(self) -> dict[str, str]:
+        return dict(self._tuner.choices)
+
+    def adopt(self, choices: Mapping[str, str]) -> None:
+        self._tuner.choices.update(choices)
 
     def tuned(self, node: Node) -> Tuned | None:
         found = super().tuned(node)
-        if (
-            found
-            and isinstance(node.op, convolution.KINDS)
-            and not convolution.first_plan(self.device, self.problem(node))
-        ):
-            return None
+        if found and isinstance(node.op, PRODUCTS):
+            problem = convolution.problem_of(node, self.precision, self._tuner.deterministic)
+            return found if has_plan(self.device, problem) else None
         return found
 
-    def narrowed(self, node: Node, narrow: Collection[Value]) -> Collection[int]:
-        """cuDNN's operands are bfloat16, and other ops work in it once their data comes that way."""
-        if self.precision != "bfloat16" or isinstance(node.op, _ALWAYS_SINGLE) or not self.tuned(node):
-            return ()
-        if isinstance(node.op, convolution.KINDS):
-            return 0, 1, len(node.inputs)
-        if not any(value in narrow for value in node.inputs):
-            return ()
-        values = enumerate((*node.inputs, *node.outputs))
-        data = [slot for slot, value in values if value and value.dtype == REAL and len(value.shape) >= 2]
-        if isinstance(node.op, _REDUCTIONS):
-            return [slot for slot in data if slot < len(node.inputs)]
-        return data if {0, len(node.inputs)} <= set(data) else ()
+    def writes_parts(self, node: Node) -> bool:
+        # Only a kernel that cuDNN compiles can. For a smaller result, the Concat's one copy is the better.
+        direct = isinstance(node.op, ops.Convolution) and node.output.size >= WORTH_COMPILING
+        able = isinstance(node.op, _WRITE_PARTS) or (direct and self.precision != "float32")
+        return able and self.tuned(node) is not None
+
+    def reads_parts(self, node: Node) -> bool:
+        return isinstance(node.op, ops.Slice) and node.op.axis == 1 and self.tuned(node) is not None
+
+    def short_type(self, node: Node) -> str | None:
+        return BFLOAT16 if self.precision == BFLOAT16 and self.tuned(node) else None
 
     def parameter_order(self, shape: Shape) -> Order:
         return channels_last(shape)
 
-    def dtype(self, value: Value, narrow: bool = False) -> np.dtype[Any]:
-        return bfloat16.STORED if narrow else super().dtype(value)
-
     def allocate(self, size: int) -> Array:
-        return self.device.allocate(size)
+        while True:
+            try:
+                return self.device.allocate(size)
+            except OutOfMemoryError:
+                if not self._workspace.economise():
+                    raise
 
     def read(self, array: Array) -> NDArray[Any]:
         with self.device.active():
@@ -110,7 +113,7 @@ class CudaBackend(TunedBackend):
             return self.device.transfers.download(arrays)
 
     def synchronize(self) -> None:
-        self.device.stream.synchronize()
+        self.device.synchronize()
 
     def bind(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
         with self.device.active():
@@ -123,12 +126,28 @@ class CudaBackend(TunedBackend):
         return run
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
-        binder = Binder(self, arrays, self._workspace.data.ptr)
-        calls = self.lower(nodes, binder)
-        if binder.workspace_size > self._workspace.size:
-            self._workspace = self.allocate(binder.workspace_size)
-            return self.bind_tuned(nodes, arrays)
-        binder.kept.append(self._workspace)
+        lowered, version = self._lower(nodes, arrays), self._workspace.version
+
+        def call() -> None:
+            nonlocal lowered, version
+            if version != self._workspace.version:
+                lowered, version = self._lower(nodes, arrays), self._workspace.version
+            lowered()
+
+        return call
+
+    def _lower(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
+        """The nodes' calls, in a workspace that holds them. If memory is short, they take leaner plans."""
+        while True:
+            binder = Binder(self.device, self._tuner, arrays, self._workspace.address)
+            calls = binder.lower(nodes)
+            if binder.workspace_size <= self._workspace.size:
+                break
+            try:
+                self._workspace.grow(binder.workspace_size)
+            except OutOfMemoryError:
+                if not self._workspace.economise():
+                    raise
         everything = in_turn(calls)
 
         def call(owner: Binder = binder) -> None:  # the owner keeps alive what the calls point into

@@ -5,28 +5,29 @@ CuPy checks nothing about a kernel's arguments, so the launcher casts and checks
 
 import functools
 import re
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from netrun.backends.cuda import bfloat16
+from netrun.backends.cuda.cudnn_plans import Plan, Problem
+from netrun.backends.cuda.device import Device
 from netrun.backends.reference import Arrays, Call
 from netrun.backends.tuning import Registry, finish_of
 from netrun.plan.graph import Node, Value
 from netrun.plan.memory import aligned
 
-if TYPE_CHECKING:
-    from netrun.backends.cuda.backend import CudaBackend
-
 Calls = Iterable[Call]
 
-BLOCK = 128  # threads
+BLOCK = 256  # threads
 PACK_BYTES = 16  # the widest load
 FLOAT = np.dtype(np.float32)
 _C_TYPES: dict[str, Any] = {"float": np.float32, "int": np.int32, "unsigned": np.uint32, "unsigned char": np.uint8}
+_C_NAMES = {np.dtype(dtype): name for name, dtype in _C_TYPES.items()} | {bfloat16.STORED: "bfloat16"}
 _KERNELS = resources.files(__package__) / "kernels"
 
 tuned = Registry()
@@ -35,23 +36,30 @@ tuned = Registry()
 class Pointer(NamedTuple):
     address: int
     dtype: np.dtype[Any]
+    gap: int = 0  # the values between its rows, where it is some of the channels of a wider array
 
-    def moved(self, elements: int) -> "Pointer":
-        return Pointer(self.address + elements * self.dtype.itemsize, self.dtype)
+    def moved(self, elements: int, gap: int = 0) -> "Pointer":
+        return Pointer(self.address + elements * self.dtype.itemsize, self.dtype, gap)
 
 
 class Output(NamedTuple):
-    """The parameters of the kernels' OUTPUT macro."""
+    """What becomes the parameters of the kernels' OUTPUT macro."""
 
-    y: Pointer
+    y: Any
     addend: Pointer | None = None
     relu: bool = False
     gate: Pointer | None = None
+    length: int = 1  # of a row, which matters where there are gaps
 
-    def moved(self, elements: int) -> "Output":
-        y, addend, gate = (operand and operand.moved(elements) for operand in (self.y, self.addend, self.gate))
-        assert y
-        return Output(y, addend, self.relu, gate)
+    @property
+    def bare(self) -> bool:
+        """Whether it has no epilogue."""
+        return not (self.addend or self.relu or self.gate)
+
+    def arguments(self, width: int) -> tuple[Any, ...]:
+        gaps = [each.gap if each else 0 for each in (self.y, self.addend, self.gate)]
+        assert not any(gaps) or not any(size % width for size in (self.length, *gaps))
+        return *self[:4], max(self.length // width, 1), *(gap // width for gap in gaps)
 
 
 def lanes(pointer: Pointer | None, *lengths: int) -> int:
@@ -61,9 +69,13 @@ def lanes(pointer: Pointer | None, *lengths: int) -> int:
     return 1 if any(length % widest for length in lengths) else widest
 
 
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
 @functools.cache
-def source(file: str, stored: str, converted: str, width: int, variant: int) -> str:
-    macros = {"T": stored, "S": converted, "V": width, "VARIANT": variant}
+def source(file: str, stored: str, second: str, width: int, variant: int) -> str:
+    macros = {"T": stored, "S": second, "V": width, "VARIANT": variant, "BLOCK": BLOCK}
     defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
     return defines + (_KERNELS / "common.cuh").read_text() + (_KERNELS / f"{file}.cu").read_text()
 
@@ -73,28 +85,82 @@ def _signature(file: str, name: str) -> list[tuple[str, bool]]:
     """Each parameter's type, and whether it is a pointer to that."""
     text = source(file, "float", "float", 1, 0).replace("\\\n", "")
     [parameters] = re.findall(rf"KERNEL {name}\(([^)]*)\)", text)
-    for macro, expansion in re.findall(r"#define (OUTPUT|WINDOWS) (.*)", text):
+    for macro, expansion in re.findall(r"#define ([A-Z]+) (.*,.*)", text):
         parameters = parameters.replace(macro, expansion)
     return [
         (kind, bool(star)) for kind, star in re.findall(r"\s*(?:const )?([\w ]+?) ?(\*?) ?\b\w+(?:,|$)", parameters)
     ]
 
 
+def launch(
+    device: Device,
+    kernel: str,
+    threads: int,
+    *arguments: Any,
+    width: int = 1,
+    variant: int = 0,
+    types: Mapping[str, np.dtype[Any]] | None = None,
+) -> Call:
+    """A call of the kernel "file.name". The pointers that it is given for T and S decide those, unless `types` does."""
+    file, name = kernel.split(".")
+    flat: list[Any] = [threads]
+    for argument in arguments:
+        flat += argument.arguments(width) if isinstance(argument, Output) else [argument]
+    known, cast = {**_C_TYPES, **(types or {})}, []
+    for (kind, is_pointer), argument in zip(_signature(file, name), flat, strict=True):
+        if is_pointer and argument is not None:
+            assert known.setdefault(kind, argument.dtype) == argument.dtype, f"{kernel} is given {argument} for {kind}*"
+        cast.append(np.uint64(argument.address if argument else 0) if is_pointer else known[kind](argument))
+    stored = known.get("T", FLOAT)
+    module = device.module(source(file, _C_NAMES[stored], _C_NAMES[known.get("S", stored)], width, variant))
+    return functools.partial(module.get_function(name), (-(-threads // BLOCK),), (BLOCK,), tuple(cast))
+
+
+class Planner(Protocol):
+    """Chooses among cuDNN's plans."""
+
+    precision: str
+    deterministic: bool
+
+    def plan(self, problem: Problem) -> Plan:
+        """One for the problem, or for its convolution alone."""
+
+
 class Binder:
+    """Lowers a run of nodes to calls. It gives each node its addresses, and measures the workspace that they need."""
+
     node: Node
 
-    def __init__(self, backend: "CudaBackend", arrays: Arrays, workspace: int) -> None:
-        self.backend, self.arrays = backend, arrays
+    def __init__(self, device: Device, planner: Planner, arrays: Arrays, workspace: int) -> None:
+        self.device, self.planner, self.arrays = device, planner, arrays
+        self.launch = functools.partial(launch, device)
         self.kept: list[object] = []
         self.workspace_size = 0
         self._workspace = workspace
 
-    def start(self, node: Node) -> None:
-        self.node, self._used = node, 0
+    def lower(self, nodes: Sequence[Node]) -> list[Call]:
+        self._waiting, calls = deque(nodes), list[Call]()
+        while self._waiting:
+            self.node, self._used = self._waiting.popleft(), 0
+            calls += tuned[type(self.node.op)].lower(self.node.op, self)
+        return calls
+
+    def take(self, suits: Callable[[Node], object]) -> Node | None:
+        """The next node, if it suits. The caller then does its work too."""
+        return self._waiting.popleft() if self._waiting and suits(self._waiting[0]) else None
 
     def at(self, value: Value | None) -> Any:
         """A Pointer, or None for no value."""
-        return value and Pointer(self.arrays[value].data.ptr, self.arrays[value].dtype)
+        if value is None:
+            return None
+        array, spare = self.arrays[value], self.span(value) - value.size
+        return Pointer(array.data.ptr, array.dtype, spare and spare // (value.size // value.shape[1]))
+
+    def span(self, value: Value) -> int:
+        """The number of values that its memory would hold, with the gaps after its rows."""
+        array = self.arrays[value]
+        reaches = (side * step for side, step in zip(array.shape, array.strides, strict=True) if side > 1)
+        return max(reaches, default=array.itemsize) // array.itemsize
 
     @property
     def inputs(self) -> list[Any]:
@@ -106,13 +172,16 @@ class Binder:
 
     @property
     def output(self) -> Output:
-        epilogue = finish_of(self.node)
-        assert epilogue
-        return Output(self.at(self.node.output), self.at(epilogue.addend), epilogue.relu, self.at(epilogue.gate))
+        return self.output_of(self.node)
+
+    def output_of(self, node: Node) -> Output:
+        finish, channels = finish_of(node), node.output.shape[1:2] or (1,)
+        assert finish
+        return Output(self.at(node.output), self.at(finish.addend), finish.relu, self.at(finish.gate), *channels)
 
     def keep(self, table: NDArray[Any]) -> Pointer:
         """A constant array, put on the device for as long as the calls live."""
-        array = self.backend.xp.asarray(table)
+        array = self.device.cupy.asarray(np.ascontiguousarray(table))
         self.kept.append(array)
         return Pointer(array.data.ptr, array.dtype)
 
@@ -122,23 +191,3 @@ class Binder:
         self._used += aligned(count * pointer.dtype.itemsize)
         self.workspace_size = max(self.workspace_size, self._used)
         return pointer
-
-    def launch(self, kernel: str, threads: int, *arguments: Any, width: int = 1, variant: int = 0) -> Call:
-        """A call of the kernel "file.name". The pointers that it is given for T and S decide those types."""
-        file, name = kernel.split(".")
-        flat: list[Any] = [
-            item
-            for argument in (threads, *arguments)
-            for item in (argument if isinstance(argument, Output) else [argument])
-        ]
-        types, cast = dict(_C_TYPES), []
-        for (kind, is_pointer), argument in zip(_signature(file, name), flat, strict=True):
-            if is_pointer and argument is not None:
-                assert types.setdefault(kind, argument.dtype) == argument.dtype, (
-                    f"{kernel} is given {argument} for {kind}*"
-                )
-            cast.append(np.uint64(argument.address if argument else 0) if is_pointer else types[kind](argument))
-        names = {FLOAT: "float", bfloat16.STORED: "bfloat16"}
-        stored = types.get("T", FLOAT)
-        module = self.backend.device.module(source(file, names[stored], names[types.get("S", stored)], width, variant))
-        return functools.partial(module.get_function(name), (-(-threads // BLOCK),), (BLOCK,), tuple(cast))

@@ -1,22 +1,16 @@
 """Convolutions and matrix products on cuDNN. A matrix product is a 1 x 1 convolution, which a CUDA graph can hold."""
 
 import functools
-import math
 from dataclasses import replace
 from typing import Any
 
-from netrun.backends.cuda import cudnn_plans
-from netrun.backends.cuda.binding import Binder, Calls, Output, lanes, tuned
-from netrun.backends.cuda.cudnn_plans import BIAS, FORWARD, Plan, Problem, W, X, Y
-from netrun.backends.cuda.device import Device
+from netrun.backends.cuda.binding import Binder, Calls, tuned
+from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, Problem, W, X, Y
+from netrun.backends.cuda.movement import stored
 from netrun.backends.tuning import all_channels_last, all_plain
-from netrun.errors import shape_text
-from netrun.logs import log
 from netrun.plan import ops
 from netrun.plan.graph import Node
-
-KINDS = ops.Convolution, ops.ConvolutionInputGradient, ops.ConvolutionWeightGradient, ops.MatrixProduct
-CANDIDATES = 12  # how many plans the autotuner times
+from netrun.plan.precision import PRODUCTS
 
 
 def roles(op: Any) -> tuple[int, int, int]:
@@ -44,68 +38,27 @@ def problem_of(node: Node, precision: str, deterministic: bool) -> Problem:
     return Problem(roles(op)[2], by_role[X], by_role[W], by_role[Y], pad, stride, dilation, precision, deterministic)
 
 
-@functools.lru_cache(maxsize=4096)
-def first_plan(device: Device, problem: Problem) -> Plan | None:
-    with device.active():
-        found = cudnn_plans.plans(device.cudnn, problem, 1, handle=device.handle) if len(problem.pad) <= 3 else []
-    if not found:
-        log.warning(
-            "cuDNN has no plan for filters of %s on %s; that will be slow", *map(shape_text, (problem.w, problem.x))
-        )
-    return found[0] if found else None
-
-
-@functools.lru_cache(maxsize=4096)
-def _fastest_plan(device: Device, problem: Problem, may_fuse: bool) -> Plan:
-    problems = [problem, replace(problem, fused=True)][: 1 + may_fuse]
-    candidates = {
-        f"{plan.name} {each.fused}": plan
-        for each in problems
-        for plan in cudnn_plans.plans(device.cudnn, each, CANDIDATES, handle=device.handle)
-    }
-    if (remembered := device.notes.read(problems)) in candidates:
-        return candidates[remembered]
-    buffers = {uid: device.allocate(problem.itemsize * math.prod(shape)) for uid, shape in problems[-1].shapes.items()}
-    workspace = device.allocate(max(plan.workspace for plan in candidates.values()))
-    # Without fusion, the bias and the ReLU take another pass over the result.
-    finishing = device.milliseconds(lambda: _touch(device, buffers[Y])) if may_fuse else 0
-
-    def cost(name: str) -> float:
-        plan = candidates[name]
-        addresses = {uid: buffers[uid].data.ptr for uid in plan.problem.shapes}
-        call = functools.partial(plan.execute, addresses, workspace.data.ptr, device.handle)
-        return device.milliseconds(call) + (0 if plan.problem.fused else finishing)
-
-    best = min(candidates, key=cost)
-    device.notes.write(problems, best)
-    return candidates[best]
-
-
-def _touch(device: Device, buffer: Any) -> None:
-    """Reads and writes the buffer's worth of bytes, at the speed of a copy."""
-    half = buffer.size // 2
-    for target, origin in (buffer[:half], buffer[half:]), (buffer[half:], buffer[:half]):
-        target.data.copy_from_device_async(origin.data, half, device.stream)
-
-
-@tuned(*KINDS, orders=lambda node: (all_plain if isinstance(node.op, ops.MatrixProduct) else all_channels_last)(node))
+@tuned(*PRODUCTS, orders=lambda node: (all_plain if type(node.op) is ops.MatrixProduct else all_channels_last)(node))
 def convolution(op: Any, binder: Binder) -> Calls:
-    backend, output, (first, second, bias, *_) = binder.backend, binder.output, [*binder.inputs, None]
-    device, problem, size = backend.device, backend.problem(binder.node), binder.node.output.size
-    may_fuse = problem.result == FORWARD and bias is not None and output == Output(output.y, relu=True)
-    plan = _fastest_plan(device, problem, may_fuse) if "autotune" in backend.options else first_plan(device, problem)
-    assert plan
-    # cuDNN cannot add to what is there.
-    result = binder.temporary(size, output.y.dtype) if output.addend == output.y else output.y
+    planner, output, (first, second, bias, *_) = binder.planner, binder.output, [*binder.inputs, None]
+    whole = bare = problem_of(binder.node, planner.precision, planner.deterministic)
+    accumulates = output.addend == output.y  # cuDNN cannot add to what is there
+    if bare.result != W and not accumulates:
+        y, addend, relu, gate, _ = output
+        whole = replace(bare, addend=bool(addend), bias=bool(bias), relu=relu, gate=bool(gate), gap=y.gap)
+    plan = planner.plan(whole)
+    finished = plan.problem != bare or (output.bare and not bias and not output.y.gap)
+    result = output.y
+    if not finished and (accumulates or output.y.gap):
+        result = binder.temporary(bare.size, output.y.dtype)
     pointers = dict(zip(roles(op), (first, second, result), strict=True))
-    if plan.problem.fused:  # cuDNN's fused plans take the bias in the data's type
-        pointers[BIAS] = binder.temporary(problem.y[1], result.dtype)
-        yield binder.launch("movement.copy_rows", problem.y[1], bias, 0, 0, problem.y[1], Output(pointers[BIAS]))
+    pointers |= {ADDEND: output.addend, BIAS: bias, GATE: output.gate}
+    pointers = {uid: pointers[uid] for uid in plan.problem.shapes}
     # cuDNN checks neither of these.
-    assert all(each.dtype.itemsize == problem.itemsize and each.address % 16 == 0 for each in pointers.values())
+    assert all(each.dtype.itemsize == bare.itemsize and each.address % 16 == 0 for each in pointers.values())
     addresses = {uid: pointer.address for uid, pointer in pointers.items()}
-    yield functools.partial(plan.execute, addresses, binder.temporary(plan.workspace, "uint8").address, device.handle)
-    if not plan.problem.fused and (bias or output != Output(result)):
-        channels = binder.node.inputs[2].size if bias else size
-        width = lanes(result, channels)
-        yield binder.launch("elementwise.add_bias", size // width, result, bias, channels // width, output, width=width)
+    workspace = binder.temporary(plan.workspace, "uint8").address
+    yield functools.partial(plan.execute, addresses, workspace, binder.device.handle)
+    if not finished:
+        length = bare.shapes[bare.result][1] if bias or output.y.gap else bare.size
+        yield from stored(binder, result, output._replace(length=length), bias)

@@ -1,8 +1,8 @@
-"""Softmax and its loss."""
+"""Softmax, its loss, Accuracy, and the check of labels that every op with labels shares."""
 
 import math
 
-from netrun.backends.cuda.binding import Binder, Calls, tuned
+from netrun.backends.cuda.binding import BLOCK, Binder, Calls, Pointer, power_of_two, tuned
 from netrun.backends.tuning import classes_last
 from netrun.plan import ops
 
@@ -20,15 +20,54 @@ def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: Binder) -> Calls:
     yield binder.launch("scores.softmax", threads, dy, x, classes, team, parts, binder.output.y)
 
 
-@tuned(ops.LogLoss, ops.LogLossGradient, orders=classes_last, epilogue=False)
-def log_loss(op: ops.LogLoss | ops.LogLossGradient, binder: Binder) -> Calls:
-    classes, rows = binder.node.inputs[1].shape[op.axis], binder.node.inputs[2].size
-    ignored = math.nan if op.ignore_label is None else op.ignore_label
-    if isinstance(op, ops.LogLossGradient):
-        yield binder.launch("scores.loss_gradient", rows * classes, *binder.inputs, ignored, classes, binder.output.y)
-        return
-    (_, probabilities, labels), parts = binder.inputs, min(rows, 4 * math.isqrt(rows))
-    losses, tallies = binder.temporary(parts), binder.temporary(2 * parts, "uint32")
-    yield binder.launch("scores.loss_parts", parts, probabilities, labels, ignored, classes, rows, losses, tallies)
-    divisor = -1 if op.divisor is None else op.divisor
-    yield binder.launch("scores.loss_total", 1, losses, tallies, parts, labels, rows, divisor, *binder.outputs)
+def _ignored(op: ops.Labelled) -> float:
+    return math.nan if op.ignore_label is None else op.ignore_label
+
+
+def tally(
+    binder: Binder,
+    op: ops.Labelled,
+    classes: int,
+    *,
+    probabilities: Pointer | None = None,
+    terms: Pointer | None = None,
+    mean: Pointer | None = None,
+    divisor: Pointer | None = None,
+    fixed_divisor: int | None = None,
+) -> Calls:
+    """Check the node's labels, which are its last input. `mean` gets that of their losses or their `terms`."""
+    labels, rows = binder.inputs[-1], binder.node.inputs[-1].size
+    verdict = -1 if fixed_divisor is None else fixed_divisor, mean, binder.outputs[1], divisor
+    parts = min(BLOCK, -(-rows // (4 * BLOCK)))
+    partial = binder.temporary(3 * parts, "uint32") if parts > 1 else None
+    given = probabilities, terms, labels, _ignored(op), classes, rows
+    yield binder.launch("scores.tally", parts * BLOCK, *given, partial, *verdict)
+    if partial:
+        yield binder.launch("scores.tally_parts", BLOCK, partial, parts, labels, *verdict)
+
+
+@tuned(ops.LogLoss, orders=classes_last, epilogue=False)
+def log_loss(op: ops.LogLoss, binder: Binder) -> Calls:
+    (loss, _, divisor), classes = binder.outputs, binder.node.inputs[1].shape[op.axis]
+    yield from tally(
+        binder, op, classes, probabilities=binder.inputs[1], mean=loss, divisor=divisor, fixed_divisor=op.divisor
+    )
+
+
+@tuned(ops.LogLossGradient, orders=classes_last, epilogue=False)
+def log_loss_gradient(op: ops.LogLossGradient, binder: Binder) -> Calls:
+    value = binder.node.output
+    settings = _ignored(op), value.shape[op.axis]
+    yield binder.launch("scores.loss_gradient", value.size, *binder.inputs, *settings, binder.output.y)
+
+
+@tuned(ops.Accuracy, orders=classes_last, epilogue=False)
+def accuracy(op: ops.Accuracy, binder: Binder) -> Calls:
+    (scores, labels), (mean, _, by_class) = binder.inputs, binder.outputs
+    classes, rows = binder.node.inputs[0].shape[op.axis], binder.node.inputs[1].size
+    hits, given = binder.temporary(rows), (labels, _ignored(op), classes, rows)
+    tile = max(1, BLOCK // power_of_two(classes // 8))  # a thread looks at eight scores or so
+    yield binder.launch("scores.hits", -(-rows // tile) * BLOCK, scores, *given, tile, op.top_k, hits)
+    yield from tally(binder, op, classes, terms=hits, mean=mean)
+    if by_class:
+        yield binder.launch("scores.class_means", classes * BLOCK, hits, *given, by_class)

@@ -1,7 +1,7 @@
 """The solver's update: one launch for all the parameters."""
 
 from netrun.backends.cuda.binding import Binder, Calls, lanes, tuned
-from netrun.backends.cuda.channels import SUM_THREADS, fold
+from netrun.backends.cuda.channels import Columns, column_sums
 from netrun.backends.tuning import all_plain
 from netrun.plan import ops
 
@@ -17,8 +17,4 @@ def update(op: ops.Update, binder: Binder) -> Calls:
 @tuned(ops.SumOfSquares)
 def sum_of_squares(op: ops.SumOfSquares, binder: Binder) -> Calls:
     [x], size = binder.inputs, binder.node.inputs[0].size
-    width = lanes(x, size)
-    threads = min(size // width, 4 * SUM_THREADS)
-    parts = binder.temporary(threads)
-    yield binder.launch("update.squares", threads, x, size // width, parts, width=width)
-    yield from fold(binder, parts, threads, 1, 1, binder.output)
+    yield from column_sums(binder, Columns(1, size, 1), x, x, binder.output, of_products=True)

@@ -123,6 +123,46 @@ class ChannelAffineGradient(Op):
 
 
 @dataclass(frozen=True)
+class RectifiedNorm(Op):
+    """y = max(ChannelAffine's y, 0), where the moments are x's own.
+
+    Its gradient's ops work out again where y is positive, from the x that they read anyway. Their first inputs are dy
+    and this op's own.
+    """
+
+    eps: float
+
+    def compute(self, xp: Any, x: Array, *settings: Array | None) -> Array:
+        return xp.maximum(ChannelAffine(self.eps).compute(xp, x, *settings), 0)
+
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        x, mean, _, scale, bias = node.inputs
+        total, weighted = mean.like(), mean.like()
+        tape.emit(RectifiedSums(self.eps), (dy, *node.inputs), total, weighted)
+        tape.pass_on(bias, total)
+        tape.pass_on(scale, weighted)
+        tape.send(x, RectifiedNormGradient(self.eps), dy, *node.inputs, total, weighted)
+
+
+def _gated(xp: Any, eps: float, dy: Array, *inputs: Array | None) -> Array:
+    return xp.where(RectifiedNorm(eps).compute(xp, *inputs) > 0, _by_channel(dy), 0)
+
+
+class RectifiedSums(ChannelSums):
+    """ChannelSums of dy, where RectifiedNorm's result is positive."""
+
+    def compute(self, xp: Any, dy: Array, *inputs: Array | None) -> Any:
+        return super().compute(xp, _gated(xp, self.eps, dy, *inputs), *inputs[:3])
+
+
+class RectifiedNormGradient(ChannelAffineGradient):
+    """ChannelAffineGradient of dy, where RectifiedNorm's result is positive."""
+
+    def compute(self, xp: Any, dy: Array, *inputs: Array) -> Array:
+        return super().compute(xp, _gated(xp, self.eps, dy, *inputs[:5]), *inputs[:4], *inputs[5:])
+
+
+@dataclass(frozen=True)
 class _LocalResponse(Op):
     size: int
     alpha: float

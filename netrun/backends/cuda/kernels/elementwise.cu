@@ -45,20 +45,15 @@ KERNEL map(unsigned threads, const T* x, const T* z, float a, float b, float c, 
   FINISH(i, lanes);
 }
 
-// y[i, j, k] = x[i, j, k] * scale[j] + bias[j], in float. V is 1.
-KERNEL broadcast(unsigned threads, const float* x, const float* scale, const float* bias, unsigned middle,
-                 unsigned inner, OUTPUT) {
+// y[i, j, k] = x[i, j, k] * scale[j] + bias[j]. Each of those values may be a row of `packs` packs, as where
+// channels-last data has a scale for each channel of each image. `inner` counts packs too.
+KERNEL broadcast(unsigned threads, const T* x, const float* scale, const float* bias, unsigned middle, unsigned inner,
+                 unsigned packs, OUTPUT) {
   EACH_THREAD(i);
-  const unsigned j = i / inner % middle;
-  FINISH(i, splat((x ? x[i] : 1.f) * (scale ? scale[j] : 1.f) + (bias ? bias[j] : 0.f)));
-}
-
-// What is left to do after cuDNN. x may be y.
-KERNEL add_bias(unsigned threads, const T* x, const float* bias, unsigned packs, OUTPUT) {
-  EACH_THREAD(i);
-  Lanes lanes = load(x, i);
-  const Lanes shift = load_or(bias, i % packs, 0.f);
-  EACH_LANE(v) lanes[v] += shift[v];
+  const unsigned j = i / inner % middle * packs + i % packs;
+  const Lanes factor = load_or(scale, j, 1.f), shift = load_or(bias, j, 0.f);
+  Lanes lanes = load_or(x, i, 1.f);
+  EACH_LANE(v) lanes[v] = lanes[v] * factor[v] + shift[v];
   FINISH(i, lanes);
 }
 
@@ -68,14 +63,6 @@ KERNEL prelu(unsigned threads, const T* x, const T* sign, const float* slopes, u
   const Lanes signs = load(sign, i), slope = load(slopes, i % packs);
   EACH_LANE(v) lanes[v] = signs[v] > 0.f ? lanes[v] : lanes[v] * slope[v];
   FINISH(i, lanes);
-}
-
-// As randomness.draw.
-INLINE unsigned draw(unsigned key, unsigned counter) {
-  unsigned bits = key + counter * 0x9E3779B9u;
-  bits = (bits ^ bits >> 16) * 0x7FEB352Du;
-  bits = (bits ^ bits >> 15) * 0x846CA68Bu;
-  return bits ^ bits >> 16;
 }
 
 KERNEL dropout(unsigned threads, const T* x, const unsigned* keys, unsigned threshold, float scale, unsigned packs,

@@ -24,9 +24,11 @@ struct Stretch {
   }
 };
 
+// These use only rsqrtf, which is one instruction, where a division or sqrtf is ten: the kernels would be bound by those.
+INLINE float inverse(float base) { return rsqrtf(base) * rsqrtf(base); }
+
 INLINE float inverse_power(float base, float beta) {
-  const float root = rsqrtf(base);
-  return beta == 0.75f ? root * sqrtf(root) : powf(base, -beta);
+  return beta == 0.75f ? inverse(base) * rsqrtf(rsqrtf(base)) : powf(base, -beta);
 }
 
 KERNEL lrn(unsigned threads, const T* x, float alpha, float beta, float k, unsigned packs, OUTPUT) {
@@ -44,7 +46,7 @@ KERNEL lrn_gradient(unsigned threads, const T* dy, const T* x, float alpha, floa
   Lanes result = splat(0.f);
   UNROLLED for (int c = -REACH; c < V + REACH; ++c) {
     const float base = xs.base(c, alpha, k), direct = dys[c] * inverse_power(base, beta);
-    const float shared = 2.f * alpha * beta * direct * xs[c] / base;
+    const float shared = 2.f * alpha * beta * direct * xs[c] * inverse(base);
     EACH_LANE(v) {
       if (v == c) result[v] += direct;
       if (v >= c - REACH && v <= c + REACH) result[v] -= shared * xs[v];

@@ -1,17 +1,37 @@
-// VARIANT is 1 for the maximum and 0 for the average. A thread has one pack of one pixel of the result.
-// `shares` has one over each window's area; `winners` has the tap that held each maximum.
+// VARIANT is 1 for the maximum and 0 for the average. `shares` has one over each window's area; `winners` has the tap
+// that held each maximum.
 
 #define WINDOWS                                                                                               \
   int height, int width, int rows, int columns, int kernel_h, int kernel_w, int stride_h, int stride_w, int pad_h, \
       int pad_w
 
-KERNEL pool(unsigned threads, const T* x, const float* shares, unsigned char* winners, unsigned packs, WINDOWS, OUTPUT) {
+// The sum of some taps, or their maximum and the first that holds it. A NaN counts as largest.
+struct Pooled {
+  Lanes result, winner;
+
+  INLINE static Pooled nothing() { return {splat(VARIANT ? __uint_as_float(0xFF800000u) : 0.f), splat(1e9f)}; }
+
+  INLINE Pooled operator+(Pooled other) const {
+    EACH_LANE(v) {
+      const float a = result[v], b = other.result[v];
+      const bool tied = a == b || (a != a && b != b);
+      if (!VARIANT) {
+        other.result[v] += a;
+      } else if (tied ? winner[v] < other.winner[v] : a > b || a != a) {
+        other.result[v] = a, other.winner[v] = winner[v];
+      }
+    }
+    return other;
+  }
+};
+
+// A thread has one pack of one pixel of the result.
+KERNEL pool(unsigned threads, const T* x, const float* shares, S* winners, unsigned packs, WINDOWS, OUTPUT) {
   EACH_THREAD(i);
   const unsigned pack = i % packs, pixel = i / packs;
   const int column = pixel % columns, row = pixel / columns % rows, image = pixel / columns / rows;
   const int top = row * stride_h - pad_h, left = column * stride_w - pad_w;
-  Lanes result = splat(VARIANT ? __uint_as_float(0xFF800000u) : 0.f);
-  Lanes winner = splat(max(-top, 0) * kernel_w + max(-left, 0));
+  Lanes result = Pooled::nothing().result, winner = splat(max(-top, 0) * kernel_w + max(-left, 0));
   for (int h = max(top, 0); h < min(top + kernel_h, height); ++h) {
     for (int w = max(left, 0); w < min(left + kernel_w, width); ++w) {
       const Lanes seen = load(x, ((image * height + h) * width + w) * packs + pack);
@@ -19,9 +39,8 @@ KERNEL pool(unsigned threads, const T* x, const float* shares, unsigned char* wi
       EACH_LANE(v) {
         if (!VARIANT) {
           result[v] += seen[v];
-        } else if (seen[v] > result[v] || seen[v] != seen[v]) {
-          result[v] = seen[v];
-          winner[v] = tap;
+        } else if (!(seen[v] <= result[v]) && result[v] == result[v]) {
+          result[v] = seen[v], winner[v] = tap;
         }
       }
     }
@@ -33,10 +52,32 @@ KERNEL pool(unsigned threads, const T* x, const float* shares, unsigned char* wi
   FINISH(i, result);
 }
 
+// For large windows: a block has `tile` packs of one pixel of the result, and its threads take turns at the taps.
+BLOCK_KERNEL pool_large(unsigned threads, const T* x, const float* shares, S* winners, unsigned packs, WINDOWS,
+                        unsigned tile, OUTPUT) {
+  const Share share(kernel_h * kernel_w, packs, tile, 1);
+  const unsigned pixel = share.matrix;
+  const int column = pixel % columns, row = pixel / columns % rows, image = pixel / columns / rows;
+  Pooled own = Pooled::nothing();
+  _Pragma("unroll 4") for (unsigned n = 0; n < share.count; ++n) {
+    const int tap = threadIdx.x / tile + n * share.step;
+    const int h = row * stride_h - pad_h + tap / kernel_w, w = column * stride_w - pad_w + tap % kernel_w;
+    if (h < 0 || h >= height || w < 0 || w >= width) continue;
+    own = own + Pooled{load(x, ((image * height + h) * width + w) * packs + share.pack), splat(tap)};
+  }
+  own = combined(own, tile);
+  if (!share.leads) return;
+  if (!VARIANT) {
+    EACH_LANE(v) own.result[v] *= shares[row * columns + column];
+  }
+  if (winners) store(winners, pixel * packs + share.pack, own.winner);
+  FINISH(pixel * packs + share.pack, own.result);
+}
+
 // The first window along an axis that reaches a place, which is counted with the padding.
 INLINE int first_window(int place, int kernel, int stride) { return place < kernel ? 0 : (place - kernel) / stride + 1; }
 
-KERNEL pool_gradient(unsigned threads, const T* x, const float* shares, const unsigned char* winners, unsigned packs,
+KERNEL pool_gradient(unsigned threads, const T* x, const float* shares, const S* winners, unsigned packs,
                      WINDOWS, OUTPUT) {
   EACH_THREAD(i);
   const unsigned pack = i % packs, pixel = i / packs;

@@ -1,6 +1,7 @@
-// Softmax and its loss, in float, on rows of `classes` scores. A team of threads shares each row: a first kernel
-// leaves each member's two partial results, and a second combines them and writes the member's share of the row.
+// Softmax, its loss and Accuracy, in float, on rows of `classes` scores.
 
+// A team of threads shares each row of a softmax: a first kernel leaves each member's two partial results, and a second
+// combines them and writes the member's share of the row.
 #define EACH_CLASS(c) for (unsigned c = i / team * classes + i % team; c < (i / team + 1) * classes; c += team)
 #define EACH_MEMBER(m) for (unsigned m = i - i % team; m < i - i % team + team; ++m)
 
@@ -23,52 +24,84 @@ KERNEL softmax(unsigned threads, const float* dy, const float* x, unsigned class
   EACH_CLASS(c) y[c] = dy ? x[c] * (dy[c] - total) : expf(x[c] - top) / total;
 }
 
-INLINE bool counts(float label, float ignore_label, unsigned classes) {
-  return label != ignore_label && label >= 0.f && label < classes && label == floorf(label);
-}
-
-// A thread takes every `threads`-th row, and leaves their loss, how many count, and the first with a bad label.
-KERNEL loss_parts(unsigned threads, const float* probabilities, const float* labels, float ignore_label,
-                  unsigned classes, unsigned rows, float* losses, unsigned* tallies) {
-  EACH_THREAD(i);
-  const float smallest = 1.17549435e-38f;
-  float loss = 0.f;
-  unsigned counted = 0, wrong = rows;
-  for (unsigned row = i; row < rows; row += threads) {
-    if (counts(labels[row], ignore_label, classes)) {
-      const float likelihood = probabilities[row * classes + (unsigned)labels[row]];
-      loss -= logf(likelihood < smallest ? smallest : likelihood);
-      ++counted;
-    } else if (labels[row] != ignore_label && wrong == rows) {
-      wrong = row;
-    }
-  }
-  losses[i] = loss;
-  tallies[2 * i] = counted;
-  tallies[2 * i + 1] = wrong;
-}
-
-// One thread. A negative `fixed_divisor` means the number of labels that count.
-KERNEL loss_total(unsigned threads, const float* losses, const unsigned* tallies, unsigned parts, const float* labels,
-                  unsigned rows, int fixed_divisor, float* loss, float* fault, float* divisor) {
-  EACH_THREAD(i);
-  float total = 0.f;
-  unsigned counted = 0, wrong = rows;
-  _Pragma("unroll 8") for (unsigned part = 0; part < parts; ++part) {
-    total += losses[part];
-    counted += tallies[2 * part];
-    wrong = min(wrong, tallies[2 * part + 1]);
-  }
-  const float used = fmaxf(fixed_divisor < 0 ? counted : fixed_divisor, 1.f);
-  *loss = total / used;
-  if (divisor) *divisor = used;
-  fault[0] = wrong < rows ? wrong + 1 : 0;
-  fault[1] = wrong < rows ? labels[wrong] : 0.f;
-}
-
 KERNEL loss_gradient(unsigned threads, const float* dy, const float* probabilities, const float* labels,
                      const float* divisor, float ignore_label, unsigned classes, float* y) {
   EACH_THREAD(i);
-  const float label = labels[i / classes];
-  y[i] = counts(label, ignore_label, classes) ? (probabilities[i] - (i % classes == (unsigned)label)) * (*dy / *divisor) : 0.f;
+  const int label = class_of(labels[i / classes], ignore_label, classes);
+  y[i] = label >= 0 ? (probabilities[i] - (i % classes == label)) * (*dy / *divisor) : 0.f;
+}
+
+// Whether each row's label ranks among its `top_k` scores. A block has `tile` rows.
+BLOCK_KERNEL hits(unsigned threads, const float* scores, const float* labels, float ignore_label, unsigned classes,
+                  unsigned rows, unsigned tile, unsigned top_k, float* hit) {
+  const unsigned row = blockIdx.x * tile + threadIdx.x % tile;
+  const int label = row < rows ? class_of(labels[row], ignore_label, classes) : IGNORED;
+  const float own = label >= 0 ? scores[row * classes + label] : 0.f;
+  unsigned ahead = 0;
+  for (unsigned c = threadIdx.x / tile; label >= 0 && c < classes; c += BLOCK / tile) {
+    const float score = scores[row * classes + c];
+    ahead += score > own || (score == own && c > label);
+  }
+  ahead = combined(ahead, tile);
+  if (threadIdx.x < tile && row < rows) hit[row] = ahead < top_k && own == own;
+}
+
+// Of some rows: the sum of their terms, how many count, and the first whose label is no class.
+struct Tally {
+  float total;
+  unsigned counted, wrong;
+
+  INLINE Tally operator+(const Tally& other) const {
+    return {total + other.total, counted + other.counted, min(wrong, other.wrong)};
+  }
+};
+
+constexpr unsigned NO_ROW = ~0u;
+
+// Where a Tally ends up, as parameters; see Labelled and LogLoss. A negative `fixed_divisor` means the rows that count.
+#define VERDICT int fixed_divisor, float *mean, float *fault, float *divisor
+
+INLINE void conclude(const Tally& tally, const float* labels, VERDICT) {
+  const float used = fmaxf(fixed_divisor < 0 ? tally.counted : fixed_divisor, 1.f);
+  if (mean) *mean = tally.total / used;
+  if (divisor) *divisor = used;
+  if (!fault) return;
+  fault[0] = tally.wrong != NO_ROW ? tally.wrong + 1 : 0;
+  fault[1] = tally.wrong != NO_ROW ? labels[tally.wrong] : 0.f;
+}
+
+// A row's term is the loss of its label's probability, or its entry in `terms`, or nothing. Each block leaves a Tally
+// in `partial`; without that, there is one block, and it concludes.
+BLOCK_KERNEL tally(unsigned threads, const float* probabilities, const float* terms, const float* labels,
+                   float ignore_label, unsigned classes, unsigned rows, unsigned* partial, VERDICT) {
+  const float smallest = 1.17549435e-38f;
+  Tally own = {0.f, 0, NO_ROW};
+  for (unsigned row = blockIdx.x * BLOCK + threadIdx.x; row < rows; row += threads) {
+    const int label = class_of(labels[row], ignore_label, classes);
+    if (label == WRONG) own.wrong = min(own.wrong, row);
+    if (label < 0) continue;
+    const float likelihood = probabilities ? probabilities[row * classes + label] : 1.f;
+    own.total += terms ? terms[row] : -logf(likelihood < smallest ? smallest : likelihood);
+    ++own.counted;
+  }
+  own = combined(own, 1);
+  if (threadIdx.x == 0 && partial) ((Tally*)partial)[blockIdx.x] = own;
+  if (threadIdx.x == 0 && !partial) conclude(own, labels, fixed_divisor, mean, fault, divisor);
+}
+
+// One block, for at most BLOCK parts.
+BLOCK_KERNEL tally_parts(unsigned threads, const unsigned* partial, unsigned parts, const float* labels, VERDICT) {
+  const Tally all = combined(threadIdx.x < parts ? ((const Tally*)partial)[threadIdx.x] : Tally{0.f, 0, NO_ROW}, 1);
+  if (threadIdx.x == 0) conclude(all, labels, fixed_divisor, mean, fault, divisor);
+}
+
+// The mean of the terms of each class's rows. A block has one class.
+BLOCK_KERNEL class_means(unsigned threads, const float* terms, const float* labels, float ignore_label,
+                         unsigned classes, unsigned rows, float* means) {
+  Tally own = {};
+  for (unsigned row = threadIdx.x; row < rows; row += BLOCK) {
+    if (class_of(labels[row], ignore_label, classes) == blockIdx.x) own = own + Tally{terms[row], 1};
+  }
+  own = combined(own, 1);
+  if (threadIdx.x == 0) means[blockIdx.x] = own.total / max(own.counted, 1u);
 }

@@ -1,14 +1,4 @@
-// The solver's kernels; see plan/ops/update.py.
-
-KERNEL squares(unsigned threads, const float* x, unsigned packs, float* parts) {
-  EACH_THREAD(i);
-  float total = 0.f;
-  for (unsigned at = i; at < packs; at += threads) {
-    const Lanes lanes = load(x, at);
-    EACH_LANE(v) total += lanes[v] * lanes[v];
-  }
-  parts[i] = total;
-}
+// The solver's update; see plan/ops/update.py.
 
 enum { SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM };
 

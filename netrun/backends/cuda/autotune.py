@@ -1,0 +1,157 @@
+"""Chooses one of cuDNN's plans for each problem: the likeliest, or the one that proves fastest and right."""
+
+import functools
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+import numpy as np
+
+from netrun import randomness
+from netrun.backends.cuda import bfloat16, cudnn_plans
+from netrun.backends.cuda.binding import FLOAT, Output, Pointer, lanes, launch
+from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, Plan, Problem
+from netrun.backends.cuda.device import Device, OutOfMemoryError
+from netrun.backends.cuda.workspace import Workspace
+from netrun.backends.reference import Call, in_turn
+from netrun.errors import shape_text
+from netrun.logs import log
+
+WORTH_TIMING = 1 << 24  # multiplications; with fewer, starting the kernel takes most of the time
+MOST_SHAPES = 8  # timed for each kind of filter, so that a net whose input size keeps changing is not always tuning
+_ANY_SIZE = 1 << 62  # of a workspace
+
+
+def _plans(device: Device, problem: Problem, limit: int) -> Iterator[Plan]:
+    return cudnn_plans.plans(device.cudnn, problem, limit, handle=device.handle)
+
+
+def _name(plan: Plan) -> str:
+    return f"{'bare' if plan.problem == plan.problem.bare else 'fused'} {plan.name}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _find(device: Device, problem: Problem, limit: int, name: str | None = None) -> Plan | None:
+    """The first plan, or the one with this name."""
+    with device.active():
+        return next((plan for plan in _plans(device, problem, limit) if name in (None, _name(plan))), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def has_plan(device: Device, problem: Problem) -> bool:
+    if len(problem.pad) <= 3 and _find(device, problem, _ANY_SIZE):
+        return True
+    log.warning(
+        "cuDNN has no plan for filters of %s on %s; that will be slow", *map(shape_text, (problem.w, problem.x))
+    )
+    return False
+
+
+class Tuner:
+    """A plan decides the rounding, so a choice that came from timing is kept: for this machine in the device's notes,
+    and for this run in `choices`, which a snapshot carries.
+    """
+
+    def __init__(self, device: Device, workspace: Workspace, precision: str, deterministic: bool, timing: bool) -> None:
+        self.precision, self.deterministic = precision, deterministic
+        self.choices: dict[str, str] = {}  # plans' names, by "filter/problem"
+        self._device, self._workspace, self._timing = device, workspace, timing
+
+    def plan(self, problem: Problem) -> Plan:
+        device, limit = self._device, self._workspace.limit
+        filters = device.description, problem.result, problem.w, problem.stride, problem.dilation
+        kind, own = (f"{randomness.derive(0, repr(subject)):x}" for subject in (filters, problem))
+        key = f"{kind}/{own}"
+        if key not in self.choices and self._timing and problem.multiplications >= WORTH_TIMING:
+            timed = Counter(each.split("/")[0] for each in self.choices)
+            if timed[kind] < MOST_SHAPES:
+                self.choices[key] = self._remembered(problem, limit)
+        name = self.choices.get(key)
+        chosen = _find(device, problem.bare if name.startswith("bare") else problem, limit, name) if name else None
+        return chosen or self._likeliest(problem, limit)
+
+    def _likeliest(self, problem: Problem, limit: int) -> Plan:
+        """Narrow groups stay bare, as their special kernels take no epilogue, and the general ones are far slower."""
+        device, bare = self._device, problem.bare
+        fused = _find(device, problem, limit) if problem.w[1] >= min(8, problem.x[1]) else None
+        plan = fused or _find(device, bare, limit) or _find(device, bare, _ANY_SIZE)
+        assert plan
+        return plan
+
+    def _remembered(self, problem: Problem, limit: int) -> str:
+        notes, subject = self._device.notes, (problem, limit)
+        if name := notes.read(subject):
+            return name
+        with notes.locked(subject):  # so that ranks which meet the problem together use one choice
+            if not (name := notes.read(subject)):
+                name = _name(self._likeliest(problem, limit))
+                with suppress(OutOfMemoryError), self._device.active():
+                    name = _name(self._fastest(problem, limit))
+                with self._device.active():
+                    self._device.cupy.get_default_memory_pool().free_all_blocks()
+                notes.write(subject, name)
+        return name
+
+    def _fastest(self, problem: Problem, limit: int) -> Plan:
+        problems = dict.fromkeys([problem.bare, problem])
+        plans = [*itertools.chain.from_iterable(_plans(self._device, each, limit) for each in problems)]
+        if len(plans) < 2 or plans[0].problem != problem.bare:
+            return self._likeliest(problem, limit)
+        trial = _Trial(self._device, problem, plans)
+        times = [trial.milliseconds(plan) for plan in plans]
+        return plans[times.index(min(times))]
+
+
+class _Trial:
+    """Random operands for a problem, and what the first of the plans makes of them."""
+
+    def __init__(self, device: Device, problem: Problem, plans: list[Plan]) -> None:
+        self._device, self._problem, self._memory = device, problem, list[object]()
+        self._dtype = bfloat16.STORED if problem.itemsize == 2 else FLOAT
+        self._channels = problem.shapes[problem.result][1]
+        self._operands = {}
+        for uid, shape in problem.shapes.items():
+            if uid != problem.result:
+                self._operands[uid] = self._allocate(math.prod(shape))
+                launch(device, "tuning.noise", math.prod(shape), uid, self._operands[uid])()
+        self._result_size = problem.size // self._channels * (self._channels + problem.gap)
+        self._wanted, self._result = (
+            self._allocate(problem.size),
+            self._allocate(self._result_size).moved(0, problem.gap),
+        )
+        self._between = self._allocate(problem.size) if problem.gap else None
+        self._workspace = self._allocate(max(plan.workspace for plan in plans) // problem.itemsize + 1)
+        self._call(plans[0], self._wanted)()
+
+    def milliseconds(self, plan: Plan) -> float:
+        """The time of the plan and of what it leaves undone; infinite if it fails, or gives other numbers."""
+        device, problem, differs = self._device, self._problem, self._device.allocate(4).view(np.int32)
+        launch(device, "tuning.noise", self._result_size, 0, self._result)()
+        try:
+            time = device.milliseconds(self._call(plan, self._result))
+        except RuntimeError:  # what the frontend raises when an engine refuses to run
+            return math.inf
+        # A result is a sum of this many products, each about a third in size.
+        slack = 0.01 * math.sqrt(problem.multiplications / problem.size) + 0.01
+        arguments = self._result, self._channels, problem.gap, self._wanted, slack
+        launch(device, "tuning.compare", problem.size, *arguments, Pointer(differs.data.ptr, differs.dtype))()
+        return math.inf if differs.get()[0] else time
+
+    def _call(self, plan: Plan, y: Pointer) -> Call:
+        problem, operands = self._problem, self._operands
+        finished = plan.problem == problem and y.gap == problem.gap
+        result = self._between if self._between and not finished else y
+        addresses = {uid: (operands.get(uid) or result).address for uid in plan.problem.shapes}
+        calls: list[Call] = [functools.partial(plan.execute, addresses, self._workspace.address, self._device.handle)]
+        if not finished:
+            width = lanes(y, self._channels)
+            output = Output(y, operands.get(ADDEND), problem.relu, operands.get(GATE), self._channels)
+            arguments = problem.size // width, result, 0, operands.get(BIAS), output
+            calls.append(launch(self._device, "movement.copy_rows", *arguments, width=width))
+        return in_turn(calls)
+
+    def _allocate(self, count: int) -> Pointer:
+        self._memory.append(memory := self._device.allocate(count * self._dtype.itemsize))
+        return Pointer(memory.data.ptr, self._dtype)
