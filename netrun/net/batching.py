@@ -13,12 +13,12 @@ Arrays = dict[str, NDArray[Any]]
 
 
 def batches(given: Mapping[str, ArrayLike], batch_size: int) -> Iterator[Arrays]:
-    """The arrays' samples, a batch at a time. The last batch is filled up with zeros."""
+    """The arrays' samples, a batch at a time. The last batch is filled up with zeros, and there is always one."""
     arrays = {name: np.asarray(values) for name, values in given.items()}
     counts = {len(array) for array in arrays.values()}
-    require(len(counts) == 1 and 0 not in counts, "give arrays that have equally many samples, and at least one")
+    require(len(counts) == 1, "give arrays that have equally many samples")
     count = counts.pop()
-    for start in range(0, count, batch_size):
+    for start in range(0, count or 1, batch_size):
         batch = {name: x[start : start + batch_size] for name, x in arrays.items()}
         if (missing := start + batch_size - count) > 0:
             batch = {name: np.pad(x, [(0, missing)] + [(0, 0)] * (x.ndim - 1)) for name, x in batch.items()}

@@ -6,6 +6,7 @@
     print(net.to_proto())
 """  # fmt: skip
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -42,9 +43,8 @@ class Function:
                     raise DefinitionError(f"{type_name} input {slot} is not a Top (type is {type(bottom)})")
         self.type_name, self.inputs, self.params = type_name, inputs, dict(params)
         self.ntop, self.in_place = self.params.pop("ntop", 1), self.params.pop("in_place", False)
-        require(
-            not self.in_place or self.ntop <= len(inputs), f"an in-place {type_name} layer needs a bottom for each top"
-        )
+        has_tops = not self.in_place or self.ntop <= len(inputs) or "top" in params
+        require(has_tops, f"an in-place {type_name} layer needs a bottom for each top")
         self.tops = tuple(Top(self, slot) for slot in range(self.ntop))
 
     def __repr__(self) -> str:
@@ -70,8 +70,9 @@ class NetSpec:
     def __getitem__(self, name: str) -> Any:
         tops = vars(self).get("tops", {})  # an object that is being copied has none yet
         if name not in tops:
+            latest = itertools.islice(reversed(tops), 50)  # scripts ask hasattr at every layer of a deep net
             with also(KeyError), also(AttributeError):
-                raise DefinitionError(f"the NetSpec has no top {name!r}{suggestion(str(name), tops)}")
+                raise DefinitionError(f"the NetSpec has no top {name!r}{suggestion(str(name), latest)}")
         return tops[name]
 
     def __delitem__(self, name: str) -> None:

@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from netrun import NetrunError, NetSpec, coord_map, draw, io
 from netrun import layers as L
 from netrun.errors import also, located, require
+from tests.helpers import build, layer, source
 
 IMAGE = L.Input()
 TRANSFORMER = io.Transformer({"x": (1, 3, 4, 4)})
@@ -58,3 +59,11 @@ def test_arrays_that_pycaffe_takes_are_taken():
     grey.set_transpose("x", (2, 0, 1))
     grey.set_mean("x", np.full((4, 4), 2))
     assert (grey.preprocess("x", np.ones((4, 4, 3))) == -1).all()
+    grey.set_raw_scale("x", None)
+    assert (grey.deprocess("x", grey.preprocess("x", np.ones((4, 4, 3)))[None, None]) == 1).all()
+    assert [
+        io.resize_image(np.ones(shape), size).shape for shape, size in (((4, 4), (2, 3)), ((4, 4, 1), (2, 2, 3)))
+    ] == [(2, 3), (2, 2, 3)]
+    assert L.ReLU(bottom="x", top="x", in_place=True).to_proto().layer[0].top == ["x"]
+    net = build(source("x", 2, 3) + layer("ReLU", "x", "y"))
+    assert net.forward_all(x=np.ones((0, 3)))["y"].shape == (0, 3)

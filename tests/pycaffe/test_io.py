@@ -161,7 +161,7 @@ def untransposed():
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: netrun.io.resize_image(RGB[0], (2, 2)), "height x width x channels.* 3 x 3"),
+        (lambda: netrun.io.resize_image(RGB[0, 0], (2, 2)), "height x width x channels.* 3$"),
         (lambda: netrun.io.resize_image(RGB, (0, 2)), "a height and a width"),
         (lambda: netrun.io.resize_image(RGB, (2, 2), 6), "interp_order"),
         (lambda: netrun.io.oversample([RGB], (3, 3)), "cannot crop 3 x 3 from an image of 2 x 3"),
@@ -188,3 +188,11 @@ def test_a_missing_extra_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "skimage.io", None)
     with pytest.raises(NetrunError, match=r"^scikit-image is missing; run `pip install '\.\[pycaffe\]'` in netrun's"):
         netrun.io.load_image("any.png")
+
+
+@pytest.mark.parametrize("size", [(1, 1), (4, 50), (9, 3)])
+def test_a_wide_blur_gives_the_same_image_by_either_method(size, monkeypatch):
+    image = np.random.default_rng(0).random((150, 97, 3))
+    quick = netrun.io.resize_image(image, size)
+    monkeypatch.setattr("netrun.pycaffe.io.images.DIRECT_REACH", 10**6)
+    np.testing.assert_allclose(quick, netrun.io.resize_image(image, size), rtol=1e-6)

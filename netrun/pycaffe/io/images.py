@@ -14,6 +14,8 @@ from netrun.formats.files import PathLike
 Image = NDArray[np.float32]
 Size = Iterable[int]  # height and width
 
+DIRECT_REACH = 24  # pixels; a wider blur is quicker by Fourier transforms
+
 
 def load_image(filename: PathLike | IO[bytes], color: bool = True) -> Image:
     """RGB, or one grey channel, from 0 to 1. Transparency is dropped, and so are an animation's later frames."""
@@ -42,17 +44,35 @@ def resize_image(im: NDArray[Any], new_dims: Size, interp_order: int = 1) -> Ima
     As in pycaffe, one or three channels are smoothed before they shrink, and their pixels are areas. Any other number
     of channels is sampled at points, from corner to corner.
     """
-    sides, size = _sides(im), tuple(new_dims)
-    size = _size(size[:2] if size[2:] == im.shape[2:] else size)  # it may be a whole shape
+    wanted = tuple(new_dims)
+    if im.ndim == 2:
+        return resize_image(im[..., None], wanted, interp_order)[..., 0]
+    if len(wanted) == 3 and im.shape[2:] in ((1,), wanted[2:]):  # a whole shape, to which grey is repeated
+        return resize_image(np.broadcast_to(im, im.shape[:2] + wanted[2:]), wanted[:2], interp_order)
+    sides, size = _sides(im), _size(wanted)
     require(interp_order in range(6), f"interp_order must be from 0 to 5, not {interp_order!r}")
     warp, ndimage = extra("skimage.transform").warp, extra("scipy.ndimage")
     if im.shape[2] not in (1, 3):
         return ndimage.zoom(im, (*np.divide(size, sides), 1), order=interp_order, mode="mirror").astype(np.float32)
     # scikit-image's `resize` took these steps in Caffe's day; its cubic has changed since.
     down, across = steps = np.divide(sides, size)
-    smooth = ndimage.gaussian_filter(im.astype(np.float64), (*((steps - 1) / 2).clip(0), 0), mode="mirror")
+    smooth = im.astype(np.float64)
+    for axis in np.flatnonzero(steps > 1):
+        smooth = _blurred(smooth, axis, (steps[axis] - 1) / 2)
     to_source = np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
     return warp(smooth, to_source, output_shape=size, order=interp_order, mode="reflect").astype(np.float32)
+
+
+def _blurred(image: NDArray[np.float64], axis: int, sigma: float) -> NDArray[np.float64]:
+    """By a Gaussian along one axis, mirrored at the ends. The time does not grow with sigma."""
+    reach, fft = int(4 * sigma + 0.5), extra("scipy.fft")
+    if reach <= DIRECT_REACH:
+        return extra("scipy.ndimage").gaussian_filter1d(image, sigma, axis, mode="mirror")
+    weights = np.exp(-0.5 * (np.arange(-reach, reach + 1) / sigma) ** 2)
+    padded = np.pad(np.moveaxis(image, axis, -1), [(0, 0), (0, 0), (reach, reach)], "reflect")
+    length = fft.next_fast_len(padded.shape[-1], real=True)
+    whole = fft.irfft(fft.rfft(padded, length) * fft.rfft(weights / weights.sum(), length), length)
+    return np.moveaxis(whole[..., 2 * reach : padded.shape[-1]], -1, axis).clip(image.min(), image.max())
 
 
 @also(ValueError)

@@ -15,7 +15,7 @@ class Transformer:
 
         blob = (resized image, transposed, with its channels swapped * raw_scale - mean) * input_scale
 
-    `inputs` gives each input's shape, batch included. A step that was never set is skipped.
+    `inputs` gives each input's shape, batch included. A step that was never set, or is None, is skipped.
     """
 
     def __init__(self, inputs: Mapping[str, Sequence[int]]) -> None:
@@ -33,31 +33,34 @@ class Transformer:
         if len(shape) == 3 and values.shape[:2] != shape[1:]:
             values = resize_image(values, shape[1:])
         try:
-            values = values.transpose(self.transpose.get(in_, range(values.ndim)))
-            values = values[list(self.channel_swap[in_])] if in_ in self.channel_swap else values
-            values *= self.raw_scale.get(in_, 1)
-            values -= self.mean.get(in_, 0)
+            values = values.transpose(_given(self.transpose, in_, range(values.ndim)))
+            values = values[_given(self.channel_swap, in_, slice(None)), ...]
+            values *= _given(self.raw_scale, in_, 1)
+            values -= _given(self.mean, in_, 0)
         except (IndexError, ValueError):
             hint = "" if in_ in self.transpose else "; is set_transpose missing?"
             raise DefinitionError(
                 f"an image of {shape_text(np.shape(data))} does not suit the input {in_!r} of {shape_text(shape)}{hint}"
             ) from None
-        values *= self.input_scale.get(in_, 1)
+        values *= _given(self.input_scale, in_, 1)
         return values
 
     @also(ValueError)
     def deprocess(self, in_: str, data: ArrayLike) -> NDArray[Any]:
         """Undo all of `preprocess` but the resizing, for one sample or a batch of one."""
         shape, values = self._sample_shape(in_), np.asarray(data)
-        if values.ndim > len(shape):
-            require(len(values) == 1, f"expected one sample of {in_!r}, but got {shape_text(values.shape)}")
+        swap, order = self.channel_swap.get(in_), self.transpose.get(in_)
+        while values.ndim > len(shape) and len(values) == 1:
             values = values[0]
-        values = values / np.float32(self.input_scale.get(in_, 1))
-        values += self.mean.get(in_, 0)
-        values /= self.raw_scale.get(in_, 1)
-        if in_ in self.channel_swap:
-            values = values[np.argsort(self.channel_swap[in_])]
-        return values.transpose(np.argsort(self.transpose[in_])) if in_ in self.transpose else values.squeeze()
+        require(
+            values.ndim <= len(shape) or (swap is None and order is None),
+            f"expected one sample of {in_!r}, but got {shape_text(values.shape)}",
+        )
+        values = values / np.float32(_given(self.input_scale, in_, 1))
+        values += _given(self.mean, in_, 0)
+        values /= _given(self.raw_scale, in_, 1)
+        values = values if swap is None else values[np.argsort(swap)]
+        return values.squeeze() if order is None else values.transpose(np.argsort(order))
 
     def set_transpose(self, in_: str, order: Sequence[int]) -> None:
         """Reorder the image's axes: (2, 0, 1) puts the channels first."""
@@ -100,3 +103,7 @@ class Transformer:
         if name not in self.inputs:
             raise DefinitionError(f"the transformer has no input {name!r}{suggestion(name, self.inputs, listing=True)}")
         return tuple(self.inputs[name])[1:]
+
+
+def _given(settings: Mapping[str, Any], name: str, default: Any) -> Any:
+    return default if settings.get(name) is None else settings[name]
