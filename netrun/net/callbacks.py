@@ -1,8 +1,7 @@
 """The calls that a script asks for around each layer, Caffe's Split layers among them."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
 from netrun.net.executor import Executor
 
@@ -17,7 +16,7 @@ class Callbacks:
         self.added: dict[tuple[bool, bool], list[Hook]] = {}  # by (backward, after)
         starts = [index for index, listed in enumerate(executor.listed) if listed.layers]
         self._listed = list(map(range, starts, [*starts[1:], len(executor.listed)]))  # each layer, then its splits
-        self._running = range(len(executor.listed))
+        self.running: range | None = None  # the layers of a script's pass; a solver's has them all
 
     def add(self, callback: Hook, backward: bool, after: bool) -> None:
         if (backward, after) not in self.added:
@@ -26,16 +25,6 @@ class Callbacks:
             self._hooks[backward].after.append(functools.partial(self._around, backward, True))
         self.added[backward, after].append(callback)
 
-    @contextmanager
-    def within(self, first: int, last: int) -> Iterator[None]:
-        """For a pass of these layers alone."""
-        everything = range(self._listed[-1].stop)
-        try:
-            self._running = range(first, last + 1)
-            yield
-        finally:
-            self._running = everything
-
     def _around(self, backward: bool, after: bool, layer: int) -> None:
         own, *splits = self._listed[layer]
         calls = [(after, own)]
@@ -43,5 +32,5 @@ class Callbacks:
             steps = [(late, index) for index in splits[:: -1 if backward else 1] for late in (False, True)]
             calls = steps + calls if backward else calls + steps
         for late, index in calls:
-            for callback in self.added[backward, late] if index in self._running else ():
+            for callback in self.added[backward, late] if self.running is None or index in self.running else ():
                 callback(index)

@@ -4,7 +4,7 @@ import os
 import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,7 @@ from netrun.net.debug import debugging
 from netrun.net.executor import Executor
 from netrun.net.host_stage import HostStage
 from netrun.net.listing import Listed
+from netrun.net.tensor import Tensor
 from netrun.net.wiring import Maker, Wiring
 
 
@@ -63,15 +64,16 @@ class Core:
         self.blob_indices = {name: index for index, name in enumerate(self.blobs)}
         self.layers = [self._layer_object(listed) for listed in self.listed]
         self.callbacks = Callbacks(self.executor)
-        self._users: dict[int, int] = {}  # by process: the thread that is in a pass
-        self._results: list[Blob] = []  # what the last pass returned
+        self._users: dict[int, threading.Thread] = {}  # by process: the thread that is in a pass
+        self._results: set[Tensor] = set()  # what passes have returned to the thread `_caller`
+        self._caller: threading.Thread | None = None
 
     def forward(self, first: int, last: int, inputs: Mapping[str, ArrayLike]) -> float:
         """Returns the loss of the layers run."""
         layers = self._wired(first, last)
         for blob, values in self._given(inputs, self.wiring.inputs):
             blob.values.give(values)
-        with self.synchronised(layers), self.callbacks.within(first, last):
+        with self.synchronised(layers, range(first, last + 1)):
             loss = self.executor.forward(layers).wait()
         if layers == self.executor.all_layers:
             return loss
@@ -83,18 +85,19 @@ class Core:
         layers = self._wired(first, last)
         for blob, values in self._given(outputs, self.wiring.outputs):
             blob.diff[...] = values
-        with self.synchronised(layers), self.callbacks.within(first, last):
+        with self.synchronised(layers, range(first, last + 1)):
             self.executor.backward(layers, accumulate=True)
 
     def results(self, names: Sequence[str], diff: bool) -> Arrays:
         """The arrays that a pass returns. A pass on another thread leaves them as they are."""
-        self._results += (blob for name in names if (blob := self.blob(name)) not in self._results)
-        return {name: self.blobs[name].tensor(diff).export_result() for name in names}
+        tensors = {name: self.blob(name).tensor(diff) for name in names}
+        self._results.update(tensors.values())
+        return {name: tensor.export_result() for name, tensor in tensors.items()}
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """For a pass and all that goes with it. An error if another thread is in one."""
-        process, thread = os.getpid(), threading.get_ident()
+        process, thread = os.getpid(), threading.current_thread()
         first = self._users.get(process) != thread
         try:
             if self._users.setdefault(process, thread) != thread:
@@ -103,22 +106,28 @@ class Core:
                     f"{self.recipe.definition.path}: another thread is running this net, and the two would mix their "
                     "data; give each thread a net of its own, built with `share=net` to use the same weights"
                 )
-            for blob in self._results:
-                blob.values.spare_result()
-                blob.gradient.spare_result()
-            self._results.clear()
+            if thread != self._caller:
+                for tensor in self._results:
+                    tensor.spare_result()
+                self._results, self._caller = set(), thread
             yield
         finally:
             if first:
                 self._users.pop(process, None)
 
     @contextmanager
-    def synchronised(self, layers: range, debug: bool = False) -> Iterator[None]:
-        """For code that uses the parameters' storage: Python's writes reach it first, and its arrays follow after."""
-        wired = self.executor.wired(layers)
+    def synchronised(self, layers: range, listed: range | None = None, debug: bool = False) -> Iterator[None]:
+        """For code that uses the parameters' storage: Python's writes reach it first, and its arrays follow after.
+
+        `listed` are the same layers as Caffe counts them, if they are not all.
+        """
+        wired, self.callbacks.running = self.executor.wired(layers), listed
         self.parameters.enter(wired)
         try:
-            with debugging(self.executor) if debug or self.wiring.debug_info else nullcontext():
+            if debug or self.wiring.debug_info:
+                with debugging(self.executor):
+                    yield
+            else:
                 yield
             self.parameters.leave(wired)
         except GeneratorExit:  # an interrupt skipped the block's end; Python may have written since
@@ -161,7 +170,8 @@ class Core:
         return layer
 
     def _wired(self, first: int, last: int) -> range:
-        require(first >= 0 and last < len(self.listed), f"the layers' indices run from 0 to {len(self.listed) - 1}")
+        if first < 0 or last >= len(self.listed):
+            raise DefinitionError(f"the layers' indices run from 0 to {len(self.listed) - 1}")
         require(first <= last, "the pass would start at a layer that comes after its last")
         return range(self.listed[first].layers.start, self.listed[last].layers.stop)
 
@@ -170,12 +180,18 @@ class Core:
             raise DefinitionError(f"expected arrays for {expected}, but got {list(arrays)}")
         for name, values in arrays.items():
             blob, shape = self.blobs[name], np.shape(values)
-            surplus = max(len(shape) - len(blob.shape), 0)  # as in NumPy, leading axes of 1 do not count
-            sides = zip(reversed(shape), (*reversed(blob.shape), *[1] * surplus), strict=False)
-            if not (shape[:1] == blob.shape[:1] or not blob.shape) or not all(a in (1, b) for a, b in sides):
-                with also(ValueError):
-                    raise DefinitionError(
-                        f"blob {name!r} is {shape_text(blob.shape)}, but its array is {shape_text(shape)}; "
-                        "reshape it first"
-                    )
-            yield blob, np.reshape(values, shape[surplus:]) if surplus else values
+            if shape != blob.shape:
+                values = _fitted(blob, values, shape)
+            yield blob, values
+
+
+@also(ValueError)
+def _fitted(blob: Blob, values: ArrayLike, shape: tuple[int, ...]) -> ArrayLike:
+    """The array, if it has the blob's batch size and NumPy would assign it. Surplus leading axes of 1 are dropped."""
+    surplus = max(len(shape) - len(blob.shape), 0)
+    sides = zip(reversed(shape), (*reversed(blob.shape), *[1] * surplus), strict=False)
+    require(
+        (shape[:1] == blob.shape[:1] or not blob.shape) and all(a in (1, b) for a, b in sides),
+        f"blob {blob.name!r} is {shape_text(blob.shape)}, but its array is {shape_text(shape)}; reshape it first",
+    )
+    return np.reshape(values, shape[surplus:])

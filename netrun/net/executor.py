@@ -79,11 +79,13 @@ class Executor:
         self.moment = moment[0], moment[1] + 1
         if self.wiring.staged:
             self.backend.upload(self.parameters.loss_array, 0)
-
-        def run(stage: Stage, piece: range) -> None:
-            checks.extend(stage.forward(piece, moment))
-
-        self._run(layers, self._pieces(layers, self.forward_hooks), self.forward_hooks, run)
+        if self._plain(self.forward_hooks) and layers:
+            checks += self.stages[0].forward(layers, moment)
+        else:
+            pieces = self._pieces(layers, self.forward_hooks)
+            self._run(
+                layers, pieces, self.forward_hooks, lambda stage, piece: checks.extend(stage.forward(piece, moment))
+            )
         batches = [
             Batch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
             for index, wired in self._sources
@@ -98,6 +100,9 @@ class Executor:
         """
         require(self.flow, "a TEST net that is built with `keep` has no backward pass")
         assert self.flow
+        if self._plain(self.backward_hooks) and layers and isinstance(only := self.stages[0], Segment):
+            only.backward(layers, accumulate, None, bind)
+            return
         pieces, current = self._pieces(layers, self.backward_hooks), None
         if self.wiring.staged:
             current = set(self.flow.reached(layers.stop))
@@ -128,6 +133,10 @@ class Executor:
         """The place of the first layer whose output in the last pass has a NaN or an infinity."""
         return next(filter(None, (stage.first_not_finite() for stage in self.stages)), None)
 
+    def _plain(self, hooks: Hooks) -> bool:
+        """Whether no Python runs in the midst of a pass, which is then one segment's."""
+        return not (self.wiring.staged or hooks.before or hooks.after)
+
     def _on_host(self, layer: int) -> bool:
         return isinstance(self.wiring.layers[layer].layer, HostLayer)
 
@@ -148,10 +157,6 @@ class Executor:
         self, layers: range, pieces: list[tuple[Stage, range]], hooks: Hooks, run: Callable[[Stage, range], None]
     ) -> None:
         """Where Python runs in the midst of a pass, the parameters are its own but while a segment uses them."""
-        if not (self.wiring.staged or any(hooks)):
-            for stage, piece in pieces:
-                run(stage, piece)
-            return
         parameters = self.parameters
         parameters.leave(self.wired(layers))
         try:

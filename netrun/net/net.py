@@ -300,7 +300,7 @@ class Net:
     @contextmanager
     def synchronised(self, debug: bool = False) -> Iterator[None]:
         """For code that runs the executor: Python's writes reach the parameters first, and its arrays follow after."""
-        with self.__core.claimed(), self.__core.synchronised(self.__core.executor.all_layers, debug):
+        with self.__core.claimed(), self.__core.synchronised(self.__core.executor.all_layers, debug=debug):
             yield
 
 

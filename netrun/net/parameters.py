@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from netrun import randomness
 from netrun.backends import Backend
@@ -36,6 +37,7 @@ class Parameter:
     offset: int  # in bytes, in each of the flat buffers
     multipliers: dict[str, float] = field(default_factory=dict)  # those that the file gives
     filled: bool = False
+    blobs: WeakSet[Blob] = field(default_factory=WeakSet)  # those that have shown it to Python
 
     @property
     def lr_mult(self) -> float:
@@ -59,6 +61,7 @@ class Parameters:
         self.borrowed: dict[Parameter, Array] = {}  # those stored in another net, with their unused place in this one
         self._named: dict[str, Parameter] = {}
         self._shapes: dict[tuple[str, int], Shape] = {}  # as the layers declared them
+        self._moved: WeakSet[Blob] = WeakSet()  # those that a script has put in another place in this net
         self._lists: dict[str, BlobVec] = {}  # by a layer's label: what Python sees, and may change
 
     def declare(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
@@ -82,6 +85,7 @@ class Parameters:
             (parameter, Blob(f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, shape))
         )
         self._shapes[name, slot] = shape
+        parameter.blobs.add(blobs[-1][1])
         self.blobs(wired).append(blobs[-1][1])
         return parameter
 
@@ -104,6 +108,7 @@ class Parameters:
                     tensor.backend, tensor.permanent, tensor.volatile = self.backend, True, True
             blob.attach(parameter.values, parameter.gradient)
             self.of(wired)[slot] = parameter, blob
+            parameter.blobs.add(blob)
         if isinstance(wired.layer, Python):
             self._lists[wired.label] = blobs
 
@@ -128,6 +133,8 @@ class Parameters:
     def allocate(self) -> None:
         self.loss_array = self.backend.view(self.backend.allocate(self.backend.size_of(self.loss)), 0, self.loss, ())
         self._value_memory, self.gradient_memory = self.backend.allocate(self.size), self.backend.allocate(self.size)
+        self._watched = {id(wired): (wired, self.blobs(wired), self.of(wired)) for wired in self._users.values()}
+        self._by_gradient = {parameter.gradient: parameter for parameter in self.owned}
         for parameter in self.owned:
             parameter.values.pin(self.view(self._value_memory, parameter))
             parameter.gradient.pin(self.view(self.gradient_memory, parameter))
@@ -143,12 +150,12 @@ class Parameters:
         """The parameter's part of a buffer of `size` bytes."""
         return self.backend.view(memory, parameter.offset, parameter.value, parameter.order)
 
-    def arrays(self) -> dict[Value, Array]:
-        pairs = (((p.value, p.values.array), (p.gradient_value, p.gradient.array)) for p in self.owned)
+    def arrays(self, used: Iterable[Parameter]) -> dict[Value, Array]:
+        pairs = (((p.value, p.values.array), (p.gradient_value, p.gradient.array)) for p in used)
         return {self.loss: self.loss_array} | dict(itertools.chain.from_iterable(pairs))
 
-    def orders(self) -> dict[Value, Order]:
-        return {value: p.order for p in self.owned for value in (p.value, p.gradient_value)} | {self.loss: ()}
+    def orders(self, used: Iterable[Parameter]) -> dict[Value, Order]:
+        return {value: p.order for p in used for value in (p.value, p.gradient_value)} | {self.loss: ()}
 
     def fill_the_rest(self) -> None:
         for p in self.owned:
@@ -187,7 +194,7 @@ class Parameters:
         taken: dict[Parameter, Parameter] = {}
         for name in self.by_layer.keys() & other.by_layer.keys():
             for net in self, other:
-                net._take_changes(net._users[name])
+                net._take_changes([net._users[name]])
             theirs = [parameter for parameter, _ in other.by_layer[name]]
             own, shapes = ([blob.shape for _, blob in net.by_layer[name]] for net in (self, other))
             self._require_fit(own == shapes, name, shapes, "the other net")
@@ -203,15 +210,13 @@ class Parameters:
         return values.permanent and values.shape == parameter.value.shape and values.backend.place == self.backend.place
 
     def _borrow(self, sources: Mapping[Parameter, Tensor]) -> None:
-        if not sources:
-            return
-        self.generation += 1
-        for parameter, blob in itertools.chain.from_iterable(self.by_layer.values()):
-            if (values := sources.get(parameter)) is not None:
-                self.borrowed[parameter] = self.view(self._value_memory, parameter)
-                values.volatile |= parameter.values.volatile
-                parameter.values, parameter.filled = values, True
-                if blob.values.permanent:
+        for parameter, values in sources.items():
+            self.generation += 1
+            self.borrowed[parameter] = self.view(self._value_memory, parameter)
+            values.volatile |= parameter.values.volatile
+            parameter.values, parameter.filled = values, True
+            for blob in parameter.blobs:
+                if blob.gradient is parameter.gradient:
                     blob.values = values
 
     def _give_back(self, parameter: Parameter) -> None:
@@ -223,13 +228,16 @@ class Parameters:
             self._borrow({parameter: own})
             del self.borrowed[parameter]
 
-    def _take_changes(self, wired: Wired) -> None:
-        """Have the passes use what the layer's list now holds, where a script has replaced or resized a blob."""
-        blobs = self._lists.get(wired.label, ())
-        for slot, (parameter, blob) in enumerate(self.of(wired)):
-            if slot >= len(blobs) or blobs[slot] is not blob or blob.values is not parameter.values:
-                with located(wired.place):
-                    self._take_blob(wired, slot)
+    def _take_changes(self, layers: Sequence[Wired] | None) -> None:
+        """Have the passes use what the layers' lists now hold, where a script has replaced or resized a blob."""
+        watched = self._watched
+        for wired, blobs, pairs in (
+            watched.values() if layers is None else filter(None, map(watched.get, map(id, layers)))
+        ):
+            for slot, (parameter, blob) in enumerate(pairs):
+                if slot >= len(blobs) or blobs[slot] is not blob or blob.values is not parameter.values:
+                    with located(wired.place):
+                        self._take_blob(wired, slot)
 
     def _take_blob(self, wired: Wired, slot: int) -> None:
         blobs, pairs = self.blobs(wired), self.of(wired)
@@ -241,14 +249,16 @@ class Parameters:
                 f"its blob {slot} has been made {shape_text(given.shape)}, but the definition needs "
                 f"{shape_text(needed)}; save the weights, and load them into a net that is defined for them",
             )
-        elif twin := next((p for p in self.owned if p.values is given.values), None):
+        elif twin := self._by_gradient.get(given.gradient):
             self.generation += twin is not parameter
-            pairs[slot] = twin, given
+            self._moved.add(given)
+            pairs[slot], given.values = (twin, given), twin.values
+        elif given.values is parameter.values is former.values:  # another net's, which is shared already
+            blobs[slot] = former
         else:
             if former is not given:
-                others = (each for label, each in self._lists.items() if label != wired.label)
                 require(
-                    all(former not in each for each in others),
+                    former not in self._moved or all(former not in each for each in self._lists.values()),
                     f"another layer now uses its former blob {slot}, so copy the new values into that one",
                 )
                 former.loosen()
@@ -269,6 +279,7 @@ class Parameters:
             given = Blob(
                 f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, given.shape
             )
+        parameter.blobs.add(given)
         self.of(wired)[slot], self.blobs(wired)[slot], parameter.filled = (parameter, given), given, True
 
     def _require_fit(self, fit: bool, name: str, shapes: list[Shape], source: str) -> None:
@@ -300,19 +311,20 @@ class Parameters:
 
     def enter(self, layers: Sequence[Wired] | None = None) -> None:
         """Before a pass, of these layers or of all: take up what Python may have written."""
-        for wired in self._users.values() if layers is None else layers:
-            self._take_changes(wired)
+        self._take_changes(layers)
         for parameter in self._used_by(layers):
-            for tensor in parameter.values, parameter.gradient:
-                if tensor.mirror is not None:
-                    tensor.enter(tensor.array)
+            if (values := parameter.values).mirror is not None:
+                values.enter(values.array)
+            if (gradient := parameter.gradient).mirror is not None:
+                gradient.enter(gradient.array)
 
     def leave(self, layers: Sequence[Wired] | None = None) -> None:
         """After that pass: refresh the arrays that Python holds."""
         for parameter in self._used_by(layers):
-            for tensor in parameter.values, parameter.gradient:
-                if tensor.mirror is not None and tensor.volatile:
-                    tensor.leave(tensor.array)
+            if (values := parameter.values).mirror is not None and values.volatile:
+                values.leave(values.array)
+            if (gradient := parameter.gradient).mirror is not None:
+                gradient.leave(gradient.array)
 
     def _used_by(self, layers: Sequence[Wired] | None) -> Iterable[Parameter]:
         return self.owned if layers is None else [parameter for wired in layers for parameter, _ in self.of(wired)]

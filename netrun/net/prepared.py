@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from netrun.net.parameters import Parameters
+from netrun.net.parameters import Parameter, Parameters
 from netrun.net.tensor import Tensor
 from netrun.plan.graph import Array, Node, Value, read_by, written_by
 from netrun.plan.layout import Storage
@@ -67,11 +67,11 @@ class Prepared:
             if recipe in self._entries:
                 self._entries.move_to_end(recipe)
 
-    def provide(self, plan: Plan, recipes: Recipes) -> dict[Value, Array]:
+    def provide(self, plan: Plan, recipes: Recipes, used: Iterable[Parameter]) -> dict[Value, Array]:
         """The arrays of the plan's prepared values."""
         if missing := {recipe: value for value, recipe in recipes.items() if recipe not in self._entries}:
             makers = {value: node for node in plan.preparation for value in node.writes()}
-            weights = {p.value: p.values for p in self._parameters.owned}
+            weights = {p.value: p.values for p in used}
             for recipe, value in missing.items():
                 nodes = [*dict.fromkeys(_leading_to(value, makers))]
                 storage = {each: plan.storage[each] for each in written_by(nodes)}

@@ -68,13 +68,13 @@ class Program:
     ) -> None:
         backend = trace.parameters.backend
         self.trace, self.plan, self.backend, self.recipes, self._prepared = trace, plan, backend, recipes, prepared
-        self.arrays = prepared.provide(plan, recipes) | trace.parameters.arrays() | trace.states
+        self.arrays = prepared.provide(plan, recipes, trace.used) | trace.parameters.arrays(trace.used) | trace.states
         for value, offset in plan.offsets.items():
             self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
         for value, (whole, start) in plan.parts.items():
             self.arrays[value] = self.arrays[whole][:, start : start + value.shape[1]]
         self._blobs, self._kept_elsewhere = blobs, {trace.parameters.loss, *trace.states}
-        self._totals = {p.gradient_value for p in trace.parameters.owned}
+        self._totals = {p.gradient_value for p in trace.used}
         self._checks = _ByLayer(label_checks(trace, self.arrays))
         self._forward_nodes, self._backward_nodes = _ByLayer(plan.forward), _ByLayer(plan.backward)
         self._forward: dict[range, Pass] = {}
@@ -124,8 +124,9 @@ class Program:
         if accumulate:
             nodes = accumulating(nodes, self._totals & written)
         else:
-            idle = (p.gradient_value for p in parameters if p.lr_mult and p.gradient_value not in written)
-            nodes += (Node(ops.Fill(0.0, total.size), (), (total,)) for total in idle)
+            idle = [p for p in parameters if p.lr_mult and p.gradient_value not in written]
+            nodes += (Node(ops.Fill(0.0, p.value.size), (), (p.gradient_value,)) for p in idle)
+            self.arrays |= self.trace.parameters.arrays(idle)
         entries, exits, saved = [], [], []
         # Every seed enters at the end, before a layer adds to the gradient of its blob.
         for name, blob in (self._blobs if layers.stop == self.trace.layers.stop else self._blobs_of(layers)).items():

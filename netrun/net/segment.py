@@ -141,19 +141,19 @@ class Segment:
     def _switch(self, traced: Traced, remade: Collection[str] = ()) -> None:
         """Every blob keeps its values, unless it is about to be `remade`."""
         self._vacate(remade)
-        if traced.key.generation != self._traced.key.generation:
+        if traced.generation != self._traced.generation:
             self._forget()
         self._traced = traced
 
     def _cover(self, layers: range, flow: Flow) -> range:
         """The part of a backward pass that has work to do, once the trace has that part."""
         last, wired = self._traced, self._wiring.layers
-        if last.covers(layers) and last.key.generation == self._parameters.generation:
+        if last.covers(layers) and last.generation == self._parameters.generation:
             return layers
         traced = last.trace.layers
         needed = [*traced, *(index for index in layers if flow.runs[index] and wired[index].bottoms)]
         wanted = range(min(needed), max(needed) + 1)
-        if wanted != traced or last.key.generation != self._parameters.generation:
+        if wanted != traced or last.generation != self._parameters.generation:
             wider = self._tracer.choose(wanted, last, self._known_trace)
             if not self._tracer.fits(wider, traced):
                 raise DefinitionError(

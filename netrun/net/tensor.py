@@ -1,7 +1,6 @@
 """Keeps the C-ordered NumPy array that Python sees in step with a backend's storage."""
 
 import math
-import threading
 import weakref
 from typing import Any
 
@@ -35,8 +34,7 @@ class Tensor:
         self._edited = False  # whether the mirror may have changed since it entered the storage
         self._entered: NDArray[Any] | None = None  # a copy of a held parameter as it entered, to tell an edit by
         self._loan: Loan = None
-        self._result: Loan = None  # of what a pass returned to the thread `_caller`
-        self._caller = 0
+        self._result: Loan = None  # of what a pass returned
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the values on the host, and belongs to no net."""
@@ -61,12 +59,12 @@ class Tensor:
     def export_result(self) -> NDArray[Any]:
         """Like `export`, but `spare_result` can part the array from the blob."""
         base = self._lend(self._result)
-        self._result, self._caller = weakref.ref(base), threading.get_ident()
+        self._result = weakref.ref(base)
         return base[: math.prod(self.shape)].reshape(self.shape)
 
     def spare_result(self) -> None:
-        """Leave another thread the result that it holds, as a pass is about to overwrite the blob."""
-        if _alive(self._result) and self._caller != threading.get_ident() and not _alive(self._loan):
+        """Leave a result that is held as it is, unless Python holds the blob's own array too."""
+        if _alive(self._result) and not _alive(self._loan):
             self._use(np.array(self.read(), order="C"))
 
     def read(self) -> NDArray[Any]:

@@ -14,7 +14,7 @@ from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 from netrun.layer_types.base import reshaped
 from netrun.net.flow import Flow
-from netrun.net.parameters import Parameters
+from netrun.net.parameters import Parameter, Parameters
 from netrun.net.wiring import NAMELESS, Wiring
 from netrun.plan import epilogues, ops
 from netrun.plan.graph import REAL, Array, Node, Op, Shape, Value, read_by
@@ -58,6 +58,7 @@ class Trace:
 
     def _trace(self, layers: range) -> None:
         wiring, input_shapes, self.layers = self.wiring, self._input_shapes, layers
+        self.used: dict[Parameter, None] = {}  # in order
         self.states: dict[Value, Array] = {}
         self.nodes: list[Node] = []
         self.versions: dict[str, list[Version]] = defaultdict(list)  # an in-place layer adds one
@@ -127,9 +128,9 @@ class Trace:
         return output
 
     def parameter(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Value:
-        value = self.parameters.declare(self._wired, self._slots, _checked(Value(shape)).shape, filler, learned).value
-        self._slots += 1
-        return reshaped(self, value, shape)
+        parameter = self.parameters.declare(self._wired, self._slots, _checked(Value(shape)).shape, filler, learned)
+        self.used[parameter], self._slots = None, self._slots + 1
+        return reshaped(self, parameter.value, shape)
 
     def input(self, top: int, shape: Shape, default: float = 0) -> Value:
         name = self._wired.tops[top]
@@ -171,8 +172,8 @@ class Trace:
         visible += (node.outputs[1] for node in self.nodes if isinstance(node.op, ops.Labelled))
         at_cuts = self._held_at(kept, sorted(cuts)) if cuts else []
         visible += [self.versions[name][-1].value for name in kept] + at_cuts
-        external = self.parameters.orders() | {value: plain(value.shape) for value in self.states}
-        fixed = [p.value for p in self.parameters.owned if not p.values.volatile]
+        external = self.parameters.orders(self.used) | {value: plain(value.shape) for value in self.states}
+        fixed = [p.value for p in self.used if not p.values.volatile]
         request = Request(self.nodes, external, visible, fixed, repeatable=repeatable, cuts=cuts)
         if flow:
             self._add_backward(request, kept, at_cuts, flow)
@@ -189,9 +190,7 @@ class Trace:
 
     def _add_backward(self, request: Request, kept: Collection[str], at_cuts: list[Value], flow: Flow) -> None:
         forced = self.wiring.force_backward
-        request.parameters = {
-            p.value: p.gradient_value for p in self.parameters.owned if p.lr_mult or (forced and p.learned)
-        }
+        request.parameters = {p.value: p.gradient_value for p in self.used if p.lr_mult or (forced and p.learned)}
         request.wanted = set(self._wanted)
         layers = self.wiring.layers
         down = {

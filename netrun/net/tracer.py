@@ -3,25 +3,25 @@
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
+from netrun.layer_types import LayerType
 from netrun.net.blob import Blob
 from netrun.net.parameters import Parameters
 from netrun.net.trace import Trace
 from netrun.net.wiring import Wiring
+from netrun.plan.graph import Shape
 
-
-class Key(NamedTuple):
-    """All that decides a trace."""
-
-    generation: int  # of the parameters
-    start: int
-    shapes: Hashable  # of the blobs that it takes as they are
-    batches: Hashable  # what its sources are about to give
+# All that decides a trace: the parameters' generation, its first layer, the shapes that it takes, its sources' batches.
+Key = tuple[int, int, tuple[Shape, ...], tuple[Hashable, ...]]
 
 
 class Traced(NamedTuple):
     key: Key
     trace: Trace
     batches: Mapping[int, Hashable]  # as in the key, by layer
+
+    @property
+    def generation(self) -> int:
+        return self.key[0]
 
     def covers(self, layers: range) -> bool:
         return self.trace.layers.start <= layers.start and layers.stop <= self.trace.layers.stop
@@ -42,25 +42,28 @@ class Tracer:
 
     def label(self, trace: Trace) -> Traced:
         """A trace of the present shapes, with its key."""
-        key, _, batches = self._present(trace.layers.start)
-        return Traced(key, trace, batches)
+        names, sources = self._given(trace.layers.start)
+        key = self._key(trace.layers.start, names, sources)
+        return Traced(key, trace, dict(zip(sources, key[3], strict=True)))
 
     def choose(self, layers: range, last: Traced, known: Callable[[Key], Trace | None]) -> Traced:
         """A trace for a forward pass of these layers: the `last` one if it will do, else a `known` or a new one."""
         if layers != self._layers and self.fits(last, layers):
             return last
-        key, shapes, batches = self._present(layers.start)
-        if key == last.key and last.covers(layers):
+        names, sources = self._given(layers.start)
+        key = self._key(layers.start, names, sources)
+        if key == last.key and (last.trace.layers == layers or last.covers(layers)):
             return last
         trace = known(key)
         if not trace or trace.layers.stop < layers.stop:
+            shapes = dict(zip(names, key[2], strict=True))
             onward = range(layers.start, self._layers.stop)
             trace = Trace(self._wiring, self._parameters, onward, shapes, needed=layers.stop)
-        return Traced(key, trace, batches)
+        return Traced(key, trace, dict(zip(sources, key[3], strict=True)))
 
     def fits(self, traced: Traced, layers: range) -> bool:
         """Whether the trace has these layers, for the shapes that they would be given now."""
-        if traced.key.generation != self._parameters.generation or not traced.covers(layers):
+        if traced.generation != self._parameters.generation or not traced.covers(layers):
             return False
         trace, wiring = traced.trace, self._wiring
         given = {name: trace.held(name, layers.start) for name in wiring.entering(layers)}
@@ -70,11 +73,14 @@ class Tracer:
             given |= {name: trace.inputs[name].value for name in wiring.layers[index].tops if name in trace.inputs}
         return all(value and value.shape == self._blobs[name].shape for name, value in given.items())
 
-    def _present(self, start: int) -> tuple[Key, dict[str, tuple[int, ...]], dict[int, Hashable]]:
-        names = self._inputs
-        if start != self._layers.start:
-            later = (name for name, (layer, _) in self.first.inputs.items() if layer >= start)
-            names = [*self._wiring.entering(range(start, self._layers.stop)), *later]
-        shapes = {name: self._blobs[name].shape for name in names}
-        batches = {index: layer.upcoming() for index, layer in self._sources.items() if index >= start}
-        return Key(self._parameters.generation, start, (*shapes.values(),), (*batches.values(),)), shapes, batches
+    def _given(self, start: int) -> tuple[list[str], Mapping[int, LayerType]]:
+        """The blobs that a trace from this layer on takes as they are, and its sources."""
+        if start == self._layers.start:
+            return self._inputs, self._sources
+        later = (name for name, (layer, _) in self.first.inputs.items() if layer >= start)
+        names = [*self._wiring.entering(range(start, self._layers.stop)), *later]
+        return names, {index: layer for index, layer in self._sources.items() if index >= start}
+
+    def _key(self, start: int, names: list[str], sources: Mapping[int, LayerType]) -> Key:
+        shapes, batches = [self._blobs[name].values.shape for name in names], [x.upcoming() for x in sources.values()]
+        return self._parameters.generation, start, tuple(shapes), tuple(batches)
