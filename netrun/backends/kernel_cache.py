@@ -18,7 +18,8 @@ from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
 
 from netrun.errors import FileError
-from netrun.formats.files import accessing, write_whole
+from netrun.formats.files import accessing
+from netrun.formats.outputs import write_whole
 from netrun.logs import log
 
 CHECKSUM_BYTES = 32

@@ -1,18 +1,21 @@
 """The thread pool, and the tile shapes of other processors."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 import netrun
-from netrun.backends.cpu import CpuBackend, machine
+from netrun.backends.cpu import CpuBackend, machine, pool
 from tests.helpers import build, conv, dense, norm, project, run, source, weights
 
 NET = "force_backward: true\n" + source("x", 8, 16, 20, 20) + conv("x", "a", 32) + norm("a") + dense("a", "y", 10)
@@ -36,6 +39,54 @@ def test_nets_run_from_several_threads_at_once():
     want = run(build(NET))
     with ThreadPoolExecutor(4) as threads:
         assert all(same(want, got) for got in threads.map(run, [build(NET) for _ in range(12)]))
+
+
+def test_a_net_does_not_wait_for_anothers_pass():
+    busy = CpuBackend(2)
+    other, net = build(NET, backend=busy), build(NET, backend=CpuBackend(2))
+    with ThreadPoolExecutor(1) as threads, busy._pool._turn:  # as in the middle of a pass
+        got = threads.submit(run, net).result(timeout=60)
+    assert same(got, run(other))
+
+
+def started_by(call):
+    before = set(threading.enumerate())
+    return call(), set(threading.enumerate()) - before
+
+
+def all_end(threads):
+    for thread in threads:
+        thread.join(60)
+    return not any(thread.is_alive() for thread in threads)
+
+
+def test_workers_end_with_their_net(monkeypatch):
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 1000)
+    net, workers = started_by(lambda: build(NET, backend=CpuBackend(4)))
+    assert not workers
+    _, workers = started_by(lambda: run(net))
+    assert len(workers) == 3
+    net = None
+    gc.collect()
+    assert all_end(workers)
+
+
+def test_idle_workers_end_and_are_started_again(monkeypatch):
+    monkeypatch.setattr(pool, "IDLE_SECONDS", 0.05)
+    net, results = build(NET, backend=CpuBackend(3)), []
+    for _ in range(2):
+        net.clear_param_diffs()
+        result, workers = started_by(lambda: run(net))
+        results.append(result["y.data"])
+        assert all_end(workers)
+        assert all(worker.ended for worker in net.parameters.backend._pool._workers.values())
+    assert np.array_equal(*results)
+
+
+def test_a_pass_needs_no_worker_to_start(monkeypatch):
+    want = run(build(NET, backend=CpuBackend(3)))
+    monkeypatch.setattr(threading.Thread, "start", Mock(side_effect=RuntimeError("can't start new thread")))
+    assert same(want, run(build(NET, backend=CpuBackend(3))))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")

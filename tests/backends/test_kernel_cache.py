@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numba import types
 
+from netrun.backends.cpu.compiler import sources_digest
 from netrun.backends.kernel_cache import cached_cfunc
 from tests.helpers import write
 from tests.parallel.support import environment
@@ -24,6 +25,16 @@ def compiled(factor=3, folder="cache/kernels"):
 
 def test_each_closure_is_compiled_once():
     assert [compiled(factor).cache_hits for factor in (3, 4, 3, 4)] == [0, 0, 1, 1]
+
+
+def test_an_edit_at_any_depth_changes_the_key():
+    Path("cpu/conv/direct").mkdir(parents=True)
+    keys = set()
+    for name in "cpu/pool.py", "cpu/conv/direct/kernel.py":
+        for text in "1", "2":
+            write(name, text)
+            keys.add(sources_digest(Path("cpu")))
+    assert len(keys) == 4
 
 
 def flipped(content):

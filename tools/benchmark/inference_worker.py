@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import sys
 
 import numpy as np
@@ -37,9 +38,9 @@ def opencv_pass(job, path):
 
 
 def onnx_runtime_pass(job, path):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it would report usage to its makers
     import onnxruntime
 
-    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = job["threads"]
     session = onnxruntime.InferenceSession(f"{path}.onnx", options, providers=["CPUExecutionProvider"])

@@ -24,9 +24,10 @@ from netrun.backends.cpu import (  # noqa: F401 (each registers its ops)
     unfold,
     update,
 )
-from netrun.backends.cpu.binding import Binder, tuned
-from netrun.backends.cpu.machine import LINE, VECTORS, usable_cores
-from netrun.backends.cpu.pool import Job, address
+from netrun.backends.cpu.binding import Binder, round_up, tuned
+from netrun.backends.cpu.machine import LINE, VECTORS
+from netrun.backends.cpu.pool import Job, Pool, address
+from netrun.backends.host_cores import usable_cores
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend
 from netrun.plan.graph import Node, Order, Shape
@@ -40,6 +41,7 @@ class CpuBackend(TunedBackend):
     def __init__(self, threads: int | None = None) -> None:
         super().__init__(np.float32)
         self.threads = threads or usable_cores()
+        self._pool = Pool(self.threads)
         self._workspace = self._floats(LINE)
         self._scratch = self._floats(self.threads * LINE).reshape(self.threads, -1)
 
@@ -60,11 +62,17 @@ class CpuBackend(TunedBackend):
         binder = Binder(arrays, self.threads, address(self._workspace))
         launches = self.lower(nodes, binder)
         if binder.scratch_size > self._scratch.shape[1]:
-            self._scratch = self._floats(self.threads * binder.scratch_size).reshape(self.threads, -1)
+            each = _grown(self._scratch.shape[1], binder.scratch_size)
+            self._scratch = self._floats(self.threads * each).reshape(self.threads, -1)
         if binder.workspace_size > self._workspace.size:
-            self._workspace = self._floats(binder.workspace_size)
+            self._workspace = self._floats(_grown(self._workspace.size, binder.workspace_size))
             return self.bind_tuned(nodes, arrays)
-        return Job(launches, self._scratch, (arrays, binder.kept, self._workspace))
+        return Job(launches, self._pool, self._scratch, (arrays, binder.kept, self._workspace))
 
     def _floats(self, count: int) -> NDArray[np.float32]:
         return self.allocate(4 * count).view(np.float32)
+
+
+def _grown(size: int, needed: int) -> int:
+    """A new size for working memory. Earlier jobs keep the old blocks, which come to at most twice the newest."""
+    return max(needed, round_up(size + size // 2, LINE) if size > LINE else 0)

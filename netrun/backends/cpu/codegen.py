@@ -19,6 +19,7 @@ Register = Any  # one of its values
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS, BYTES, FLAGS = (ir.VectorType(lane, LANES) for lane in (F32, I32, I8, ir.IntType(1)))
+DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 ZEROS = ir.Constant(FLOATS, None)
 INT = types.int64
 LITERAL = object()  # an integer known at compile time, which the emitter receives as a Python int

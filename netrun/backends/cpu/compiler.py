@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, overload
 
-from netrun import randomness
+from netrun import backends, randomness
 from netrun.backends import formulas
 from netrun.backends.cpu import codegen, machine
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
@@ -55,6 +55,11 @@ class Kernel:
         signature = types.void(*[INT] * self._function.__code__.co_argcount)
         return cached_cfunc(self._function, signature, _OPTIONS, _kernel_folder())
 
+    @functools.cached_property
+    def call(self) -> Callable[..., None]:
+        """Runs the kernel from Python, without the interpreter's lock."""
+        return self.compiled.ctypes
+
     @property
     def address(self) -> int:
         return self.compiled.address
@@ -62,11 +67,15 @@ class Kernel:
 
 @functools.cache
 def _kernel_folder() -> Path:
-    """Named by a hash of every kernel source, because Numba notices edits only in a function's own file."""
+    return cache_folder() / sources_digest(Path(backends.__file__).with_name("cpu"))
+
+
+def sources_digest(folder: Path) -> str:
+    """A hash of every source in or below the folder, and of all else that decides what a kernel compiles to."""
     digest = hashlib.sha256(f"{machine.VECTORS} {numba.__version__}".encode())
-    for source in *sorted(Path(__file__).parent.glob("*.py")), *(Path(str(module.__file__)) for module in _CONSTANTS):
+    for source in *sorted(folder.rglob("*.py")), *(Path(str(module.__file__)) for module in _CONSTANTS):
         digest.update(source.read_bytes())
-    return cache_folder() / digest.hexdigest()[:16]
+    return digest.hexdigest()[:16]
 
 
 @functools.cache

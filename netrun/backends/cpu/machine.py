@@ -3,8 +3,6 @@
 import math
 import os
 import platform
-from contextlib import suppress
-from pathlib import Path
 
 from llvmlite import binding
 
@@ -27,14 +25,3 @@ LANES, TILE_ROWS = _TILES[VECTORS]
 PANEL = LANES * len(TILE_ROWS)  # columns in the widest tile
 ROW_UNIT = math.lcm(*TILE_ROWS)  # a number of rows that every tile divides
 FREE_MASKS = VECTORS == "avx512"  # whether loading or storing part of a vector costs no more than all of it
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or its container's CPU quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):  # no such cgroup version, or a quota of "max"
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores

@@ -2,13 +2,17 @@
 
 Each thread takes its own share of a launch's tasks and then steals from the others, so a thread that is asleep or
 descheduled delays nothing that it has not begun. No result depends on which thread ran a task.
+Each backend has a pool of its own, so separate nets run at once.
 """
 
 import atexit
 import functools
 import os
+import queue
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +28,11 @@ from netrun.backends.cpu.machine import X86
 from netrun.backends.cpu.simd import entry
 
 APART = 16  # int64s between counters, which keeps them off each other's cache lines
-CURRENT, SERIAL, JOINED = 0, 1, APART  # a pool's words: the running job, how many there have been, workers in it
+# A pool's words: the running job, how many there have been, whether the pool is gone, and the workers in the job.
+CURRENT, SERIAL, CLOSED, JOINED = 0, 1, 2, APART
 BUSY_SPINS = 256  # after these a waiting thread offers its core to others
 IDLE_SPINS = 4096  # after these, a millisecond or two, an idle worker goes to sleep
+IDLE_SECONDS = 5.0  # after sleeping this long a worker ends; the next job starts another
 FLUSH_DENORMALS = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits; Arm is not slowed by denormals
 
 
@@ -53,8 +59,8 @@ def address(array: NDArray[Any]) -> int:
 class Job:
     """Launches that run one after another. `owners` are the arrays that their addresses point into."""
 
-    def __init__(self, launches: Sequence[Launch], scratch: NDArray[np.float32], owners: object) -> None:
-        threads = len(scratch)
+    def __init__(self, launches: Sequence[Launch], pool: "Pool", scratch: NDArray[np.float32], owners: object) -> None:
+        threads = pool.threads
         packed = [pack(launch.arguments) for launch in launches]
         arguments = np.frombuffer(b"".join(packed), np.int64).copy()
         starts = address(arguments) + np.cumsum([0, *map(len, packed)]) // 8
@@ -63,60 +69,95 @@ class Job:
         header = _Header(len(launches), address(table), threads, address(counters), address(scratch), scratch.shape[1])
         self._header = np.array(header)
         self._owners = arguments, table, counters, scratch, owners
-        self._threads, self._address = threads, address(self._header)
+        self._pool, self._address = pool, address(self._header)
         self._shared = any(launch.tasks > 1 for launch in launches)
 
     def __call__(self) -> None:
-        _pool(self._threads).run(self._address, self._shared)
+        self._pool.run(self._address, self._shared)
 
 
-class _Pool:
+class Pool:
+    """Runs one job at a time, on the calling thread and `threads` - 1 workers.
+
+    Workers start with the first job that has work for them, and end with the pool or after a long sleep.
+    """
+
     def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._workers: dict[int, _Worker] = {}
+        self._reset()
+        _pools.add(self)
+        weakref.finalize(self, _dismiss, self._workers.values())
+
+    def _reset(self) -> None:
         self._words = np.zeros(2 * APART, np.int64)
         self._address = address(self._words)
-        self._lead, self._follow = _lead.compiled.ctypes, _follow.compiled.ctypes
-        self._turn, self._news = threading.Lock(), threading.Condition()
-        self._jobs, self._closed = 0, False
-        self._workers = [
-            threading.Thread(target=self._serve, args=[thread], name=f"netrun-{thread}", daemon=True)
-            for thread in range(1, threads)
-        ]
-        for worker in self._workers:
-            worker.start()
-        atexit.register(self._close)  # a worker must not be in compiled code when that is unloaded
+        self._turn = threading.Lock()
+        self._workers.clear()
 
     def run(self, job: int, shared: bool) -> None:
+        """Run the job at this address; unless it is `shared`, no worker is woken for it."""
         with self._turn:
-            if shared:
-                self._announce()
-            self._lead(self._address, job)
+            if shared and self.threads > 1:
+                self._wake()
+            _lead.call(self._address, job)
 
-    def _announce(self) -> None:
-        with self._news:
-            self._jobs += 1
-            self._news.notify_all()
-
-    def _serve(self, thread: int) -> None:
-        seen = 0
-        while True:
-            with self._news:
-                while self._jobs == seen:
-                    self._news.wait()
-                seen = self._jobs
-                if self._closed:
+    def _wake(self) -> None:
+        _latest[0] = self._address
+        for number in range(1, self.threads):
+            worker = self._workers.get(number)
+            if worker is None or worker.ended:
+                try:
+                    worker = self._workers[number] = _Worker(self._words, number)
+                except RuntimeError:  # the system allows no more threads; those that there are do the job
                     return
-            self._follow(self._address, thread)
-
-    def _close(self) -> None:
-        if any(worker.is_alive() for worker in self._workers):
-            self._closed = True
-            self._announce()
-            for worker in self._workers:
-                worker.join()
+            if worker.calls.empty():
+                worker.calls.put(True)
 
 
-_pool = functools.cache(_Pool)
-os.register_at_fork(after_in_child=_pool.cache_clear)  # a child has none of its parent's threads
+class _Worker(threading.Thread):
+    """A thread that joins a pool's jobs. It does not keep the pool alive."""
+
+    def __init__(self, words: NDArray[np.int64], number: int) -> None:
+        super().__init__(name=f"netrun-{number}", daemon=True)
+        self.words, self.ended = words, False
+        self.calls: queue.SimpleQueue[bool] = queue.SimpleQueue()  # neither an interrupt nor a finalizer can jam this
+        self._follow = functools.partial(_follow.call, address(words), number, address(_latest))
+        self.start()
+
+    def run(self) -> None:
+        with suppress(queue.Empty):
+            while self.calls.get(timeout=IDLE_SECONDS):
+                self._follow()
+        self.ended = True
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_latest = np.zeros(1, np.int64)  # the pool that last woke its workers; the others' leave it the cores
+
+
+def _dismiss(workers: Iterable[_Worker]) -> None:
+    for worker in list(workers):
+        worker.words[CLOSED] = 1
+        worker.calls.put(False)
+
+
+@atexit.register
+def _end_workers() -> None:
+    """A worker must not be in compiled code when that is unloaded."""
+    workers = [thread for thread in threading.enumerate() if isinstance(thread, _Worker) and thread.is_alive()]
+    _dismiss(workers)
+    for worker in workers:
+        worker.join()
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
 
 
 @primitive(INT, INT)
@@ -203,9 +244,9 @@ def _lead(pool: int, header: int) -> None:
 
 
 @Kernel
-def _follow(pool: int, thread: int) -> None:
+def _follow(pool: int, thread: int, latest: int) -> None:
     served, spins = 0, 0
-    while spins < IDLE_SPINS:
+    while spins < IDLE_SPINS and not _read(pool + CLOSED):
         serial = _read(pool + SERIAL)
         if serial != served:
             _add(pool + JOINED, 1)
@@ -214,5 +255,7 @@ def _follow(pool: int, thread: int) -> None:
                 _work(header, thread)
             _add(pool + JOINED, -1)
             served, spins = serial, 0
+        elif _read(latest) != pool:
+            return
         _relax(spins)
         spins += 1

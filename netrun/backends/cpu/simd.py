@@ -1,7 +1,7 @@
 """Vector registers as values inside Numba functions, and raw memory to load them from.
 
-Floats and uint32 words take arithmetic and comparisons, with each other or with scalars. Where a function takes
-a `count`, it touches only that many lanes of memory, or all of them if `count` is more.
+Floats, doubles and uint32 words take arithmetic and comparisons, with their own kind or with scalars. Where a function
+takes a `count`, it touches only that many lanes of memory, or all of them if `count` is more.
 """
 
 import operator
@@ -38,12 +38,13 @@ class VectorType(types.Type):
 
 
 floats, words = VectorType("floats", types.float32), VectorType("words", types.uint32)
-flags = VectorType("flags", types.boolean)
+doubles, flags = VectorType("doubles", types.float64), VectorType("flags", types.boolean)
 
 
 @register_model(VectorType)
 def _model(manager: Any, kind: VectorType) -> Any:
-    return models.PrimitiveModel(manager, kind, {floats: c.FLOATS, words: c.WORDS, flags: c.FLAGS}[kind])
+    registers = {floats: c.FLOATS, doubles: c.DOUBLES, words: c.WORDS, flags: c.FLAGS}
+    return models.PrimitiveModel(manager, kind, registers[kind])
 
 
 def _define(name: str, on_floats: str, on_words: str) -> None:
@@ -64,8 +65,8 @@ def _define(name: str, on_floats: str, on_words: str) -> None:
             for operand, given in zip(operands, signature.args, strict=True)
         )
         if compares:
-            return builder.fcmp_ordered(on_floats, x, y) if kind == floats else builder.icmp_unsigned(on_words, x, y)
-        if kind == floats:
+            return builder.fcmp_ordered(on_floats, x, y) if kind != words else builder.icmp_unsigned(on_words, x, y)
+        if kind != words:
             return getattr(builder, on_floats)(x, y, flags=["contract"])
         return getattr(builder, on_words)(x, y)
 
@@ -120,6 +121,39 @@ def load_bytes(builder: Builder, address: Register, count: Register) -> Register
     return builder.uitofp(c.load(builder, address, count, c.BYTES), c.FLOATS)
 
 
+@primitive(words, INT, INT)
+def load_low_bytes(builder: Builder, address: Register, count: Register) -> Register:
+    """Unsigned bytes as words. The address counts bytes."""
+    return builder.zext(c.load(builder, address, count, c.BYTES), c.WORDS)
+
+
+@primitive(types.void, INT, words, INT)
+def store_low_bytes(builder: Builder, address: Register, value: Register, count: Register) -> None:
+    c.store(builder, address, builder.trunc(value, c.BYTES), count)
+
+
+@primitive(doubles, floats)
+def widen(builder: Builder, x: Register) -> Register:
+    """As doubles, in which a long sum loses nothing."""
+    return builder.fpext(x, c.DOUBLES)
+
+
+@primitive(floats, doubles)
+def narrow(builder: Builder, x: Register) -> Register:
+    return builder.fptrunc(x, c.FLOATS)
+
+
+@primitive(doubles, INT)
+def load_doubles(builder: Builder, address: Register) -> Register:
+    """A whole vector, which takes the room of 2 * LANES floats. The address counts floats."""
+    return builder.load(c.pointer(builder, address, c.DOUBLES), align=4)
+
+
+@primitive(types.void, INT, doubles)
+def store_doubles(builder: Builder, address: Register, value: Register) -> None:
+    builder.store(value, c.pointer(builder, address, c.DOUBLES), align=4)
+
+
 @primitive(types.float32, INT)
 def get(builder: Builder, address: Register) -> Register:
     return builder.load(c.pointer(builder, address))
@@ -145,6 +179,11 @@ def get_word(builder: Builder, address: Register) -> Register:
 def entry(builder: Builder, address: Register) -> Register:
     """An int64."""
     return c.entry(builder, address)
+
+
+@primitive(types.void, INT, INT)
+def put_entry(builder: Builder, address: Register, value: Register) -> None:
+    builder.store(value, c.pointer(builder, address, c.I64, 8))
 
 
 @primitive(floats, types.float32)

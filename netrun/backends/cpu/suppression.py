@@ -3,14 +3,11 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import types
 from numpy.typing import NDArray
 
-from netrun.backends.cpu import codegen
-from netrun.backends.cpu.codegen import I64, INT, Builder, Register, primitive
 from netrun.backends.cpu.compiler import Kernel, inline, pack, unpack
 from netrun.backends.cpu.pool import address
-from netrun.backends.cpu.simd import entry, get, put
+from netrun.backends.cpu.simd import entry, get, put, put_entry
 
 
 class _Boxes(NamedTuple):
@@ -44,13 +41,8 @@ def suppress(
     arrays += np.full(kinds, -1, np.int64), np.zeros(kinds, np.int64), np.full(kinds, threshold, np.float32)
     limits = (count if most is None else most for most in (most_offered, most_kept))
     arguments = np.frombuffer(pack(_Boxes._make([*map(address, arrays), count, *limits, eta])), np.int64)
-    _suppress.compiled.ctypes(address(arguments))
+    _suppress.call(address(arguments))
     return np.flatnonzero(links > -2)
-
-
-@primitive(types.void, INT, INT)
-def _put_entry(builder: Builder, place: Register, value: Register) -> None:
-    builder.store(value, codegen.pointer(builder, place, I64, 8))
 
 
 @inline
@@ -74,12 +66,12 @@ def _suppress(arguments: int) -> None:
             return
         if entry(p.offered + kind) == p.most_offered:
             continue
-        _put_entry(p.offered + kind, entry(p.offered + kind) + 1)
+        put_entry(p.offered + kind, entry(p.offered + kind) + 1)
         other, threshold = entry(p.lasts + kind), get(p.thresholds + kind)
         while other >= 0 and not _overlaps(p.boxes + 4 * box, p.boxes + 4 * other, threshold):
             other = entry(p.links + other)
         if other < 0:
-            _put_entry(p.links + box, entry(p.lasts + kind))
-            _put_entry(p.lasts + kind, box)
+            put_entry(p.links + box, entry(p.lasts + kind))
+            put_entry(p.lasts + kind, box)
             put(p.thresholds + kind, threshold * p.eta if threshold > 0.5 else threshold)
             kept += 1
