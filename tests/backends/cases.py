@@ -56,6 +56,11 @@ LAYERS = {
         for axis in range(4)
     },
 }
+LARGE_WINDOWS = {
+    "global max pool": pool("x", "y", "global_pooling: true"),
+    "wide max pool": pool("x", "y", "kernel_h: 17 kernel_w: 19 stride_h: 2 stride_w: 1 pad_h: 9 pad_w: 10"),
+    "wide average pool": pool("x", "y", "pool: AVE kernel_size: 18 stride: 3 pad: 10"),
+}
 
 
 def random_convolution(seed):

@@ -9,11 +9,13 @@ import pytest
 
 import netrun
 from netrun import NetrunError
-from netrun.backends.cpu import CpuBackend
+from netrun.backends.cpu import CpuBackend, tables
 from netrun.backends.reference import in_turn
-from tests.backends.cases import LAYERS, after_pooling, random_convolution
+from tests.backends import cases
+from tests.backends.cases import after_pooling, random_convolution
 from tests.helpers import RANDOM, assert_close, build, conv, dense, exact, layer, pool, project, run, source
 
+LAYERS = cases.LAYERS | cases.LARGE_WINDOWS
 PAGE = mmap.PAGESIZE
 mprotect = ctypes.CDLL(None).mprotect
 mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -76,7 +78,9 @@ def test_layers_at_random_shapes(name):
 
 
 @pytest.mark.parametrize("seed", range(100, 124))
-def test_random_convolutions(seed):
+def test_random_convolutions(seed, monkeypatch):
+    if seed % 3 == 0:
+        monkeypatch.setattr(tables, "MOST_STORED", 0)
     compare(random_convolution(seed), seed)
 
 
@@ -135,10 +139,16 @@ def test_a_wild_index_is_an_error(name):
             net.backward()
 
 
+REGION_POOLING = {
+    "ROIPooling": "roi_pooling_param { pooled_h: 3 pooled_w: 2 }",
+    "PSROIPooling": "psroi_pooling_param { output_dim: 5 group_size: 2 spatial_scale: 1 }",
+}
+
+
+@pytest.mark.parametrize("kind", REGION_POOLING)
 @pytest.mark.parametrize("seed", range(2))
-def test_wild_regions_stay_inside_the_image(seed):
-    text = source("x", 2, 19, 6, 7) + source("rois", 40, 5)
-    text += layer("ROIPooling", "x rois", "y", "roi_pooling_param { pooled_h: 3 pooled_w: 2 }")
+def test_wild_regions_stay_inside_the_image(seed, kind):
+    text = source("x", 2, 20, 6, 7) + source("rois", 40, 5) + layer(kind, "x rois", "y", REGION_POOLING[kind])
     net, random = build("force_backward: true\n" + text, backend=Fenced(seed)), np.random.default_rng(seed)
     net.blobs["x"].data[...] = 1
     for images in [0, 1], WILD:

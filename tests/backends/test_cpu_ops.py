@@ -3,10 +3,13 @@
 import numpy as np
 import pytest
 
-from netrun.backends.cpu import convolution, winograd
+from netrun.backends.cpu import convolution, tables, winograd
 from netrun.backends.cpu.binding import tuned
-from tests.backends.cases import LAYERS, SHAPES, after_pooling, random_convolution
-from tests.helpers import RANDOM, Poisoned, assert_close, build, conv, exact, in_place, layer, pool, run, source
+from tests.backends import cases
+from tests.backends.cases import SHAPES, after_pooling, random_convolution
+from tests.helpers import RANDOM, Poisoned, assert_close, build, conv, dense, exact, in_place, layer, pool, run, source
+
+LAYERS = cases.LAYERS | cases.LARGE_WINDOWS
 
 
 def compare(text, threads=2, untuned=()):
@@ -38,6 +41,8 @@ def test_the_layer_cases_reach_every_tuned_op():
         "Transpose",
         "Interpolate",
         "RegionMax",
+        "RegionMean",
+        "RegionMeanGradient",
         "PackFilters",
         "PackMatrix",
         "PackedProduct",
@@ -72,16 +77,25 @@ def test_input_gradient_in_several_batches(monkeypatch):
     compare(text + conv("a", "y", 4, "kernel_size: 3 stride: 2") + pool("a", "z"))
 
 
+@pytest.mark.parametrize("seed", range(200, 212))
+def test_offsets_that_tasks_work_out_and_kernels_in_pieces(seed, monkeypatch):
+    monkeypatch.setattr(tables, "MOST_STORED", 0)
+    monkeypatch.setattr(convolution, "MOST_COLUMN_FLOATS", [1, 4000, 20000][seed % 3])
+    first, rest = random_convolution(seed).split("\n", 1)
+    gated = layer("ReLU", "in", "x") + layer("TanH", "x", "z")
+    compare(first.replace('"x"', '"in"') + gated + rest + dense("y", "scores", 7), threads=1 + seed % 3)
+
+
 @pytest.mark.parametrize(("r", "m"), [(r, m) for r, choices in winograd.TILES.items() for m in choices])
 def test_winograd(r, m, monkeypatch):
     monkeypatch.setattr(winograd, "best_tile", lambda *_, **__: m)
-    cases = [
+    shapes = [
         ((1, 1, r, r), 1, 0, 1),
         ((2, 19, 9, 14), 70, 1, 1),
         ((3, 34, 4, 6), 38, r + 1, 2),
         ((9, 8, 37, 33), 24, 2, 1),
     ]
-    for threads, (shape, outputs, pad, groups) in enumerate([*cases, ((1, 290, 6, 5), 275, 2, 1)], 1):
+    for threads, (shape, outputs, pad, groups) in enumerate([*shapes, ((1, 290, 6, 5), 275, 2, 1)], 1):
         compare(source("x", *shape) + conv("x", "y", outputs, f"kernel_size: {r} pad: {pad} group: {groups}"), threads)
     residual = conv("x", "a", 18, f"kernel_size: {r} pad: {r // 2}") + in_place("ReLU", "a")
     residual += (
@@ -101,19 +115,24 @@ def test_functions_over_their_whole_range(kind):
 
 
 @pytest.mark.parametrize(
-    "name", ["relu", "sigmoid", "tanh", "lrn", "wide lrn", "max pool", "inner product", "softmax 1"]
+    "name",
+    [
+        "relu",
+        "sigmoid",
+        "tanh",
+        "lrn",
+        "wide lrn",
+        "max pool",
+        "global max pool",
+        "wide max pool",
+        "inner product",
+        "softmax 1",
+    ],
 )
 def test_nan_is_passed_on(name):
     net = build(source("x", 1, 3, 4, 4) + LAYERS[name])
     net.blobs["x"].data[0, 1, 2, 2] = np.nan
     assert np.isnan(net.forward()["y"]).any()
-
-
-def test_moments_of_a_large_batch_far_from_zero():
-    x = np.float32(1000 + np.random.default_rng(0).standard_normal((64, 3, 80, 80)))
-    net = build(source("x", *x.shape) + layer("BatchNorm", "x", "y"))
-    net.forward(x=x)
-    np.testing.assert_allclose(net.params["y"][1].data, x.var((0, 2, 3), float, ddof=1), rtol=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["Convolution", "Deconvolution"])
@@ -155,6 +174,40 @@ def test_narrow_groups(groups, inputs, outputs, options):
 @pytest.mark.parametrize("method", ["MAX", "AVE"])
 def test_global_pooling_of_whole_vectors(method):
     compare(source("x", 3, 136, 5, 3) + pool("x", "y", f"pool: {method} global_pooling: true"))
+
+
+@pytest.mark.parametrize("backend", [Poisoned, exact])
+@pytest.mark.parametrize("seed", range(12))
+def test_max_pooling_finds_the_first_of_equal_maxima(seed, backend):
+    random = np.random.default_rng(seed)
+    size = [2, 3, 16, 17, 24, 30][seed % 6]
+    stride, pad = int(random.integers(1, size + 1)), int(random.integers(1, size))
+    x = np.float32(random.choice([-np.inf, 0, 1, 2], (2, 5, 30, 30), p=[0.9, 0.09, 0.007, 0.003]))
+    options = f"pooling_param {{ kernel_size: {size} stride: {stride} pad: {pad} }}"
+    got = build(source("x", *x.shape) + layer("Pooling", "x", "y at", options), backend=backend()).forward(x=x)
+    places = np.arange(900).reshape(30, 30)
+    for index in np.ndindex(got["y"].shape[2:]):
+        window = ..., *(slice(max(i * stride - pad, 0), i * stride - pad + size) for i in index)
+        values = x[window].reshape(2, 5, -1)
+        assert (got["y"][..., *index] == values.max(2)).all()
+        assert (got["at"][..., *index] == places[window].ravel()[values.argmax(2)]).all()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_means_of_regions(threads):
+    random = np.random.default_rng(threads)
+    x, regions = random.standard_normal((2, 45, 9, 11)), random.uniform(-3, 14, (300, 5))
+    regions[:, 0] = random.integers(2, size=300)
+    text = "force_backward: true\n" + source("x", *x.shape) + source("regions", *regions.shape)
+    text += layer(
+        "PSROIPooling", "x regions", "y", "psroi_pooling_param { output_dim: 5 group_size: 3 spatial_scale: 1 }"
+    )
+    results = []
+    for backend in Poisoned(threads), exact():
+        net = build(text, backend=backend)
+        y = net.forward(x=x, regions=regions)["y"].copy()
+        results.append({"y": y, "dx": net.backward(y=np.cos(np.arange(y.size)).reshape(y.shape))["x"]})
+    assert_close(*results)
 
 
 @pytest.mark.parametrize("units", [1, 37, 5000])

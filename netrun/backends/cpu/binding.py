@@ -1,11 +1,9 @@
 """What an implementation of an op is given to make its launches with."""
 
-import functools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from netrun.backends.cpu.machine import LINE
@@ -13,10 +11,9 @@ from netrun.backends.cpu.pool import Launch, address
 from netrun.backends.cpu.simd import Output
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import Registry, finish_of
-from netrun.plan.graph import Node, Shape, Value
+from netrun.plan.graph import Node, Value
 
 Launches = Iterable[Launch]
-Table = NDArray[np.int64]
 
 TASK_FLOATS = 8192  # the least that a memory-bound task should handle: a microsecond or two
 
@@ -30,15 +27,6 @@ def ceil_div(x: int, y: int) -> int:
 
 def round_up(x: int, unit: int) -> int:
     return ceil_div(x, unit) * unit
-
-
-@functools.lru_cache(maxsize=512)
-def grid(sizes: Shape, steps: Shape) -> Table:
-    """The offset of every point of a grid, in C order."""
-    table = np.zeros(1, np.int64)
-    for size, step in zip(sizes, steps, strict=True):
-        table = np.add.outer(table, np.arange(size) * step).ravel()
-    return table
 
 
 class Binder:

@@ -11,7 +11,7 @@ from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import launch_total
 from netrun.backends.cpu.machine import AHEAD, LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, finish, get, load, prefetch, splat, store, total
+from netrun.backends.cpu.simd import Output, finish, get, load, narrow, prefetch, splat, store, total, widen
 from netrun.backends.tuning import all_channels_last, broadcast_orders
 from netrun.plan import ops
 from netrun.plan.graph import Node, Order, Value
@@ -116,9 +116,9 @@ def _sum(arguments: int, task: int, _: int) -> None:
     p = unpack(_Rows, arguments)
     parts = -(-p.length // STRETCH)
     for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
-        (row, part), sums = divmod(piece, parts), splat(0)
+        (row, part), sums = divmod(piece, parts), widen(splat(0))
         for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
             at, count = row * p.length + i, p.length - i
             prefetch(p.x + at + AHEAD)
-            sums += load(p.x + at, count) * load(p.factor + at, count) if p.factor else load(p.x + at, count)
-        store(p.y.address + (row // p.middle * parts + part) * p.middle + row % p.middle, total(sums), 1)
+            sums += widen(load(p.x + at, count) * load(p.factor + at, count) if p.factor else load(p.x + at, count))
+        store(p.y.address + (row // p.middle * parts + part) * p.middle + row % p.middle, total(narrow(sums)), 1)

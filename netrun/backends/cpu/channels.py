@@ -5,12 +5,28 @@ Data is rows x channels. A sum over rows is made in parts, one per task, which a
 
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
-from netrun.backends.cpu.gemm import launch_total
+from netrun.backends.cpu.gemm import launch_total, sum_of_parts
 from netrun.backends.cpu.machine import AHEAD, LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, Vector, finish, get, load, prefetch, put, splat, sqrt, store, where
+from netrun.backends.cpu.simd import (
+    Output,
+    Vector,
+    finish,
+    get,
+    load,
+    load_doubles,
+    narrow,
+    prefetch,
+    put,
+    splat,
+    sqrt,
+    store,
+    store_doubles,
+    where,
+    widen,
+)
 from netrun.backends.tuning import (
     has_channels,
     sums_apply,
@@ -38,9 +54,14 @@ class _Sums(NamedTuple):
     each: int
 
 
-def _launch_sums(binder: Binder, rows: int, channels: int, dy: int, x: int, mean: int) -> tuple[Launch, _Sums]:
+def _parts(binder: Binder, rows: int, channels: int) -> tuple[int, int]:
+    """The rows in a part, and the number of parts."""
     each = min(max(binder.share(rows, channels)[0], FEWEST_ROWS), MOST_ROWS)
-    parts = ceil_div(rows, each)
+    return each, ceil_div(rows, each)
+
+
+def _launch_sums(binder: Binder, rows: int, channels: int, dy: int, x: int, mean: int) -> tuple[Launch, _Sums]:
+    each, parts = _parts(binder, rows, channels)
     sums = _Sums(
         dy, x, mean, binder.temporary(parts * channels), binder.temporary(parts * channels), rows, channels, each
     )
@@ -49,20 +70,19 @@ def _launch_sums(binder: Binder, rows: int, channels: int, dy: int, x: int, mean
 
 @Kernel
 def _sums(arguments: int, task: int, _: int) -> None:
-    """Parts of the sums of dy and of dy * (x - mean). Without dy, both factors are x less the part's first row."""
+    """Parts of the sums of dy and of dy * (x - mean)."""
     p = unpack(_Sums, arguments)
     start, stop = task * p.each, min((task + 1) * p.each, p.rows)
-    centre = p.mean if p.dy else p.x + start * p.channels
     ahead = max(HELD_ROWS * p.channels, AHEAD)
     for first in range(start, stop, HELD_ROWS):
         for c in range(0, p.channels, LANES):
             count, part = p.channels - c, task * p.channels + c
-            total, products, mean = splat(0), splat(0), load(centre + c, count) if centre else splat(0)
+            total, products, mean = splat(0), splat(0), load(p.mean + c, count) if p.mean else splat(0)
             for row in range(first, min(first + HELD_ROWS, stop)):
                 at = row * p.channels + c
                 x = load(p.x + at, count) - mean if p.x else mean
-                dy = load(p.dy + at, count) if p.dy else x
-                prefetch((p.dy or p.x) + at + ahead)
+                dy = load(p.dy + at, count)
+                prefetch(p.dy + at + ahead)
                 prefetch((p.x or p.dy) + at + ahead)
                 total += dy
                 products += dy * x
@@ -87,30 +107,63 @@ def _inverse_deviation(variance: int, eps: float, c: int, count: int) -> Vector:
     return 1 / sqrt(load(variance + c, count) + eps) if variance else splat(1)
 
 
+class _Moments(NamedTuple):
+    x: int
+    sums: int  # for each part and vector of channels: doubles of the sum, and of the sum of squares
+    part_step: int
+    mean: int
+    variance: int
+    rows: int
+    channels: int
+    parts: int
+    each: int
+
+
 @tuned(ops.Moments, applies=has_channels, epilogue=False)
 def moments(op: ops.Moments, binder: Binder) -> Launches:
-    launch, sums = _launch_sums(binder, *_matrix(binder.node.inputs[0]), 0, binder.inputs[0], 0)
-    mean, variance = map(binder.at, binder.node.outputs)
-    yield launch
-    yield Launch(_combine_moments, _Combine(sums, launch.tasks, 0, 0, mean, variance), 1)
+    rows, channels = _matrix(binder.node.inputs[0])
+    (each, parts), step = _parts(binder, rows, channels), 4 * round_up(channels, LANES)
+    mean, variance = (binder.at(value) or binder.temporary(channels) for value in binder.node.outputs)
+    p = _Moments(binder.inputs[0], binder.temporary(parts * step), step, mean, variance, rows, channels, parts, each)
+    return Launch(_moments, p, parts), Launch(_combine_moments, p, 1)
+
+
+@Kernel
+def _moments(arguments: int, task: int, _: int) -> None:
+    """Parts of the sums of x less its first row, and of the squares of that.
+
+    Taking off the first row copes with any offset, and summing in doubles with a first row that is an outlier.
+    """
+    p = unpack(_Moments, arguments)
+    start, stop = task * p.each, min((task + 1) * p.each, p.rows)
+    ahead, zero = max(HELD_ROWS * p.channels, AHEAD), widen(splat(0))
+    for first in range(start, stop, HELD_ROWS):
+        for c in range(0, p.channels, LANES):
+            count, part = p.channels - c, p.sums + task * p.part_step + 4 * c
+            origin, total, squares = widen(load(p.x + c, count)), zero, zero
+            if first > start:
+                total, squares = load_doubles(part), load_doubles(part + 2 * LANES)
+            for row in range(first, min(first + HELD_ROWS, stop)):
+                at = p.x + row * p.channels + c
+                x = widen(load(at, count)) - origin
+                prefetch(at + ahead)
+                total += x
+                squares += x * x
+            store_doubles(part, total)
+            store_doubles(part + 2 * LANES, squares)
 
 
 @Kernel
 def _combine_moments(arguments: int, _: int, __: int) -> None:
-    p = unpack(_Combine, arguments)
-    s = p.sums
-    for c in range(0, s.channels, LANES):
-        count, origin = s.channels - c, load(s.x + c, s.channels - c)
-        mean, squares = splat(0), splat(0)
-        for part in range(p.parts):  # Chan's update of a mean and a sum of squared deviations
-            before, rows = part * s.each, min(s.each, s.rows - part * s.each)
-            total = load(s.sums + part * s.channels + c, count)
-            step = load(s.x + before * s.channels + c, count) - origin + total * (1 / rows) - mean
-            mean += step * (rows / (before + rows))
-            squares += load(s.products + part * s.channels + c, count) - total * total * (1 / rows)
-            squares += step * step * (before * rows / (before + rows))
-        store(p.first + c, origin + mean, count)
-        store(p.second + c, squares / s.rows, count)
+    p = unpack(_Moments, arguments)
+    for c in range(0, p.channels, LANES):
+        count, total, squares = p.channels - c, widen(splat(0)), widen(splat(0))
+        for part in range(p.sums + 4 * c, p.sums + p.parts * p.part_step, p.part_step):
+            total += load_doubles(part)
+            squares += load_doubles(part + 2 * LANES)
+        shift = total / p.rows
+        store(p.mean + c, narrow(widen(load(p.x + c, count)) + shift), count)
+        store(p.variance + c, narrow(squares / p.rows - shift * shift), count)
 
 
 @tuned(ops.ChannelSums, applies=sums_apply)
@@ -138,11 +191,9 @@ def _combine_sums(arguments: int, _: int, __: int) -> None:
     p = unpack(_Combine, arguments)
     s = p.sums
     for c in range(0, s.channels, LANES):
-        count, total, products = s.channels - c, splat(0), splat(0)
-        for part in range(p.parts):
-            total += load(s.sums + part * s.channels + c, count)
-            products += load(s.products + part * s.channels + c, count)
-        store(p.first + c, total, count)
+        count = s.channels - c
+        store(p.first + c, sum_of_parts(s.sums + c, p.parts, s.channels, count), count)
+        products = sum_of_parts(s.products + c, p.parts, s.channels, count)
         store(p.second + c, products * _inverse_deviation(p.variance, p.eps, c, count), count)
 
 

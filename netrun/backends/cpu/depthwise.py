@@ -2,20 +2,25 @@
 
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, Table
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.gemm import launch_total
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, Vector, entry, load, prefetch, splat, store
+from netrun.backends.cpu.tables import Grid, Offsets, look_up
+
+MOST_PIXELS = 4096  # in a part of the sum: few enough to keep rounding low
 
 
-def weight_gradient(binder: Binder, channels: int, x: int, pixels: Table, taps: Table, dy: int, dw: Output) -> Launches:
-    each, tasks = binder.share(len(pixels), channels * len(taps))
-    parts = binder.temporary(tasks * len(taps) * channels)
-    tables = binder.keep(pixels), len(pixels), binder.keep(taps), len(taps)
+def weight_gradient(binder: Binder, channels: int, x: int, pixels: Grid, taps: Grid, dy: int, dw: Output) -> Launches:
+    each = min(binder.share(pixels.points, channels * taps.points)[0], MOST_PIXELS)
+    tasks = ceil_div(pixels.points, each)
+    parts = binder.temporary(tasks * taps.points * channels)
+    binder.need_scratch(2 * each)
+    tables = pixels.offsets(binder), pixels.points, pixels.first_step, taps.table(binder), taps.points
     yield Launch(_depthwise_weight_gradient, _Depthwise(x, dy, parts, channels, *tables, each), tasks)
-    yield launch_total(binder, parts, tasks, len(taps) * channels, dw)
+    yield launch_total(binder, parts, tasks, taps.points * channels, dw)
 
 
 class _Depthwise(NamedTuple):
@@ -23,8 +28,9 @@ class _Depthwise(NamedTuple):
     dy: int
     parts: int
     channels: int
-    pixel_table: int
+    windows: Offsets
     pixels: int
+    pixel_step: int
     tap_table: int
     taps: int
     each: int
@@ -38,11 +44,11 @@ def _add_to_part(p: _Depthwise, part: int, tap: int, total: Vector, fresh: bool,
 
 
 @Kernel
-def _depthwise_weight_gradient(arguments: int, task: int, _: int) -> None:
+def _depthwise_weight_gradient(arguments: int, task: int, scratch: int) -> None:
     """Three taps at a time, over a stretch of pixels that stays in the first-level cache."""
     p = unpack(_Depthwise, arguments)
     start, stop, stretch = task * p.each, min((task + 1) * p.each, p.pixels), 8
-    ahead = stretch * (entry(p.pixel_table + min(1, p.pixels - 1)) - entry(p.pixel_table))
+    ahead, windows = stretch * p.pixel_step, look_up(p.windows, start, stop - start, scratch) - start
     for first in range(start, stop, stretch):
         for c in range(0, p.channels, LANES):
             count, part = p.channels - c, p.parts + task * p.taps * p.channels + c
@@ -52,7 +58,7 @@ def _depthwise_weight_gradient(arguments: int, task: int, _: int) -> None:
                 x2 = p.x + c + entry(p.tap_table + min(tap + 2, p.taps - 1))
                 s0, s1, s2 = splat(0), splat(0), splat(0)
                 for pixel in range(first, min(first + stretch, stop)):
-                    at, place = entry(p.pixel_table + pixel), p.dy + pixel * p.channels + c
+                    at, place = entry(windows + pixel), p.dy + pixel * p.channels + c
                     dy = load(place, count)
                     s0, s1, s2 = (
                         s0 + dy * load(x0 + at, count),

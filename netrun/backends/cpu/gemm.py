@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, Table, ceil_div, grid, round_up
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, unpack
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, ROW_UNIT
 from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import Output, finish, load, splat, store, transpose_block
+from netrun.backends.cpu.simd import Output, Vector, finish, load, narrow, splat, store, transpose_block, widen
+from netrun.backends.cpu.tables import Grid, Offsets, look_up, multiples
 
 # A task's blocks of the three operands together stay in the second-level cache.
 DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
@@ -18,7 +19,7 @@ SPLIT_DEPTH = 1024  # the least depth that pays for summing a partial result
 
 @dataclass(frozen=True)
 class Product:
-    """For each group g: y[g * y_group + y_rows[i] + j] = bias[g * columns + j] + the sum over d of
+    """For each group g: y[g * y_group + i * y_row + j] = bias[g * columns + j] + the sum over d of
 
     a[g * a_group + a_rows[i] + a_depth[d]] * b[g * b_group + d * b_depth + j * b_column].
 
@@ -26,14 +27,14 @@ class Product:
     """
 
     a: int
-    a_rows: Table
-    a_depth: Table
+    a_rows: Grid
+    a_depth: Grid
     b: int
     b_depth: int
     b_column: int
     columns: int
     y: Output
-    y_rows: Table
+    y_row: int
     bias: int = 0
     groups: int = 1
     a_group: int = 0
@@ -44,8 +45,8 @@ class Product:
 class _Blocks(NamedTuple):
     multiply: int
     a: int
-    a_rows: int
-    a_depth: int
+    a_rows: Offsets
+    a_depth: Offsets
     a_group: int
     b: int
     b_depth: int
@@ -53,7 +54,8 @@ class _Blocks(NamedTuple):
     b_group: int
     bias: int
     y: Output
-    y_rows: int
+    y_rows: int  # for one block
+    y_row: int
     y_group: int
     y_split: int
     rows: int
@@ -69,7 +71,7 @@ class _Blocks(NamedTuple):
 
 def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
-    rows, depth = len(p.a_rows), len(p.a_depth)
+    rows, depth = p.a_rows.points, p.a_depth.points
     if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
         row_block, column_block, split_depth = *_divide_packed(rows, depth, p.columns, p.groups, binder.threads), depth
     else:
@@ -81,29 +83,25 @@ def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launch
     if not p.b_column:
         fetching = fetch_evenly(binder, min(rows, row_block), depth_block, p.columns)
     elif p.b_column == 1:
-        fetching = Fetching(binder.keep(grid((depth_block,), (p.b_depth,))), LINE, lines)
+        fetching = Fetching(multiples(binder, depth_block, p.b_depth), LINE, lines)
     else:
-        table = grid((LINE, depth_block // LINE), (p.b_column, LINE))
-        fetching = Fetching(binder.keep(table), LINE * p.b_column, lines)
-    binder.need_scratch(depth_block * PANEL)
-    blocks = _Blocks(
-        multiply.address,
-        *(p.a, binder.keep(p.a_rows), binder.keep(p.a_depth), p.a_group),
-        *(p.b, p.b_depth, p.b_column, p.b_group, p.bias),
-        *(y, binder.keep(p.y_rows), p.y_group, size),
-        *(rows, depth, p.columns, p.groups),
-        *(row_block, depth_block, column_block, split_depth),
-        fetching,
-    )
+        table = Grid((LINE, depth_block // LINE), (p.b_column, LINE)).table(binder)
+        fetching = Fetching(table, LINE * p.b_column, lines)
+    binder.need_scratch(depth_block * (PANEL + 2) + 2 * row_block)
+    left = p.a, p.a_rows.offsets(binder), p.a_depth.offsets(binder), p.a_group
+    right = p.b, p.b_depth, p.b_column, p.b_group, p.bias
+    result = y, multiples(binder, row_block, p.y_row), p.y_row, p.y_group, size
+    sizes = rows, depth, p.columns, p.groups, row_block, depth_block, column_block, split_depth
+    blocks = _Blocks(multiply.address, *(left + right + result + sizes), fetching)
     yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
     if splits > 1:
         yield launch_total(binder, y.address, splits, size, p.y)
 
 
 def _deepest(p: Product) -> int:
-    if p.b_column == 1 and len(p.a_rows) <= ROW_UNIT // 2:
+    if p.b_column == 1 and p.a_rows.points <= ROW_UNIT // 2:
         return LINE  # b is read once and is all the work, so few enough of its rows are in flight to stream
-    return DEPTH_BLOCK if p.a_depth[:2].tolist() == [0, 1] else DEPTH_BLOCK // 2  # a strided row takes more cache
+    return DEPTH_BLOCK if p.a_depth.first_step == 1 else DEPTH_BLOCK // 2  # a strided row takes more cache
 
 
 def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_split: bool) -> tuple[int, int, int]:
@@ -168,8 +166,11 @@ def _product(arguments: int, task: int, scratch: int) -> None:
     rows = min(p.row_block, p.rows - row)
     right, bottom = min(left + p.column_block, p.columns), min(top + p.split_depth, p.depth)
     a, b = p.a + group * p.a_group, p.b + group * p.b_group
+    room = scratch + p.depth_block * PANEL
+    a_rows = look_up(p.a_rows, row, rows, room + 2 * p.depth_block)
     for d in range(top, bottom, p.depth_block):
         depth = min(p.depth_block, bottom - d)
+        left_operand = (a, a_rows, rows, look_up(p.a_depth, d, depth, room), depth)
         for j in range(left, right, PANEL):
             columns, panel = min(PANEL, right - j), scratch
             next_d, next_j = (d, j + PANEL) if j + PANEL < right else (d + depth, left)
@@ -183,13 +184,12 @@ def _product(arguments: int, task: int, scratch: int) -> None:
                     b + in_panels(d, p.depth, j, p.columns),
                     b + in_panels(next_d, p.depth, next_j, p.columns),
                 )
-            at = split * p.y_split + group * p.y_group + j
+            at = split * p.y_split + group * p.y_group + row * p.y_row + j
             y, last = p.y.address + at, d + depth == bottom
-            bias = shifted(p.bias, group * p.columns + j) if d == 0 else 0
+            bias = shifted(p.bias, group * p.columns + j) if d + depth == p.depth else 0
             addend = shifted(p.y.addend, at) if d == top else y
             relu, gate = p.y.relu if last else 0, shifted(p.y.gate, at) if last else 0
-            left_operand = (a, p.a_rows + row, rows, p.a_depth + d, depth)
-            result = (p.y_rows + row, y, addend, relu, gate)
+            result = (p.y_rows, y, addend, relu, gate)
             invoke(p.multiply, (*left_operand, panel, columns, bias, *result, ahead, *p.fetching[:]))
 
 
@@ -230,11 +230,17 @@ def launch_total(binder: Binder, parts: int, count: int, size: int, y: Output) -
     return Launch(_total, _Parts(parts, count, size, y, each * LINE), tasks)
 
 
+@inline
+def sum_of_parts(first: int, parts: int, step: int, count: int) -> Vector:
+    """The sum of vectors that lie `step` apart, rounded once."""
+    total = widen(splat(0))
+    for part in range(parts):
+        total += widen(load(first + part * step, count))
+    return narrow(total)
+
+
 @Kernel
 def _total(arguments: int, task: int, _: int) -> None:
     p = unpack(_Parts, arguments)
     for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
-        total = splat(0)
-        for part in range(p.parts):
-            total += load(p.first + part * p.size + i, p.size - i)
-        finish(p.y, i, total, p.size - i)
+        finish(p.y, i, sum_of_parts(p.first + i, p.parts, p.size, p.size - i), p.size - i)

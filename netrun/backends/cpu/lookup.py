@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, tuned
-from netrun.backends.cpu.compiler import Kernel, inline, unpack
+from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import launch_total
+from netrun.backends.cpu.labels import check_indices, index_at
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import get, load, put, splat, store
+from netrun.backends.cpu.simd import load, splat, store
 from netrun.backends.tuning import all_plain
 from netrun.plan import epilogues, ops
 
@@ -24,12 +25,6 @@ class _Lookup(NamedTuple):
     adding: int
 
 
-@inline
-def _row(p: _Lookup, pick: int) -> int:
-    index = get(p.indices + pick)
-    return int(index) if 0 <= index < p.rows and index == int(index) else -1
-
-
 @tuned(ops.Gather, orders=all_plain, epilogue=False)
 def gather(op: ops.Gather, binder: Binder) -> Launches:
     (table, indices), (y, fault) = binder.node.inputs, binder.node.outputs
@@ -43,13 +38,9 @@ def gather(op: ops.Gather, binder: Binder) -> Launches:
 def _gather(arguments: int, task: int, _: int) -> None:
     p = unpack(_Lookup, arguments)
     if task == 0:
-        wrong = 0
-        while wrong < p.picks and _row(p, wrong) >= 0:
-            wrong += 1
-        put(p.fault, wrong + 1 if wrong < p.picks else 0)
-        put(p.fault + 1, get(p.indices + wrong) if wrong < p.picks else 0)
+        check_indices(p.indices, p.picks, p.rows, p.fault)
     for pick in range(task * p.each, min((task + 1) * p.each, p.picks)):
-        source = p.table + max(_row(p, pick), 0) * p.length
+        source = p.table + max(index_at(p.indices + pick, p.rows), 0) * p.length
         for i in range(0, p.length, LANES):
             store(p.picked + pick * p.length + i, load(source + i, p.length - i), p.length - i)
 
@@ -74,7 +65,7 @@ def _scatter(arguments: int, task: int, _: int) -> None:
     for at in range(first * p.length, 0 if p.adding else stop * p.length, LANES):
         store(p.table + at, splat(0), stop * p.length - at)
     for pick in range(p.picks):
-        row = _row(p, pick)
+        row = index_at(p.indices + pick, p.rows)
         for i in range(0, p.length if first <= row < stop else 0, LANES):
             at, count = p.table + row * p.length + i, p.length - i
             store(at, load(at, count) + load(p.picked + pick * p.length + i, count), count)

@@ -2,16 +2,18 @@
 
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, grid, tuned
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.gemm import Product, launch_product
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, Vector, finish, load, splat, total
+from netrun.backends.cpu.tables import Grid
 from netrun.backends.tuning import all_plain
 from netrun.plan import ops
 
 FEW_ROWS = 4  # up to this many, transposing the right operand for the microkernel costs more than it saves
+DOT_BLOCK = 256 * LANES  # terms that are summed apart, to keep rounding low
 
 
 def is_dots(op: ops.MatrixProduct) -> bool:
@@ -34,9 +36,8 @@ def matrix_product(op: ops.MatrixProduct, binder: Binder) -> Launches:
 def launch_matrices(op: ops.MatrixProduct, binder: Binder, steps: tuple[int, int]) -> Launches:
     a, b, bias = binder.inputs
     row_step, depth_step = (1, op.rows) if op.transposed_a else (op.depth, 1)
-    a_rows, a_depth = grid((op.rows,), (row_step,)), grid((op.depth,), (depth_step,))
-    y_rows = grid((op.rows,), (op.columns,))
-    return launch_product(binder, Product(a, a_rows, a_depth, b, *steps, op.columns, binder.output, y_rows, bias))
+    a_rows, a_depth = Grid((op.rows,), (row_step,)), Grid((op.depth,), (depth_step,))
+    return launch_product(binder, Product(a, a_rows, a_depth, b, *steps, op.columns, binder.output, op.columns, bias))
 
 
 class _Dots(NamedTuple):
@@ -65,13 +66,16 @@ def _dots(arguments: int, task: int, _: int) -> None:
         b0, b1 = p.b + j * p.depth, p.b + min(j + apart, last) * p.depth
         b2, b3 = p.b + min(j + 2 * apart, last) * p.depth, p.b + min(j + 3 * apart, last) * p.depth
         for row in range(p.rows):
-            s0, s1, s2, s3 = splat(0), splat(0), splat(0), splat(0)
-            for d in range(0, p.depth, LANES):
-                count = p.depth - d
-                x = load(p.a + row * p.depth + d, count)
-                s0, s1 = s0 + x * load(b0 + d, count), s1 + x * load(b1 + d, count)
-                s2, s3 = s2 + x * load(b2 + d, count), s3 + x * load(b3 + d, count)
-            _store_dot(p, row, j, last, s0)
-            _store_dot(p, row, j + apart, last, s1)
-            _store_dot(p, row, j + 2 * apart, last, s2)
-            _store_dot(p, row, j + 3 * apart, last, s3)
+            t0, t1, t2, t3 = splat(0), splat(0), splat(0), splat(0)
+            for start in range(0, p.depth, DOT_BLOCK):
+                s0, s1, s2, s3 = splat(0), splat(0), splat(0), splat(0)
+                for d in range(start, min(start + DOT_BLOCK, p.depth), LANES):
+                    count = p.depth - d
+                    x = load(p.a + row * p.depth + d, count)
+                    s0, s1 = s0 + x * load(b0 + d, count), s1 + x * load(b1 + d, count)
+                    s2, s3 = s2 + x * load(b2 + d, count), s3 + x * load(b3 + d, count)
+                t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
+            _store_dot(p, row, j, last, t0)
+            _store_dot(p, row, j + apart, last, t1)
+            _store_dot(p, row, j + 2 * apart, last, t2)
+            _store_dot(p, row, j + 3 * apart, last, t3)

@@ -4,7 +4,6 @@ Its left operand is gathered: element (i, d) lies at `a + a_rows[i] + a_depth[d]
 is a matrix, its transpose, or the windows of an image, and nothing is copied.
 """
 
-import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +11,11 @@ from numba import types
 from numba.core import cgutils
 
 from netrun.backends.cpu import codegen as c
-from netrun.backends.cpu.binding import Binder, Table, ceil_div, round_up
+from netrun.backends.cpu.binding import Binder, ceil_div, round_up
 from netrun.backends.cpu.codegen import AS_GIVEN, I64, Builder, Register, primitive
 from netrun.backends.cpu.compiler import Kernel, inline
 from netrun.backends.cpu.machine import LANES, LINE, PANEL, TILE_ROWS
+from netrun.backends.cpu.tables import Table, shared
 
 # The last few rows of a wide product take lower tiles, which still have enough sums to keep the processor busy.
 TAIL_ROWS = 8 // len(TILE_ROWS)
@@ -56,7 +56,7 @@ def fetch_evenly(binder: Binder, rows: int, depth: int, columns: int) -> Fetchin
     )
 
 
-@functools.lru_cache(maxsize=512)
+@shared
 def _spread(count: int, step: float) -> Table:
     return (np.arange(count) * step).astype(np.int64)
 
@@ -152,11 +152,6 @@ def _tile(
     c.prefetch_output(builder, output, [c.offset(builder, place, line) for place in places() for line in lines])
 
     sums = [[cgutils.alloca_once_value(builder, c.ZEROS) for _ in range(vectors)] for _ in range(height)]
-    with builder.if_then(c.is_set(builder, bias)):
-        for j, count in enumerate(counts):
-            start = c.load(builder, c.offset(builder, bias, j * LANES), count)
-            for row in sums:
-                builder.store(start, row[j])
 
     def accumulate(fetching: bool) -> None:
         with cgutils.for_range(builder, depth) as loop:
@@ -178,6 +173,12 @@ def _tile(
             accumulate(fetching=True)
         with plain:
             accumulate(fetching=False)
+
+    with builder.if_then(c.is_set(builder, bias)):  # last, so that a large one does not round each product
+        for j, count in enumerate(counts):
+            shift = c.load(builder, c.offset(builder, bias, j * LANES), count)
+            for row in sums:
+                builder.store(builder.fadd(builder.load(row[j]), shift), row[j])
 
     finished = [
         (c.offset(builder, place, j * LANES), builder.load(row[j]), counts[j])

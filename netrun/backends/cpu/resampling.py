@@ -1,4 +1,4 @@
-"""Interpolation along an axis, and the maxima of regions' bins."""
+"""Interpolation along an axis, and the maxima and means of regions' bins."""
 
 import math
 from typing import NamedTuple
@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from netrun.backends.cpu.binding import Binder, Launches, tuned
-from netrun.backends.cpu.compiler import Kernel, inline, unpack
+from netrun.backends.cpu.compiler import Kernel, unpack
+from netrun.backends.cpu.labels import check_indices, index_at
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, finish, from_bits, get, get_word, load, put, splat, store, where
@@ -84,24 +85,15 @@ def region_max(op: ops.RegionMax, binder: Binder) -> Launches:
     yield Launch(_region_max, _Regions._make([*addresses, *binder.node.inputs[0].shape, regions, *bins, each]), tasks)
 
 
-@inline
-def _image(p: _Regions, region: int) -> int:
-    index = get(p.indices + region)
-    return int(index) if 0 <= index < p.images and index == int(index) else -1
-
-
 @Kernel
 def _region_max(arguments: int, task: int, _: int) -> None:
     p = unpack(_Regions, arguments)
     if task == 0:
-        store(p.fault, splat(0), 2)
-        for region in range(p.regions - 1, -1, -1):
-            if _image(p, region) < 0:
-                put(p.fault, region + 1)
-                put(p.fault + 1, get(p.indices + region))
+        check_indices(p.indices, p.regions, p.images, p.fault)
     for row in range(task * p.each * p.down, min((task + 1) * p.each, p.regions) * p.down):
         region = row // p.down
-        image, top, bottom = _image(p, region), get_word(p.rows + row), get_word(p.rows + p.regions * p.down + row)
+        image = index_at(p.indices + region, p.images)
+        top, bottom = get_word(p.rows + row), get_word(p.rows + p.regions * p.down + row)
         for across in range(p.across):
             column, at = p.columns + region * p.across + across, (row * p.across + across) * p.channels
             left, right = get_word(column), get_word(column + p.regions * p.across)
@@ -118,3 +110,43 @@ def _region_max(arguments: int, task: int, _: int) -> None:
                 store(p.y + at + i, best, count)
                 if p.winners:
                     store(p.winners + at + i, winners, count)
+
+
+@tuned(ops.RegionMean, ops.RegionMeanGradient, orders=all_plain, epilogue=False)
+def region_mean(op: ops.RegionMean | ops.RegionMeanGradient, binder: Binder) -> Launches:
+    node, backward = binder.node, isinstance(op, ops.RegionMeanGradient)
+    x, y = (node.inputs[0], node.output)[:: -1 if backward else 1]
+    fault = 0 if backward else binder.at(node.outputs[1]) or binder.temporary(2)
+    (regions, _, *bins), (each, tasks) = y.shape, binder.share(x.shape[1], 16 * y.shape[0])
+    addresses = binder.at(x), *binder.inputs[1:], binder.at(y), fault, 0
+    yield Launch(_region_mean, _Regions._make([*addresses, *x.shape, regions, *bins, each]), tasks)
+
+
+@Kernel
+def _region_mean(arguments: int, task: int, _: int) -> None:
+    """A task owns some of x's channels. Without a fault to write, it makes x's gradient from y's."""
+    p = unpack(_Regions, arguments)
+    plane = p.height * p.width
+    if task == 0 and p.fault:
+        check_indices(p.indices, p.regions, p.images, p.fault)
+    for channel in range(task * p.each, min((task + 1) * p.each, p.channels)):
+        for image in range(0 if p.fault else p.images):
+            for i in range(0, plane, LANES):
+                store(p.x + (image * p.channels + channel) * plane + i, splat(0), plane - i)
+        down, across = divmod(channel % (p.down * p.across), p.across)
+        for region in range(p.regions):
+            row, column = p.rows + region * p.down + down, p.columns + region * p.across + across
+            top, left, image = get_word(row), get_word(column), index_at(p.indices + region, p.images)
+            height = 0 if image < 0 else get_word(row + p.regions * p.down) - top
+            width = get_word(column + p.regions * p.across) - left
+            first, y = p.x + (image * p.channels + channel) * plane + top * p.width + left, p.y + region * p.channels
+            share = 1 / max(height * width, 1)
+            total = 0.0 if p.fault else get(y + channel) * share
+            for start in range(first, first + height * p.width, p.width):
+                for at in range(start, start + width):
+                    if p.fault:
+                        total += get(at)
+                    else:
+                        put(at, get(at) + total)
+            if p.fault:
+                put(y + channel, total * share)

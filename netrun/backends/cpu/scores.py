@@ -6,9 +6,10 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, tuned
 from netrun.backends.cpu.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.functions import exp
+from netrun.backends.cpu.labels import label_at
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import get, lane_numbers, largest, load, put, splat, store, total, where
+from netrun.backends.cpu.simd import get, lane_numbers, largest, load, narrow, put, splat, store, total, where, widen
 from netrun.backends.tuning import (
     classes_last,
 )
@@ -30,6 +31,7 @@ def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: Binder) -> Launches:
     dy, x = [0, *binder.inputs][-2:]
     classes = binder.node.output.shape[op.axis]
     rows = binder.node.output.size // classes
+    binder.need_scratch(classes)
     each, tasks = binder.share(rows, 4 * max(classes, LANES))
     yield Launch(
         _softmax_gradient if dy else _softmax, _Softmax(dy, x, binder.output.address, classes, rows, each), tasks
@@ -37,33 +39,35 @@ def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: Binder) -> Launches:
 
 
 @Kernel
-def _softmax(arguments: int, task: int, _: int) -> None:
+def _softmax(arguments: int, task: int, held: int) -> None:
     p = unpack(_Softmax, arguments)
     for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
         x, y = p.x + row * p.classes, p.y + row * p.classes
-        top, sums = splat(-math.inf), splat(0)
+        top, sums = splat(-math.inf), widen(splat(0))
         for c in range(0, p.classes, LANES):
             scores = where(lane_numbers() < p.classes - c, load(x + c, p.classes - c), top)
             top = where(scores > top, scores, top)
         top = largest(top)
         for c in range(0, p.classes, LANES):
-            sums += where(lane_numbers() < p.classes - c, exp(load(x + c, p.classes - c) - top), splat(0))
-        share = 1 / total(sums)
+            powers = where(lane_numbers() < p.classes - c, exp(load(x + c, p.classes - c) - top), splat(0))
+            store(held + c, powers, LANES)
+            sums += widen(powers)
+        share = 1 / total(narrow(sums))
         for c in range(0, p.classes, LANES):
-            store(y + c, exp(load(x + c, p.classes - c) - top) * share, p.classes - c)
+            store(y + c, load(held + c, LANES) * share, p.classes - c)
 
 
 @Kernel
 def _softmax_gradient(arguments: int, task: int, _: int) -> None:
     p = unpack(_Softmax, arguments)
     for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
-        at, dot = row * p.classes, splat(0)
+        at, dot = row * p.classes, widen(splat(0))
         for c in range(0, p.classes, LANES):
-            dot += load(p.dy + at + c, p.classes - c) * load(p.x + at + c, p.classes - c)
-        dot = total(dot)
+            dot += widen(load(p.dy + at + c, p.classes - c) * load(p.x + at + c, p.classes - c))
+        mean = total(narrow(dot))
         for c in range(0, p.classes, LANES):
             count = p.classes - c
-            store(p.y + at + c, load(p.x + at + c, count) * (load(p.dy + at + c, count) - dot), count)
+            store(p.y + at + c, load(p.x + at + c, count) * (load(p.dy + at + c, count) - mean), count)
 
 
 class _Loss(NamedTuple):
@@ -102,7 +106,7 @@ def _loss(arguments: int, _: int, __: int) -> None:
     p = unpack(_Loss, arguments)
     loss, counted, wrong = 0.0, 0, -1
     for row in range(p.rows):
-        label = get(p.labels + row)
+        label = label_at(p.labels + row)
         if _counts(p, label):
             likelihood = get(p.probabilities + row * p.classes + int(label))
             loss -= math.log(SMALLEST_PROBABILITY if likelihood < SMALLEST_PROBABILITY else likelihood)
@@ -113,7 +117,7 @@ def _loss(arguments: int, _: int, __: int) -> None:
     put(p.loss, loss / divisor)
     put(p.divisor, divisor)
     put(p.result, wrong + 1)
-    put(p.result + 1, get(p.labels + wrong) if wrong >= 0 else 0)
+    put(p.result + 1, label_at(p.labels + wrong) if wrong >= 0 else 0)
 
 
 @Kernel
@@ -121,7 +125,7 @@ def _loss_gradient(arguments: int, task: int, _: int) -> None:
     p = unpack(_Loss, arguments)
     weight = get(p.loss) / get(p.divisor)
     for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
-        label, at = get(p.labels + row), row * p.classes
+        label, at = label_at(p.labels + row), row * p.classes
         for c in range(0, p.classes, LANES):
             gradient = splat(0)
             if _counts(p, label):

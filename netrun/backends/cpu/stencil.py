@@ -10,54 +10,65 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netrun.backends.cpu.binding import Binder, Table
+from netrun.backends.cpu.binding import Binder, ceil_div
 from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.machine import AHEAD
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry
 from netrun.backends.cpu.stencil_code import FILTER, MAXIMUM, RUN, WINNER, emit_run
+from netrun.backends.cpu.tables import Table, shared
 from netrun.plan.ops import Windows
 
 WIDEST_SLIDING = 7  # taps in a row; each size and stride is a kernel of its own
 
 
-@functools.lru_cache(maxsize=512)
+def alike_rows(w: Windows) -> int:
+    """The last row of windows that does not jut out of the padding. Those before it have the same areas."""
+    return min(max((w.inputs[0] + 2 * w.pad[0] - w.kernel[0]) // w.stride[0], 0), w.outputs[0] - 1)
+
+
+@shared
 def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int) -> Table:
     """For each row, or each run of columns: its first place, its length, how many sources that place has, and then
-    each one's (offset, tap, window). A backward run's places lie a stride apart."""
-    taps = np.arange(w.kernel[axis])
+    each one's (offset, tap, window). A backward run's places lie a stride apart.
+
+    Windows are numbered from the row that `alike_rows` gives.
+    """
+    stride, taps = w.stride[axis], np.arange(w.kernel[axis])
     reach = taps * w.dilation[axis] - w.pad[axis]
-    places = np.arange((w.inputs if backward else w.outputs)[axis])[:, None]
+    # A tap is present at the places from its start to before its stop; backward, at every stride-th of them.
     if backward:
-        sources, remainder = np.divmod(places - reach, w.stride[axis])
-        present, windows = (remainder == 0) & (sources >= 0) & (sources < w.outputs[axis]), sources
+        count, step, starts, stops = w.inputs[axis], stride, reach, reach + w.outputs[axis] * stride
     else:
-        sources, windows = places * w.stride[axis] + reach, places
-        present = (sources >= 0) & (sources < w.inputs[axis])
-    table = np.ones((len(places), 1 + len(taps), 3), np.int64)
+        count, step, starts, stops = w.outputs[axis], 1, -(reach // stride), -((reach - w.inputs[axis]) // stride)
+    runs = np.array(_runs(count, step, {*starts.tolist(), *stops.tolist()})) if axis else None
+    places = np.arange(count)[:, None] if runs is None else runs[:, :1]
+    sources = windows = (places - reach) // stride if backward else places
+    present = (places >= starts) & (places < stops)
+    if backward:
+        present &= (places - reach) % stride == 0
+    else:
+        sources = places * stride + reach
     if axis == 0:
-        taps, windows = taps * w.kernel[1], windows * w.outputs[1]
-    table[:, 0, :1], table[:, 0, 2] = places, present.sum(1)
+        taps, windows = taps * w.kernel[1], np.maximum(windows - alike_rows(w), 0) * w.outputs[1]
+    table = np.empty((len(places), 1 + len(taps), 3), np.int64)
+    table[:, 0, :1], table[:, 0, 1], table[:, 0, 2] = places, 1 if runs is None else runs[:, 1], present.sum(1)
     table[:, 1:, 0], table[:, 1:, 1], table[:, 1:, 2] = sources * pixel_step + taps * tap_step, taps, windows
-    table[:, 1:] = table[places, 1 + np.argsort(~present, 1, kind="stable")]
-    if axis == 1:
-        firsts, lengths = zip(*_runs(present, w.stride[1] if backward else 1), strict=True)
-        table = table[list(firsts)]
-        table[:, 0, 1] = lengths
+    table[:, 1:] = table[np.arange(len(places))[:, None], 1 + np.argsort(~present, 1, kind="stable")]
     return table.reshape(len(table), -1)
 
 
-def _runs(present: Table, step: int) -> list[tuple[int, int]]:
+def _runs(count: int, step: int, changes: set[int]) -> list[tuple[int, int]]:
+    """The first place and the length of each run of places `step` apart. None crosses a change among its places."""
     runs: list[tuple[int, int]] = []
-    for residue in range(min(step, len(present))):
-        rows = present[residue::step]
-        changes = np.flatnonzero((rows[1:] != rows[:-1]).any(1)) + 1
-        for start, stop in itertools.pairwise([0, *changes.tolist(), len(rows)]):
-            runs += ((residue + first * step, min(RUN, stop - first)) for first in range(start, stop, RUN))
+    for residue in range(min(step, count)):
+        edges = sorted(place for place in changes if residue < place < count and place % step == residue)
+        for start, stop in itertools.pairwise([residue, *edges, count]):
+            runs += ((first, min(RUN, ceil_div(stop - first, step))) for first in range(start, stop, RUN * step))
     return sorted(runs)
 
 
-@functools.lru_cache(maxsize=512)
+@shared
 def _sliding_runs(width: int, stride: int, pad: int) -> Table:
     firsts = [*range(0, width - RUN, RUN), width - RUN]
     return np.array([(first, RUN, 0, first * stride - pad) for first in firsts], np.int64)

@@ -11,11 +11,12 @@ from netrun.backends.cpu.codegen import AS_GIVEN, I64, LITERAL, Builder, Registe
 from netrun.backends.cpu.machine import LANES
 
 SUM = 0  # of the sources
-AVERAGE = 1  # the sum, each times its window's share; `extra` has one for each window
+SHARES = 1  # the sum, each times its window's share; `extra` has one for each window
 MAXIMUM = 2
 WINNER = 3  # the maximum, and `extra` takes the winning tap of each result
 ROUTE = 4  # the sum of the sources whose winning tap, in `extra`, is this pixel
 FILTER = 5  # the sum, each times its tap's weight for the channel, from `extra`
+AVERAGE = 6  # the sum, times the share of the window that is this pixel
 
 RUN = 7  # pixels
 
@@ -47,15 +48,19 @@ class _Run:
         with cgutils.for_range_slice(builder, I64(0), self.channels, I64(LANES)) as (self.channel, _):
             self.count = builder.sub(self.channels, self.channel)
             start = c.constant(-np.inf) if self.mode in (MAXIMUM, WINNER) else c.ZEROS
-            if self.mode == FILTER:
-                start = c.load_optional(builder, self.bias, self.channel, self.count)
             self.results = [cgutils.alloca_once_value(builder, start) for _ in self.pixels]
             taps = (builder.add(self.field(self.down, TAP), tap) for tap in first_taps)
             self.winners = [cgutils.alloca_once_value(builder, self.as_vector(tap)) for tap in taps]
             with cgutils.for_range(builder, self.field(self.down, SOURCES)) as loop:
                 row = c.offset(builder, self.down, loop.index, 3)
                 add_row(row, builder.add(builder.add(self.image, self.channel), self.field(row, OFFSET)))
+            self._conclude()
             self._store(y, target)
+
+    def share(self, window: Register, pixel: int) -> Register:
+        """That of a pixel of the run, given the first one's window."""
+        at = self.builder.add(self.builder.add(self.extra, window), self.pixels[pixel])
+        return c.broadcast(self.builder, self.builder.load(c.pointer(self.builder, at)))
 
     def operand(self, tap: Register) -> Register:
         """What `add` needs of a tap."""
@@ -75,10 +80,21 @@ class _Run:
                 builder.fcmp_unordered("uno", value, value), value, builder.select(wins, value, result)
             )
         else:
-            result = (
-                builder.fadd(result, value) if self.mode in (SUM, ROUTE) else c.fma(builder, value, operand, result)
-            )
+            weighted = self.mode in (SHARES, FILTER)
+            result = c.fma(builder, value, operand, result) if weighted else builder.fadd(result, value)
         builder.store(result, self.results[pixel])
+
+    def _conclude(self) -> None:
+        """Add the bias, or take the share. Done last, they round once and not with each source."""
+        builder = self.builder
+        if self.mode == FILTER:
+            bias = c.load_optional(builder, self.bias, self.channel, self.count)
+            for result in self.results:
+                builder.store(builder.fadd(builder.load(result), bias), result)
+        elif self.mode == AVERAGE:
+            window = builder.add(self.field(self.down, WINDOW), self.field(self.across, WINDOW))
+            for pixel, result in enumerate(self.results):
+                builder.store(builder.fmul(builder.load(result), self.share(window, pixel)), result)
 
     def _store(self, y: Register, target: Register) -> None:
         builder, (at, step) = self.builder, target
@@ -127,9 +143,8 @@ def _gathering(run: _Run, fetching: Register) -> tuple[list[Register], AddRow]:
                     won = c.load(builder, builder.add(run.extra, place), run.count, c.BYTES)
                     here = builder.icmp_unsigned("==", won, c.broadcast(builder, builder.trunc(tap, c.I8)))
                     value = builder.select(here, value, c.ZEROS)
-                elif mode == AVERAGE:
-                    share = c.pointer(builder, builder.add(builder.add(run.extra, window), run.pixels[pixel]))
-                    operand = c.broadcast(builder, builder.load(share))
+                elif mode == SHARES:
+                    operand = run.share(window, pixel)
                 run.add(pixel, value, operand)
 
     return [run.field(run.across, TAP)] * RUN, add_row

@@ -9,14 +9,14 @@ from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.gemm import launch_total
 from netrun.backends.cpu.machine import LANES
 from netrun.backends.cpu.pool import Launch
-from netrun.backends.cpu.simd import get, load, splat, sqrt, store, total, where
+from netrun.backends.cpu.simd import get, load, narrow, splat, sqrt, store, total, where, widen
 from netrun.backends.tuning import (
     all_plain,
 )
 from netrun.plan import ops
 from netrun.plan.ops import Rule
 
-SQUARES_PER_TASK = 1 << 16  # few enough to keep the rounding of a float32 sum low
+SQUARES_PER_TASK = 1 << 16
 
 
 class _Update(NamedTuple):
@@ -102,8 +102,8 @@ def sum_of_squares(op: ops.SumOfSquares, binder: Binder) -> Launches:
 @Kernel
 def _squares(arguments: int, task: int, _: int) -> None:
     p = unpack(_Squares, arguments)
-    sums = splat(0)
+    sums = widen(splat(0))
     for i in range(task * SQUARES_PER_TASK, min((task + 1) * SQUARES_PER_TASK, p.size), LANES):
         x = load(p.x + i, p.size - i)
-        sums += x * x
-    store(p.parts + task, total(sums), 1)
+        sums += widen(x * x)
+    store(p.parts + task, total(narrow(sums)), 1)

@@ -8,7 +8,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, grid, round_up
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
 from netrun.backends.cpu.compiler import Kernel, inline, invoke, specialized, unpack
 from netrun.backends.cpu.gemm import launch_total, shifted
 from netrun.backends.cpu.geometry import Geometry
@@ -16,6 +16,7 @@ from netrun.backends.cpu.machine import LANES, LINE, PANEL
 from netrun.backends.cpu.microkernel import Fetching, fetch_evenly, in_panels, multiply, rows_computed, tile_height
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry, transpose_block
+from netrun.backends.cpu.tables import multiples
 from netrun.backends.cpu.transforms import DATA, FILTER, RESULT, contract, expand
 
 TILES = {3: (2, 3, 4, 5, 6), 5: (2, 3, 4)}  # the choices of m, by kernel size
@@ -185,9 +186,9 @@ def launch_filtering(
     convolution = _Forward(
         *(multiply.address, *_images(g, m, x, y.address, y_pixel), y, bias, filters, filter_plane),
         *(inputs, outputs, tiles, tile_block, output_block),
-        *(plane, x_step, binder.keep(grid((tile_block,), (x_step,)))),
-        *(y_step, binder.keep(grid((tile_block,), (y_step,)))),
-        *(binder.keep(grid((inputs,), (1,))), fetch_evenly(binder, tile_block, inputs, outputs)),
+        *(plane, x_step, multiples(binder, tile_block, x_step)),
+        *(y_step, multiples(binder, tile_block, y_step)),
+        *(multiples(binder, inputs, 1), fetch_evenly(binder, tile_block, inputs, outputs)),
     )
     tasks = g.groups * ceil_div(tiles, tile_block) * ceil_div(outputs, output_block)
     return Launch(_forward_kernel(m, r), convolution, tasks)
@@ -306,9 +307,9 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
     gradient = _Gradient(
         *(multiply.address, *_images(g, m, x, dy, g.outputs), parts, size, g.groups, inputs, outputs),
         *(tiles, split_tiles, tile_block, input_block, output_block),
-        *(x_plane, x_step, binder.keep(grid((tile_block,), (x_step,))), dy_plane),
-        *(dw_plane, binder.keep(grid((input_block,), (min(PANEL, width),)))),
-        *(binder.keep(grid((input_block,), (1,))), fetch_evenly(binder, min(inputs, input_block), tile_block, outputs)),
+        *(x_plane, x_step, multiples(binder, tile_block, x_step), dy_plane),
+        *(dw_plane, multiples(binder, input_block, min(PANEL, width))),
+        *(multiples(binder, input_block, 1), fetch_evenly(binder, min(inputs, input_block), tile_block, outputs)),
     )
     yield Launch(_gradient_kernel(m, r), gradient, splits * blocks())
     if splits > 1:

@@ -72,14 +72,14 @@ class RegionMax(_RegionPool):
         return best.transpose(0, 3, 1, 2), fault, winners.transpose(0, 3, 1, 2)
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
-        tape.send(node.inputs[0], RegionMaxGradient(node.inputs[0].shape), dy, node.outputs[2])
+        tape.send(node.inputs[0], RegionMaxGradient(node.inputs[0].shape), dy, node.outputs[2], *node.inputs[1:])
 
 
 @dataclass(frozen=True)
 class RegionMaxGradient(Op):
     shape: Shape
 
-    def compute(self, xp: Any, dy: Array, winners: Array) -> Array:
+    def compute(self, xp: Any, dy: Array, winners: Array, rows: Array, columns: Array, images: Array) -> Array:
         count, channels, height, width = self.shape
         dx = xp.zeros((1 + count * height * width) * channels, dy.dtype)  # empty bins add to a spare first pixel
         places = (winners.astype(int) + 1) * channels + xp.arange(channels)[:, None, None]
@@ -87,16 +87,10 @@ class RegionMaxGradient(Op):
         return dx[channels:].reshape(count, height, width, channels).transpose(0, 3, 1, 2)
 
 
-def _corners(xp: Any, shape: Shape, rows: Array, columns: Array, image: Array) -> list[tuple[Any, Array]]:
-    """Where each output's corners lie in a table of x's running sums, with their weights in its mean."""
-    bins = rows.shape[2], columns.shape[2]
-    rows, columns = rows[:, :, None, :, None], columns[:, :, None, None, :]
-    area = xp.maximum(rows[1] - rows[0], 0) * xp.maximum(columns[1] - columns[0], 0)
-    share, channel = (area > 0) / xp.maximum(area, 1), xp.arange(shape[1]).reshape(-1, *bins)
-    return [
-        ((image[:, None, None, None], channel, rows[i], columns[j]), share if i == j else -share)
-        for i, j in itertools.product((0, 1), (0, 1))
-    ]
+def _shares(xp: Any, bins: Array, side: int, like: Array) -> Array:
+    """Each place's share in each bin along one axis, as bins x side x regions."""
+    (starts, stops), places = bins.swapaxes(1, 2)[:, :, None], xp.arange(side)[:, None]
+    return (((places >= starts) & (places < stops)) / xp.maximum(stops - starts, 1)).astype(like.dtype)
 
 
 class RegionMean(_RegionPool):
@@ -104,8 +98,10 @@ class RegionMean(_RegionPool):
 
     def compute(self, xp: Any, x: Array, rows: Array, columns: Array, images: Array) -> tuple[Array, Array]:
         image, _, fault = self.classes(xp, images, len(x))
-        sums = xp.pad(x, [(0, 0), (0, 0), (1, 0), (1, 0)]).cumsum(2, "float64").cumsum(3)
-        return sum(sums[at] * weight for at, weight in _corners(xp, x.shape, rows, columns, image)), fault
+        down, across = _shares(xp, rows, x.shape[2], x)[:, None], _shares(xp, columns, x.shape[3], x)
+        planes = x.reshape(len(x), -1, len(down), len(across), *x.shape[2:])
+        y: Array = sum(xp.where(image == n, ((planes[n] @ across) * down).sum(3), 0) for n in range(len(x)))
+        return y.transpose(3, 0, 1, 2), fault
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         tape.send(node.inputs[0], RegionMeanGradient(node.inputs[0].shape), dy, *node.inputs[1:])
@@ -116,9 +112,8 @@ class RegionMeanGradient(Op):
     shape: Shape
 
     def compute(self, xp: Any, dy: Array, rows: Array, columns: Array, images: Array) -> Array:
-        count, channels, height, width = self.shape
-        steps, image = xp.zeros((count, channels, height + 1, width + 1)), Labelled(0, None).classes(xp, images, count)
-        for (n, c, row, column), weight in _corners(xp, self.shape, rows, columns, image[0]):
-            places = ((n.astype(int) * channels + c) * (height + 1) + row) * (width + 1) + column
-            add_to_rows(xp, steps.ravel(), places.ravel(), (dy * weight).ravel())
-        return steps.cumsum(2).cumsum(3)[..., :-1, :-1]
+        count, _, height, width = self.shape
+        image = Labelled(0, None).classes(xp, images, count)[0]
+        down, across = _shares(xp, rows, height, dy)[:, None], _shares(xp, columns, width, dy).swapaxes(1, 2)
+        bins = dy.transpose(1, 2, 3, 0)[..., None, :]
+        return xp.stack([(xp.where(image == n, bins, 0) * down) @ across for n in range(count)])

@@ -33,6 +33,13 @@ class Windows:
         axes = zip(self.inputs, self.outputs, self.kernel, self.stride, self.pad, self.dilation, strict=True)
         return tuple(max(size + pad, (n - 1) * step + (k - 1) * gap + 1) for size, n, k, step, pad, gap in axes)
 
+    def separated(self) -> tuple["Windows", "Windows"]:
+        """Two-dimensional windows as windows along each row, and windows down each column of what those give."""
+        middle, settings = (self.inputs[0], self.outputs[1]), (self.kernel, self.stride, self.pad, self.dilation)
+        pairs = list(zip(settings, (1, 1, 0, 1), strict=True))
+        across = Windows(self.inputs, middle, *((neutral, sizes[1]) for sizes, neutral in pairs))
+        return across, Windows(middle, self.outputs, *((sizes[0], neutral) for sizes, neutral in pairs))
+
     def gather(self, xp: Any, x: Array, padding: float = 0) -> Iterator[Array]:
         """For each tap, in C order, its value in every window."""
         padded = xp.full(x.shape[: x.ndim - len(self.inputs)] + self.padded, padding, x.dtype)
