@@ -59,7 +59,7 @@ class Buckets:
             if stop > done:
                 calls.append(self._backend.bind(nodes[done:stop], arrays))
                 done = stop
-            calls.append(functools.partial(self._start, count))
+            calls.append(functools.partial(self._start_early, count))
         return in_turn([*calls, self._backend.bind(nodes[done:], arrays)])
 
     def finish(self) -> None:
@@ -67,6 +67,13 @@ class Buckets:
         self._start(len(self._buckets))
         self._sums.finish()
         self._started = 0
+
+    def _start_early(self, count: int) -> None:
+        """A gradient that Python has a copy of is stored only when the pass ends, so its bucket must wait for that."""
+        for bucket in self._buckets[self._started : count]:
+            if any(parameter.gradient.mirror is not None for parameter in bucket.parameters):
+                return
+            self._start(self._started + 1)
 
     def _start(self, count: int) -> None:
         while self._started < count:
