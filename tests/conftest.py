@@ -5,14 +5,36 @@ import shutil
 import pytest
 
 from netrun.backends import mode, staging
-from netrun.backends.cuda import device, options
+from netrun.backends.cuda import convolution, device, options
+from netrun.backends.cuda.backend import CudaBackend
 from netrun.logs import log
 from netrun.parallel import team
 from tests.backends import stand_in
 
-REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it
+REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it, and .ci/run for emulated GPUs
 if not REAL_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+SKIPPED = "netrun/skipped"  # in pytest's cache
+
+
+def pytest_addoption(parser):
+    parser.addoption("--last-skipped", action="store_true", help="Run only the tests that the last run skipped.")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        if "gpu" in [*item.fixturenames, *(value for value in given if isinstance(value, str))]:
+            item.add_marker("gpu")
+    if config.getoption("--last-skipped"):
+        skipped = set(config.cache.get(SKIPPED, []))  # tests, and whole files
+        items[:] = [item for item in items if {item.nodeid, item.nodeid.partition("::")[0]} & skipped]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache") and not hasattr(config, "workerinput"):
+        config.cache.set(SKIPPED, [report.nodeid for report in terminalreporter.stats.get("skipped", [])])
 
 
 @pytest.fixture(autouse=True)
@@ -28,14 +50,33 @@ def gpu(tmp_path, monkeypatch):
     """Makes GPU 0 available."""
     monkeypatch.setenv("NETRUN_GPU_CHECK", "0")  # a test must meet a fault, and not be moved to the CPU
     if REAL_GPU:
+        fallen_back = watch_convolutions(monkeypatch)
+        yield
+        assert not fallen_back, "convolutions fell back from cuDNN"
         return
     if not shutil.which("g++"):
         pytest.skip("the stand-in for a GPU needs g++")
     stand_in.install(monkeypatch.setattr)
     monkeypatch.setattr(options, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.delenv("NETRUN_GPU_OPTIONS", raising=False)
-    monkeypatch.setattr(staging, "_allocate", None)
     device.open_device.cache_clear()
+    yield
+    device.open_device.cache_clear()
+    staging.use(None)
+
+
+def watch_convolutions(monkeypatch):
+    """The list of convolutions and products that ran their definitions, though they are of a kind that cuDNN has."""
+    fallen_back, bind = [], CudaBackend.bind_definition
+
+    def bind_definition(backend, node, arrays):
+        operands = [*node.inputs[:2], node.output]
+        if isinstance(node.op, convolution.KINDS) and all(x.size and len(x.shape) <= 5 for x in operands):
+            fallen_back.append(node.op)
+        return bind(backend, node, arrays)
+
+    monkeypatch.setattr(CudaBackend, "bind_definition", bind_definition)
+    return fallen_back
 
 
 @pytest.fixture

@@ -135,7 +135,7 @@ class ImageBatcher(Generic[Record]):
     def _each(self, function: Callable[[Item], Result], items: Sequence[Item], example: Image) -> Iterable[Result]:
         """Like `map`, on every core if images like this one are worth that."""
         if self.images.encoded and len(items) > 1 and example.size > FEW_VALUES:
-            return threads.in_parallel(function, items, chunk=-(-len(items) // (2 * threads.CORES)))
+            return threads.in_parallel(function, items, threads.CORES, chunk=-(-len(items) // (2 * threads.CORES)))
         return map(function, items)
 
     def _load(self, record: Record, loaded: tuple[Image, int] | None = None) -> tuple[Image, int]:

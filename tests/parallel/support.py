@@ -27,7 +27,7 @@ def training(how, ranks=2):
     return [*mpiexec(ranks), *command] if how == "mpi" else [*command, "--workers", str(ranks)]
 
 
-def call(*command, ok=True):
-    done = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=600)
+def call(*command, ok=True, **variables):
+    done = subprocess.run(command, capture_output=True, text=True, env=environment() | variables, timeout=600)
     assert (done.returncode == 0) == ok, done.stderr
     return done.stdout + done.stderr
