@@ -40,7 +40,7 @@ class Transfers:
     def pinned(self, size: int) -> NDArray[np.uint8]:
         """Bytes that `upload` sends from where they are. They return to CuPy's pool when nothing refers to them."""
         with self._current():
-            memory = np.frombuffer(self._cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+            memory = np.frombuffer(memoryview(self._cupy.cuda.alloc_pinned_memory(size)), np.uint8, size)
         self._pinned[memory.ctypes.data] = memory
         return memory
 
