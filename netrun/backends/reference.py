@@ -1,6 +1,6 @@
 """The reference backend, which runs each op's own definition. The others derive from it and override what is slow."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,6 @@ from numpy.typing import DTypeLike, NDArray
 from netrun.backends.host_memory import require_memory
 from netrun.errors import DeviceError
 from netrun.plan import ops
-from netrun.plan.fusion import Rule
 from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.memory import ALIGNMENT
@@ -24,7 +23,6 @@ class Backend:
     place = "reference"  # backends with the same place can share parameters
     lag = 0  # how many iterations the solver may queue before it looks at a result
     # These, and the methods from `absorbs` to `size_of`, answer the planner. Its Target describes them.
-    rules: Sequence[Rule] = ()
     shares_launches = False
     part_unit = 1
 
@@ -43,6 +41,9 @@ class Backend:
 
     def absorbs(self, node: Node) -> bool:
         return False
+
+    def rewritten(self, forward: Sequence[Node], pinned: Collection[Value], cuts: Collection[int]) -> Sequence[Node]:
+        return forward
 
     def packed(self, node: Node) -> Sequence[Node]:
         return [node]

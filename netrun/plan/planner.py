@@ -1,6 +1,6 @@
 """Runs the passes: from what the layers emitted to what a backend binds."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -14,11 +14,13 @@ from netrun.plan.layout import Demands, Layout, Storage, plain
 class Target(Demands, sharing.Sharer, Protocol):
     """What planning needs to know of a backend."""
 
-    rules: Sequence[fusion.Rule]  # its own merges. They come before differentiation, so the gradients are merged too
     shares_launches: bool  # whether it runs neighbouring nodes as one, as plan/neighbours.py expects
 
     def absorbs(self, node: Node) -> bool:
         """Whether the node's own call can run all of its epilogue."""
+
+    def rewritten(self, forward: Sequence[Node], pinned: Collection[Value], cuts: Collection[int]) -> Sequence[Node]:
+        """The pass with the backend's own merges. They come before differentiation, so the gradients are merged too."""
 
     def packed(self, node: Node) -> Sequence[Node]:
         """Nodes that do the same, and faster if those that only rearrange the weights need not be repeated."""
@@ -64,11 +66,12 @@ class Plan:
 
 def make_plan(request: Request, target: Target) -> Plan:
     cuts, seeded = request.cuts, [*request.seeds, *request.weights]
-    forward = fusion.fuse(request.nodes, fusion.scale_after_norm, {*request.visible, *seeded}, cuts)
-    if seeded and not cuts:
-        forward = fusion.pool_before_relu(forward, {*request.visible, *seeded})
-    for own_rule in target.rules if seeded else ():
-        forward = fusion.fuse(forward, own_rule, {*request.visible, *seeded}, cuts)
+    # A blob's diff is the gradient of its first value, so in-place layers must not be merged with that one's producer.
+    pinned = {*request.visible, *seeded, *(values[0] for values in request.visible_gradients if values)}
+    forward = fusion.fuse(request.nodes, fusion.scale_after_norm, pinned, cuts)
+    if seeded:
+        forward = forward if cuts else fusion.pool_before_relu(forward, pinned)
+        forward = [*target.rewritten(forward, pinned, cuts)]
     derived = BackwardPass(
         forward, request.seeds, request.weights, request.wanted, request.parameters, separate=bool(cuts)
     )

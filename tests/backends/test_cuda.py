@@ -257,6 +257,8 @@ def test_the_cases_reach_every_tuned_op():
     elsewhere |= {"ChannelAffineGradient"}  # test_cuda_fusion.py
     elsewhere |= {"Accuracy", "CenterStep", "Interpolate", "Gather", "GatherGradient"}  # test_cuda_kernels.py
     elsewhere |= {"RegionMax", "RegionMaxGradient", "RegionMean", "RegionMeanGradient"}
+    elsewhere |= {"Centred", "CorrectedConvolution", "NormalizedConvolution"}  # test_cuda_bottlenecks.py
+    elsewhere |= {"NormalizedFilters", "NormalizedFiltersGradient"}
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 
 

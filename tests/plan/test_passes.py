@@ -95,3 +95,10 @@ def test_a_relu_moves_behind_its_pooling_where_its_blob_is_not_kept():
     assert_close(run(net), run(build(text, backend=exact())))
     plan = net.executor.programs()[0].plan
     assert (2, 4, 7, 7) not in [value.shape for value in written_by(plan.forward) & read_by(plan.backward)]
+
+
+def test_a_diff_passes_through_an_in_place_scale_after_a_batch_norm_that_is_not_in_place():
+    text = "force_backward: true\n" + source("x", 2, 3, 4, 4) + layer("BatchNorm", "x", "a")
+    text += in_place("Scale", "a", "scale_param { filler { value: 3 } }") + layer("Power", "a", "y")
+    results = run(build(text, backend=exact()))
+    np.testing.assert_allclose(results["a.diff"], 3 * results["y.diff"])

@@ -41,12 +41,11 @@ def _find(device: Device, problem: Problem, limit: int, name: str | None = None)
 
 @functools.lru_cache(maxsize=4096)
 def has_plan(device: Device, problem: Problem) -> bool:
-    if len(problem.pad) <= 3 and _find(device, problem, _ANY_SIZE):
-        return True
-    log.warning(
-        "cuDNN has no plan for filters of %s on %s; that will be slow", *map(shape_text, (problem.w, problem.x))
-    )
-    return False
+    found = len(problem.pad) <= 3 and _find(device, problem, _ANY_SIZE) is not None
+    if not (found or problem.inseparable):  # that one has another way to be computed
+        shapes = map(shape_text, (problem.w, problem.x))
+        log.warning("cuDNN has no plan for filters of %s on %s; that will be slow", *shapes)
+    return found
 
 
 class Tuner:
@@ -74,9 +73,9 @@ class Tuner:
 
     def _likeliest(self, problem: Problem, limit: int) -> Plan:
         """Narrow groups stay bare, as their special kernels take no epilogue, and the general ones are far slower."""
-        device, bare = self._device, problem.bare
+        device, plainest = self._device, problem if problem.inseparable else problem.bare
         fused = _find(device, problem, limit) if problem.w[1] >= min(8, problem.x[1]) else None
-        plan = fused or _find(device, bare, limit) or _find(device, bare, _ANY_SIZE)
+        plan = fused or _find(device, plainest, limit) or _find(device, plainest, _ANY_SIZE)
         assert plan
         return plan
 
@@ -97,11 +96,10 @@ class Tuner:
     def _fastest(self, problem: Problem, limit: int) -> Plan:
         problems = dict.fromkeys([problem.bare, problem])
         plans = [*itertools.chain.from_iterable(_plans(self._device, each, limit) for each in problems)]
-        if len(plans) < 2 or plans[0].problem != problem.bare:
+        allowed = [plan for plan in plans if plan.problem == problem or not problem.inseparable]
+        if len(allowed) < 2 or plans[0].problem != problem.bare:
             return self._likeliest(problem, limit)
-        trial = _Trial(self._device, problem, plans)
-        times = [trial.milliseconds(plan) for plan in plans]
-        return plans[times.index(min(times))]
+        return min(allowed, key=_Trial(self._device, problem, plans).milliseconds)
 
 
 class _Trial:

@@ -10,6 +10,7 @@ from netrun.backends.cuda import (  # noqa: F401 (each registers its ops)
     bfloat16,
     channels,
     convolution,
+    covariance,
     elementwise,
     lookup,
     movement,
@@ -26,8 +27,8 @@ from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Arrays, Call, in_turn
 from netrun.backends.tuning import Tuned, TunedBackend
 from netrun.errors import DeviceError
-from netrun.plan import fusion, ops
-from netrun.plan.graph import Array, Node, Order, Shape
+from netrun.plan import bottlenecks, fusion, ops
+from netrun.plan.graph import Array, Node, Order, Shape, Value
 from netrun.plan.layout import channels_last
 from netrun.plan.ops.normalization import RectifiedNorm
 from netrun.plan.precision import BFLOAT16, PRODUCTS
@@ -38,7 +39,6 @@ _WRITE_PARTS = ops.ChannelAffine, RectifiedNorm, ops.MaxPool, ops.AveragePool, o
 class CudaBackend(TunedBackend):
     registry = tuned
     lag = 2
-    rules = (fusion.relu_after_norm,)
     shares_launches = True
     part_unit = 8  # the widest pack
 
@@ -70,6 +70,11 @@ class CudaBackend(TunedBackend):
             problem = convolution.problem_of(node, self.precision, self._tuner.deterministic)
             return found if has_plan(self.device, problem) else None
         return found
+
+    def rewritten(self, forward: Sequence[Node], pinned: Collection[Value], cuts: Collection[int]) -> Sequence[Node]:
+        if self.precision == BFLOAT16 and not cuts:  # whose own rounding hides the folding's
+            forward = bottlenecks.fold_norms(forward, pinned, self.absorbs)
+        return fusion.fuse(forward, fusion.relu_after_norm, pinned, cuts)
 
     def writes_parts(self, node: Node) -> bool:
         # Only a kernel that cuDNN compiles can. For a smaller result, the Concat's one copy is the better.

@@ -79,27 +79,35 @@ def _norm(binder: Binder, settings: Any, eps: float) -> tuple[Any, ...]:
     return *map(binder.at, [*settings, None, None][:4]), eps
 
 
-def _stored(binder: Binder, node: Any) -> tuple[Any, ...]:
+def take_update(binder: Binder) -> Node | None:
+    """The next node, if it adds the moments that are this one's last outputs to BatchNorm's sums."""
+    moments = binder.node.outputs[-2:]
+    return binder.take(lambda node: isinstance(node.op, ops.UpdateMoments) and node.inputs[3:] == moments)
+
+
+def stored_arguments(binder: Binder, node: Any) -> tuple[Any, ...]:
     """The arguments of the STORED macro, for an UpdateMoments node or for none."""
     return (*map(binder.at, node.inputs[:3]), node.op.decay, node.op.correction) if node else (None, None, None, 0, 0)
 
 
 @tuned(ops.Moments, applies=has_channels, epilogue=False)
 def moments(op: ops.Moments, binder: Binder) -> Calls:
-    [x], node, shape = binder.inputs, binder.node, _by_channel(binder.node)
+    [x], shape = binder.inputs, _by_channel(binder.node)
     width = lanes(x, shape.channels)
     threads, parts, tiled = _first_stage(shape, width)
     partial = binder.temporary(3 * parts * shape.channels)
     yield binder.launch("channels.partial_moments", threads, x, *tiled, partial, width=width)
-    update = binder.take(lambda other: isinstance(other.op, ops.UpdateMoments) and other.inputs[3:] == node.outputs)
+    stored = stored_arguments(binder, take_update(binder))
     threads, tiled = _second_stage(parts, shape.channels)
-    yield binder.launch("channels.moments", threads, partial, *tiled, *binder.outputs, *_stored(binder, update))
+    yield binder.launch("channels.moments", threads, partial, *tiled, *binder.outputs, *stored)
 
 
 @tuned(ops.UpdateMoments, epilogue=False)
 def update_moments(op: ops.UpdateMoments, binder: Binder) -> Calls:
     node = binder.node
-    yield binder.launch("channels.update_moments", node.inputs[0].size, *binder.inputs[3:], *_stored(binder, node))
+    yield binder.launch(
+        "channels.update_moments", node.inputs[0].size, *binder.inputs[3:], *stored_arguments(binder, node)
+    )
 
 
 @tuned(ops.StoredMoments, epilogue=False)

@@ -10,6 +10,7 @@ from netrun.backends.cuda.movement import stored
 from netrun.backends.tuning import all_channels_last, all_plain
 from netrun.plan import ops
 from netrun.plan.graph import Node
+from netrun.plan.ops.covariance import CorrectedConvolution, NormalizedConvolution
 from netrun.plan.precision import PRODUCTS
 
 
@@ -17,7 +18,9 @@ def roles(op: Any) -> tuple[int, int, int]:
     """Which tensors a node's first input, second input and output are."""
     if isinstance(op, ops.MatrixProduct):
         return (Y, X, W) if op.transposed_a else (X, W, Y) if op.transposed_b else (Y, W, X)
-    return {ops.Convolution: (X, W, Y), ops.ConvolutionInputGradient: (Y, W, X)}.get(type(op), (X, Y, W))
+    if isinstance(op, ops.Convolution):
+        return X, W, Y
+    return (Y, W, X) if isinstance(op, ops.ConvolutionInputGradient) else (X, Y, W)
 
 
 def problem_of(node: Node, precision: str, deterministic: bool) -> Problem:
@@ -35,17 +38,26 @@ def problem_of(node: Node, precision: str, deterministic: bool) -> Problem:
     missing = max(0, 4 - len(shapes[0]))  # cuDNN is at its best with two spatial axes or three
     by_role = {role: shape + (1,) * missing for role, shape in zip(roles(op), shapes, strict=True)}
     pad, stride, dilation = (sizes + (neutral,) * missing for sizes, neutral in zip(window, (0, 1, 1), strict=True))
-    return Problem(roles(op)[2], by_role[X], by_role[W], by_role[Y], pad, stride, dilation, precision, deterministic)
+    problem = Problem(roles(op)[2], by_role[X], by_role[W], by_role[Y], pad, stride, dilation, precision, deterministic)
+    return replace(problem, addend=True, bias=True, inseparable=True) if type(op) is CorrectedConvolution else problem
 
 
-@tuned(*PRODUCTS, orders=lambda node: (all_plain if type(node.op) is ops.MatrixProduct else all_channels_last)(node))
+@tuned(CorrectedConvolution, epilogue=False)
+@tuned(
+    *PRODUCTS,
+    NormalizedConvolution,
+    orders=lambda node: (all_plain if type(node.op) is ops.MatrixProduct else all_channels_last)(node),
+)
 def convolution(op: Any, binder: Binder) -> Calls:
     planner, output, (first, second, bias, *_) = binder.planner, binder.output, [*binder.inputs, None]
-    whole = bare = problem_of(binder.node, planner.precision, planner.deterministic)
+    whole = problem_of(binder.node, planner.precision, planner.deterministic)
+    bare = whole.bare
+    if isinstance(op, CorrectedConvolution):
+        output = output._replace(addend=binder.inputs[3])
     accumulates = output.addend == output.y  # cuDNN cannot add to what is there
     if bare.result != W and not accumulates:
         y, addend, relu, gate, _ = output
-        whole = replace(bare, addend=bool(addend), bias=bool(bias), relu=relu, gate=bool(gate), gap=y.gap)
+        whole = replace(whole, addend=bool(addend), bias=bool(bias), relu=relu, gate=bool(gate), gap=y.gap)
     plan = planner.plan(whole)
     finished = plan.problem != bare or (output.bare and not bias and not output.y.gap)
     result = output.y

@@ -37,11 +37,12 @@ class Problem:
     relu: bool = False
     gate: bool = False
     gap: int = 0  # the channels between the result's pixels, where it is part of a wider image
+    inseparable: bool = False  # whether it would be wrong to round the result before its epilogue
 
     @property
     def bare(self) -> "Problem":
         """The convolution alone."""
-        return replace(self, addend=False, bias=False, relu=False, gate=False, gap=0)
+        return replace(self, addend=False, bias=False, relu=False, gate=False, gap=0, inseparable=False)
 
     @property
     def itemsize(self) -> int:

@@ -40,15 +40,6 @@ BLOCK_KERNEL partial_moments(unsigned threads, const T* x, TILED, float* partial
   store(partial, (3 * share.part + 2) * packs + share.pack, own.squares);
 }
 
-// BatchNorm's decayed sums, as parameters; see UpdateMoments.
-#define STORED float *means, float *variances, float *weight, float decay, float correction
-
-INLINE void add_to_stored(STORED, unsigned c, float mean, float variance) {
-  means[c] = means[c] * decay + mean;
-  variances[c] = variances[c] * decay + variance * correction;
-  if (c == 0) *weight = *weight * decay + 1.f;
-}
-
 BLOCK_KERNEL moments(unsigned threads, const float* partial, TILED, float* mean, float* variance, STORED) {
   const Share share(rows, packs, tile, parts);
   const unsigned c = share.pack;

@@ -142,6 +142,15 @@ struct Share {
 #define EACH_ROW(row, share) \
   _Pragma("unroll 4") for (unsigned n = 0, row = share.first; n < share.count; ++n, row += share.step)
 
+// BatchNorm's decayed sums, as parameters; see UpdateMoments.
+#define STORED float *means, float *variances, float *weight, float decay, float correction
+
+INLINE void add_to_stored(STORED, unsigned c, float mean, float variance) {
+  means[c] = means[c] * decay + mean;
+  variances[c] = variances[c] * decay + variance * correction;
+  if (c == 0) *weight = *weight * decay + 1.f;
+}
+
 // A label's class. Otherwise IGNORED, or WRONG if it is no class; see Labelled in plan/ops/scores.py.
 enum { IGNORED = -1, WRONG = -2 };
 
