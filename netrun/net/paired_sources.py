@@ -55,8 +55,7 @@ def put_in_step(layers: Sequence[Connected]) -> dict[int, int]:
         if pair.pixels and isinstance(images, ImageSource) and isinstance(targets, ImageSource):
             _check_views(images, targets, layers[pair.targets].place)
             same_seed.append(pair[:2])
-        alike = (images.records, images.loader.batch_size) == (targets.records, targets.loader.batch_size)
-        if alike and (pair.only_targets or _parallel_lists(images, targets)):
+        if (pair.only_targets or _parallel_lists(images, targets)) and _may_drift(images, targets):
             same_order.append(pair[:2])
     for group in _groups(same_order):
         # A list of images can take any order. The other layers have only their own, which their seed decides.
@@ -112,6 +111,12 @@ def _parallel_lists(first: Source, second: Source) -> bool:
     return (first.type, first.shuffles) == (second.type, second.shuffles) and first.param.source != second.param.source
 
 
+def _may_drift(first: Source, second: Source) -> bool:
+    """Whether the two match record for record, and a draw can part them. Counting a LevelDB is slow, so it is last."""
+    drawn = any(layer.shuffles or getattr(layer.param, "rand_skip", 0) for layer in (first, second))
+    return drawn and first.loader.batch_size == second.loader.batch_size and first.records == second.records
+
+
 def _groups(pairs: Sequence[tuple[int, int]]) -> list[list[int]]:
     groups: list[set[int]] = []
     for pair in map(set, pairs):
@@ -121,7 +126,7 @@ def _groups(pairs: Sequence[tuple[int, int]]) -> list[list[int]]:
 
 def _follow(layer: Source, leader: Source, place: str) -> None:
     layer.skip_to(leader.loader.place.position)
-    if isinstance(layer, ImageData) and (leader.shuffles or not layer.shuffles):
+    if isinstance(layer, ImageData) and leader.shuffles:
         layer.follow(leader)
     elif (layer.shuffles or leader.shuffles) and (
         layer.shuffles != leader.shuffles or not np.array_equal(layer.order(0, 0), leader.order(0, 0))

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from google.protobuf import text_format
 
 import netrun
-from netrun.formats import lists
+from netrun.formats import lists, schema
 from netrun.formats.prototxt import read_net
+from netrun.formats.tokens import respelt
 from tests.helpers import build, layer, source, write
 
 
@@ -69,3 +71,15 @@ def test_detections_are_clipped_and_counted():
     out = net.forward(moves=np.zeros((2, 4)), scores=np.eye(2), priors=np.array([[[-1, 0.5, 0.75, 2], [1] * 4]]))
     assert out["boxes"].ravel().tolist() == [1, 1, 1, 0, 0.5, 0.75, 1]
     assert out["counts"].ravel().tolist() == [0, 1]
+
+
+def test_respelling_never_changes_what_a_text_means():
+    random = np.random.default_rng(0)
+    for _ in range(200):
+        layer_message = schema.LayerParameter(
+            name="".join(random.choice(list("- 01x#\"'\\\n"), 6)),
+            loss_weight=random.integers(-9, 9, 4) * 10.0 ** random.integers(-9, 9, 4),
+            reshape_param={"shape": {"dim": random.integers(-1, 110, 4)}},
+        )
+        text = text_format.MessageToString(layer_message, as_one_line=bool(random.integers(2)))
+        assert text_format.Parse(respelt(text), schema.LayerParameter()) == layer_message

@@ -57,7 +57,7 @@ def resize_image(im: NDArray[Any], new_dims: Size, interp_order: int = 1) -> Ima
     # scikit-image's `resize` took these steps in Caffe's day; its cubic has changed since.
     down, across = steps = np.divide(sides, size)
     smooth = im.astype(np.float64)
-    for axis in np.flatnonzero(steps > 1):
+    for axis in np.flatnonzero(steps > 1).tolist():
         smooth = _blurred(smooth, axis, (steps[axis] - 1) / 2)
     to_source = np.array([[across, 0, (across - 1) / 2], [0, down, (down - 1) / 2], [0, 0, 1]])
     return warp(smooth, to_source, output_shape=size, order=interp_order, mode="reflect").astype(np.float32)
