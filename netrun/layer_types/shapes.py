@@ -28,6 +28,7 @@ class Flatten(LayerType):
     """Joins the axes from `axis` to `end_axis` into one."""
 
     options = ("flatten_param",)
+    shares_values = True
 
     def emit(self, net: Builder, x: Value) -> Value:
         first, last = axis_of(x, self.param.axis), axis_of(x, self.param.end_axis)
@@ -41,6 +42,7 @@ class Reshape(LayerType):
     """Replaces num_axes axes, from `axis` on, by `shape`, in which 0 copies a size and -1 takes what is left."""
 
     options = ("reshape_param",)
+    shares_values = True
 
     def emit(self, net: Builder, x: Value) -> Value:
         p, axes, asked = self.param, len(x.shape), list(self.param.shape.dim)
@@ -108,6 +110,7 @@ class Split(LayerType):
     """Copies the bottom to each top."""
 
     tops = (1, ANY)
+    shares_values = True
 
     def emit(self, net: Builder, x: Value) -> list[Value]:
         return [net.apply(ops.Copy(), x) for _ in self.definition.top]
