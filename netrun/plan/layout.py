@@ -14,10 +14,6 @@ class Storage(NamedTuple):
     order: Order
     dtype: str | None = None  # in place of the value's own; see plan/precision.py
 
-    @property
-    def narrow(self) -> str | None:
-        return self.dtype
-
 
 class Demands(precision.Precision, Protocol):
     """A backend's needs. Slots number a node's inputs and then its outputs."""

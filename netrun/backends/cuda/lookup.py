@@ -43,14 +43,7 @@ def _region_orders(node: Node) -> list[Order | None]:
     return orders
 
 
-@tuned(
-    ops.RegionMax,
-    ops.RegionMean,
-    ops.RegionMaxGradient,
-    ops.RegionMeanGradient,
-    orders=_region_orders,
-    applies=lambda node: len(node.inputs) > 2,
-)
+@tuned(ops.RegionMax, ops.RegionMean, ops.RegionMaxGradient, ops.RegionMeanGradient, orders=_region_orders)
 def pool_regions(op: Any, binder: Binder) -> Calls:
     node, (given, *rest), forward = binder.node, binder.inputs, isinstance(op, ops.Labelled)
     images, pooled = (node.inputs[0], node.output) if forward else (node.output, node.inputs[0])
