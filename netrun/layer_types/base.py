@@ -58,6 +58,7 @@ class LayerType:
     tops: ClassVar[tuple[int, int]] = (1, 1)
     options: ClassVar[tuple[str, ...]] = ()  # the fields of its definition that it reads; `self.param` is the first
     is_loss: ClassVar[bool] = False  # its first top has a weight of 1 by default, and needs no name
+    shares_values: ClassVar[bool] = False  # its tops are its bottom's memory, so that an edit of one shows in all
 
     name_sample: Callable[[int], str] | None = None  # where a sample of the batch just fed came from
     share = Share()  # this rank's part of the batch

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import NetrunError, require, shape_text
+from netrun.net.sides import Sides
 from netrun.net.tensor import Loose, Tensor
 from netrun.plan.graph import Shape
 
@@ -41,7 +42,7 @@ class Blob:
 
     @property
     def shape(self) -> Shape:
-        return self.values.shape if self._shape is None else self._shape
+        return Sides(self.values.shape if self._shape is None else self._shape)
 
     @property
     def count(self) -> int:
@@ -84,12 +85,12 @@ class Blob:
 
     def attach(self, values: Tensor, gradient: Tensor) -> None:
         """Become a name for these, under the present shape if they are a parameter's."""
-        self.values, self.gradient, self._shape = values, gradient, self.shape if values.permanent else None
+        self.values, self.gradient, self._shape = values, gradient, tuple(self.shape) if values.permanent else None
 
     def loosen(self) -> None:
         """Keep the values, but no longer in a net's storage."""
         real = self.values.backend.real
-        self.attach(*(Loose(real, self.shape, values=self.read(diff)) for diff in (False, True)))
+        self.attach(*(Loose(real, tuple(self.shape), values=self.read(diff)) for diff in (False, True)))
 
     def is_loose(self) -> bool:
         """Whether it belongs to no net."""

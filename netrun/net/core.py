@@ -170,9 +170,10 @@ class Core:
         return layer
 
     def _wired(self, first: int, last: int) -> range:
+        if first > last:  # as in Caffe, nothing runs
+            return range(0)
         if first < 0 or last >= len(self.listed):
             raise DefinitionError(f"the layers' indices run from 0 to {len(self.listed) - 1}")
-        require(first <= last, "the pass would start at a layer that comes after its last")
         return range(self.listed[first].layers.start, self.listed[last].layers.stop)
 
     def _given(self, arrays: Mapping[str, ArrayLike], expected: list[str]) -> Iterator[tuple[Blob, ArrayLike]]:
@@ -180,7 +181,7 @@ class Core:
             raise DefinitionError(f"expected arrays for {expected}, but got {list(arrays)}")
         for name, values in arrays.items():
             blob, shape = self.blobs[name], np.shape(values)
-            if shape != blob.shape:
+            if shape != blob.values.shape:
                 values = _fitted(blob, values, shape)
             yield blob, values
 

@@ -16,7 +16,8 @@ from netrun.net.parameters import Parameters
 from netrun.net.program import Bind, Program
 from netrun.net.report import Batch, Check, Report
 from netrun.net.segment import Segment
-from netrun.net.tensor import Overwritten, Tensor
+from netrun.net.tensor import Tensor
+from netrun.net.tensor_kinds import Alias, Overwritten
 from netrun.net.wiring import Wired, Wiring
 
 Stage = Segment | HostStage
@@ -45,9 +46,9 @@ class Executor:
         }
         self.has_loss = bool(weights)
         self.blobs: dict[str, Blob] = {}
-        for name, (first, *later) in wiring.blobs.items():
-            kind = Overwritten if later and not wiring.layers[first].bottoms and not self._on_host(first) else Tensor
-            self.blobs[name] = Blob(name, kind(backend, ()), Tensor(backend, (), weights.get(name, 0)))
+        for name in wiring.blobs:
+            values = self._values_of(name, lean=keep is not None)
+            self.blobs[name] = Blob(name, values, Tensor(backend, (), weights.get(name, 0)))
         self.listed = list_layers(wiring)
         bottoms = [listed.bottoms for listed in self.listed if listed.layers]
         spans = list(itertools.starmap(range, itertools.pairwise([0, *wiring.stage_stops])))
@@ -105,7 +106,7 @@ class Executor:
             return
         pieces, current = self._pieces(layers, self.backward_hooks), None
         if self.wiring.staged:
-            current = set(self.flow.reached(layers.stop))
+            current = set(self.flow.reached(layers.stop) if layers else ())
         if not accumulate and (self.wiring.staged or len(pieces) > 1):
             self.parameters.clear_gradients()
             accumulate = True
@@ -132,6 +133,16 @@ class Executor:
     def first_not_finite(self) -> str | None:
         """The place of the first layer whose output in the last pass has a NaN or an infinity."""
         return next(filter(None, (stage.first_not_finite() for stage in self.stages)), None)
+
+    def _values_of(self, name: str, lean: bool) -> Tensor:
+        """A new tensor of the kind that the blob needs."""
+        first, *later = self.wiring.blobs[name]
+        wired = self.wiring.layers[first]
+        if later and not wired.bottoms and not self._on_host(first):
+            return Overwritten(self.backend, ())
+        if wired.layer.shares_values and not (later or lean) and self.wiring.blobs[wired.bottoms[0]][-1] < first:
+            return Alias(self.blobs[wired.bottoms[0]].values)
+        return Tensor(self.backend, ())
 
     def _plain(self, hooks: Hooks) -> bool:
         """Whether no Python runs in the midst of a pass, which is then one segment's."""

@@ -37,7 +37,7 @@ class HostStage:
         self._splits = []
         for slot, (name, blob) in enumerate(zip(names, self.bottom, strict=True)):
             if (name != blob.name or blob.gradient.default) and self._top[slot : slot + 1] != [blob]:
-                self.bottom[slot] = Blob(name, blob.values, Tensor(parameters.backend, blob.shape))
+                self.bottom[slot] = Blob(name, blob.values, Tensor(parameters.backend, blob.values.shape))
                 self._splits.append(self.bottom[slot])
         for top in self._top:
             top.values.resident = True
@@ -101,7 +101,7 @@ class HostStage:
             if bottom in self._splits:
                 total, part = self._blobs[name].gradient, bottom.gradient
                 if part.mirror is None:  # never touched
-                    part.reshape(total.shape if name in current else bottom.shape)
+                    part.reshape(total.shape if name in current else bottom.values.shape)
                 total.reshape(part.shape, as_caffe=name in current)
                 total.replace(part.read() + total.read() if name in current else part.read())
                 current.add(name)
@@ -126,7 +126,7 @@ class HostStage:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """A split that the layer reshapes keeps its shape for the other readers."""
-        shapes = [split.shape for split in self._splits]
+        shapes = [split.values.shape for split in self._splits]
         with located(self._wired.place):
             yield
         for split, shape in zip(self._splits, shapes, strict=True):

@@ -101,7 +101,7 @@ class Parameters:
     def adopt(self, wired: Wired, blobs: BlobVec) -> None:
         """Make parameters of the blobs that a host layer has shaped and filled."""
         for slot, blob in enumerate(blobs):
-            parameter = self.declare(wired, slot, blob.shape, None, learned=True)
+            parameter = self.declare(wired, slot, tuple(blob.shape), None, learned=True)
             if parameter.owner is wired:
                 parameter.values, parameter.gradient, parameter.filler = blob.values, blob.gradient, None
                 for tensor in blob.values, blob.gradient:
@@ -277,7 +277,7 @@ class Parameters:
             given.attach(parameter.values, parameter.gradient)
         else:
             given = Blob(
-                f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, given.shape
+                f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, tuple(given.shape)
             )
         parameter.blobs.add(given)
         self.of(wired)[slot], self.blobs(wired)[slot], parameter.filled = (parameter, given), given, True

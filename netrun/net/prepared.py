@@ -104,7 +104,7 @@ class Prepared:
             entry.versions = versions
 
     def _size(self, value: Value, storage: Storage) -> int:
-        return self._backend.size_of(value, *storage[1:])
+        return self._backend.size_of(value, storage.dtype)
 
     def _allocate(self, value: Value, storage: Storage) -> Array:
         return self._backend.view(self._backend.allocate(self._size(value, storage)), 0, value, *storage)

@@ -40,8 +40,7 @@ class Pass:
         for tensor, array in self.entries:
             tensor.enter(array)
         for tensor, array in self.saved:
-            if tensor.mirror is not None and tensor.array is array:
-                tensor.enter(array)
+            tensor.enter_again(array)
         self.call()
         for tensor, array in self.exits:
             tensor.leave(array)

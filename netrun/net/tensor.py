@@ -124,6 +124,15 @@ class Tensor:
         if not (held or self.resident):
             self._drop_mirror()
 
+    def enter_again(self, array: Array) -> None:
+        """Before a backward pass that reads from `array` what the forward pass left, and Python may have edited."""
+        if self.array is array and self.is_mirrored():
+            self.enter(array)
+
+    def is_mirrored(self) -> bool:
+        """Whether the values are on the host, where Python may have written to them."""
+        return self.mirror is not None
+
     def leave(self, array: Array) -> None:
         """After a pass that wrote the values to `array`."""
         self.given = False
@@ -202,73 +211,6 @@ class Tensor:
 
     def _drop_mirror(self) -> None:
         self.mirror = self._memory = self._entered = None
-
-
-class Overwritten(Tensor):
-    """A source's top that later layers work on in place. Until Python writes to it, each pass starts from the default.
-
-    An edit is told by comparing the mirror with what it was made to show.
-    """
-
-    _written = False
-    _shown: NDArray[Any] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return *super().__reduce__(), {"from_python": self._was_written()}
-
-    def take(self, other: Tensor) -> None:
-        super().take(other)
-        self._written = isinstance(other, Loose) and other.from_python
-        self._show()
-
-    def refill(self) -> None:
-        if not self._was_written():
-            self.array = None
-            if self.mirror is not None:
-                self.mirror[...] = self.default
-                self._show()
-
-    def write(self, values: ArrayLike) -> None:
-        self._written = True
-        super().write(values)
-
-    def replace(self, values: ArrayLike) -> None:
-        self._written = True
-        super().replace(values)
-
-    def enter(self, array: Array) -> None:
-        self._was_written()
-        super().enter(array)
-
-    def leave(self, array: Array) -> None:
-        super().leave(array)
-        self._show()
-
-    def before_host_layer(self) -> None:
-        self._was_written()
-        super().before_host_layer()
-
-    def after_host_layer(self) -> None:
-        self._show()
-
-    def reshape(self, shape: Shape, as_caffe: bool = False) -> None:
-        if shape != self.shape:
-            self._was_written()
-            super().reshape(shape, as_caffe)
-            self._show()
-
-    def _was_written(self) -> bool:
-        if self.mirror is not None and self._shown is not None and not same_bits(self.mirror, self._shown):
-            self._written, self._shown = True, None
-        return self._written
-
-    def _make_mirror(self) -> None:
-        if self.mirror is None:
-            super()._make_mirror()
-            self._show()
-
-    def _show(self) -> None:
-        self._shown = None if self._written or self.mirror is None else self.mirror.copy()
 
 
 class Loose(Tensor):

@@ -36,7 +36,7 @@ class Tracer:
     def __init__(self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob]) -> None:
         self._wiring, self._parameters, self._layers, self._blobs = wiring, parameters, layers, blobs
         entering = wiring.entering(layers)
-        self.first = Trace(wiring, parameters, layers, {name: blobs[name].shape for name in entering})
+        self.first = Trace(wiring, parameters, layers, {name: blobs[name].values.shape for name in entering})
         self._inputs = list(self.first.inputs)
         self._sources = {i: wiring.layers[i].layer for i in layers if not wiring.layers[i].bottoms}
 

@@ -260,3 +260,35 @@ def test_a_backward_pass_reaches_layers_that_ran_before_another_input_was_reshap
     net.forward(start="z")
     reference.forward()
     assert_close(net.backward(), reference.backward())
+
+
+@pytest.mark.parametrize("kind", ["Flatten", "Split"])
+def test_a_flattened_blob_is_its_bottoms_memory(kind):
+    net = build(
+        FORCED
+        + source("x", 1, 2, 3, 3)
+        + conv("x", "c", 2, "kernel_size: 2")
+        + layer(kind, "c", "f")
+        + linear("f", "y", 2)
+    )
+    net.forward()
+    net.blobs["c"].data[...] = 1
+    assert net.forward(start="y")["y"] == 16
+    net.blobs["f"].data.flat = range(8)
+    assert net.blobs["c"].data.ravel().tolist() == [*range(8)]
+    net.backward(y=[[1]])
+    assert net.params["y"][0].diff.tolist() == [[*range(8)]]
+    net.blobs["f"].reshape(3, *net.blobs["f"].shape[1:])
+    net.blobs["f"].data[...] = 2
+    assert net.forward(start="y")["y"].tolist() == [[32]] * 3
+    assert net.blobs["c"].data.ravel().tolist() == [*range(8)]
+
+
+def test_a_shape_can_be_edited_and_a_span_can_be_empty():
+    net = build(source("x", 2, 3) + python(Exp, "x", "y"))
+    shape = net.blobs["x"].shape
+    shape[0] = 5
+    assert (shape, np.zeros(shape).shape, net.blobs["x"].shape) == ((5, 3), (5, 3), (2, 3))
+    net.blobs["x"].reshape(*shape)
+    assert net.forward(start="y", end="x")["x"].shape == (5, 3)
+    assert (net._forward(2, 1), net._backward(0, 1), net.blobs["y"].shape) == (0, None, (2, 3))
