@@ -13,7 +13,7 @@ NETRUN = [sys.executable, "-m", "netrun"]
 
 def environment():
     inherited = {name: value for name, value in os.environ.items() if name != "GLOG_minloglevel"}
-    return inherited | {"PYTHONPATH": str(ROOT)}
+    return inherited | {"PYTHONPATH": os.pathsep.join([*filter(None, [os.environ.get("EMU_BUILD")]), str(ROOT)])}
 
 
 def mpiexec(ranks):

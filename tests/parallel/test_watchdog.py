@@ -11,6 +11,7 @@ from unittest.mock import Mock
 import pytest
 
 from netrun import NetrunError
+from netrun.backends import staging
 from netrun.backends.cuda import driver
 from netrun.backends.cuda.device import Device
 from netrun.parallel import communicator
@@ -26,6 +27,7 @@ from tests.parallel.support import call, mpiexec
 @pytest.fixture
 def link(gpu, monkeypatch):
     """A device of its own, and NCCL's communicator as a mock. The time limit passes in a hundred quick ticks."""
+    monkeypatch.setattr(staging, "use", lambda _: None)  # this device is to fail
     handle, ended = Mock(), threading.Event()
     handle.abort.side_effect = handle.destroy.side_effect = ended.set
     nccl = Mock(NcclError=RuntimeError, **{"NcclCommunicator.return_value": handle})

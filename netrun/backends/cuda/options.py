@@ -53,8 +53,6 @@ class Notes:
                 fcntl.flock(stack.enter_context(self._path(subject).with_suffix(".lock").open("w")), fcntl.LOCK_EX)
             yield
 
-    options = staticmethod(chosen)
-
     def _path(self, subject: object) -> Path:
         return self._folder / _digest(subject)
 

@@ -13,6 +13,8 @@ from netrun.plan.graph import Array
 
 OVERLAP_BYTES = 1 << 16  # a smaller upload is not worth a second stream
 
+_pinned = weakref.WeakValueDictionary[int, NDArray[np.uint8]]()  # by address; CuPy pins memory for every GPU
+
 
 class _Slot:
     """What one copy at a time needs. `memory` is the pinned array that it reads or writes, which it keeps alive."""
@@ -35,13 +37,12 @@ class Transfers:
         self._cupy, self._stream, self._second = cupy, stream, cupy.cuda.Stream(non_blocking=True)
         self._current = current
         self._slots: dict[int, deque[_Slot]] = defaultdict(deque)  # by size, oldest first
-        self._pinned = weakref.WeakValueDictionary[int, NDArray[np.uint8]]()  # by address
 
     def pinned(self, size: int) -> NDArray[np.uint8]:
         """Bytes that `upload` sends from where they are. They return to CuPy's pool when nothing refers to them."""
         with self._current():
             memory = np.frombuffer(memoryview(self._cupy.cuda.alloc_pinned_memory(size)), np.uint8, size)
-        self._pinned[memory.ctypes.data] = memory
+        _pinned[memory.ctypes.data] = memory
         return memory
 
     def upload(self, array: Array, values: Any, overlap: bool) -> None:
@@ -88,7 +89,7 @@ class Transfers:
         return (
             isinstance(values, np.ndarray)
             and (values.shape, values.dtype, values.flags.c_contiguous) == (array.shape, array.dtype, True)
-            and values.ctypes.data in self._pinned
+            and values.ctypes.data in _pinned
         )
 
     def _stage(self, slot: _Slot, array: Array) -> NDArray[Any]:
