@@ -50,11 +50,13 @@ def row_writer(file: TextIO, columns: Iterable[str], header: bool = False) -> An
 def read_rows(path: Path, with_notes: bool = False) -> list[Row]:
     """The cells that are not empty. A last row that lacks some cells was cut short by a crash, and is left out.
 
-    A spreadsheet may have saved the file again. `with_notes` passes over the text in columns that were added there.
+    A spreadsheet may have saved the file again. `with_notes` passes over a title, and added columns of text.
     """
     with accessing(path), path.open(encoding="utf-8-sig", errors="replace", newline="") as file:
         lines = list(file)
     reader, columns = _under_headings(lines, path)
+    if not with_notes and any(line.strip(",;\t\r\n ") for line in lines[: reader.line_num - 1]):
+        raise FileError(f"{path} has text above its headings")
     rows = list[Row]()
     try:
         for cells in reader:

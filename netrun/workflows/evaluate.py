@@ -9,7 +9,7 @@ from netrun.data.views import EveryView
 from netrun.errors import DefinitionError, located, require
 from netrun.formats import schema
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_net
+from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.layer_types.source import Source, stop_after_one_pass
 from netrun.logs import log
 from netrun.net import Net
@@ -41,7 +41,7 @@ def log_batch(number: int, batches: int, net: Net) -> None:
 
 
 def trained_net(
-    model: PathLike,
+    model: NetDefinition,
     weights: Sequence[PathLike],
     level: int,
     stages: Sequence[str],
@@ -49,7 +49,7 @@ def trained_net(
     keep: Sequence[str] = (),
 ) -> Net:
     net = Net(model, schema.TEST, None, level, stages, keep=keep, seed=SEED)
-    require(not net.inputs, f"{model} takes its input from a program; give it a data layer")
+    require(not net.inputs, f"{model.path} takes its input from a program; give it a data layer")
     net.copy_from(*weights)
     if not allow_unfilled:
         net.require_filled()
@@ -84,7 +84,7 @@ def evaluate(
     )
     if labels and head and (listed := dict(classes.class_lists(test)).get(head.labels)):
         classes.require_same_numbers(Path(labels), listed)
-    net = trained_net(model, weights, level, stages, allow_unfilled, [head.scores, head.labels] if head else ())
+    net = trained_net(definition, weights, level, stages, allow_unfilled, [head.scores, head.labels] if head else ())
     sources, scores, tally = net.wiring.of_type(Source), Scores(net), Tally(head) if head else None
     with located(str(model)):
         views = _show_every_view(sources) if multiview else 1

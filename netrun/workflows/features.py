@@ -63,8 +63,9 @@ def extract_features(
     )
     with ExitStack() as stack:
         appends = [stack.enter_context(writer(path)) for path, writer in writers.items()]
-        net = trained_net(model, weights, level, stages, allow_unfilled, keep=blobs)
-        outputs.check(writers, itertools.chain([model], weights, named_files(read_net(model))))
+        definition = read_net(model)
+        net = trained_net(definition, weights, level, stages, allow_unfilled, keep=blobs)
+        outputs.check(writers, itertools.chain([model], weights, named_files(definition)))
         sources = net.wiring.of_type(Source)
         batches = iterations or stop_after_one_pass(sources)
         counts = dict.fromkeys(blobs, 0)

@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import netrun
 from netrun.backends import Backend
+from netrun.extras import extra
 from netrun.workflows.convert import Options
 from netrun.workflows.convert import convert as convert_files
 from tests.helpers import build
 
 FORMATS = "onnx", "py"
 
-onnxruntime.disable_telemetry_events()
+onnxruntime = extra("onnxruntime")  # with its telemetry off
 
 
 def convert(files, output, **options):

@@ -189,3 +189,12 @@ def test_help_starts_with_the_main_commands_and_lists_each_once():
     names = re.findall(r"^  ([a-z]\S+)  ", text, re.MULTILINE)
     assert names[:2] == ["train", "test"]
     assert sorted(names) == sorted(name for name, each in command.commands.items() if not each.hidden)
+
+
+def test_a_deploy_net_that_keeps_a_training_loss_without_its_labels_is_shown_in_its_test_phase():
+    loss = layer("SigmoidCrossEntropyLoss", "x label", "loss", "include { phase: TRAIN }")
+    path = write("deploy.prototxt", source("x", 1, 3) + loss + layer("Sigmoid", "x", "y", "include { phase: TEST }"))
+    for phase in None, schema.TEST:
+        found = summarise(path, phase=phase)
+        assert (found.phase, found.errors) == ("TEST", [])
+    assert "'label'" in summarise(path, phase=schema.TRAIN).errors[0]
