@@ -178,13 +178,14 @@ def new_database(path: Path, size: int = 0) -> Iterator[Writer]:
         if path.exists() and not path.is_dir():
             raise FileError(f"{path} exists already; remove it, or choose another name")
         folder.mkdir()
+        (folder / "lock.mdb").touch()  # the library would map this, which on a full disk kills the process
         try:
-            with lmdb.open(str(folder), map_size=2 * (size + COMMIT_BYTES), sync=False) as environment:
+            with lmdb.open(str(folder), map_size=2 * (size + COMMIT_BYTES), sync=False, lock=False) as environment:
                 writer = Writer(environment)
                 yield writer
                 writer.commit()
         except lmdb.Error as error:
-            raise FileError(f"cannot write {path}: {error}") from None
+            raise FileError(f"cannot write {path}: {error.reason}") from None
 
 
 def write_database(path: Path, values: Iterable[bytes], size: int = 0) -> None:

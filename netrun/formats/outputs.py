@@ -93,7 +93,10 @@ def drafting(paths: Sequence[Path]) -> Iterator[list[Path]]:
             shown = os.path.join(paths[0].parent, "").removeprefix(f".{os.sep}")  # noqa: PTH118
             raise type(error)(str(error).replace(f"{folder}{os.sep}", shown)) from None
         finally:
-            shutil.rmtree(folder, ignore_errors=True)
+            try:
+                folder.rmdir()
+            except OSError:  # its drafts were not published
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def publish(places: Sequence[Path], paths: Sequence[Path], earlier: Earlier) -> None:

@@ -24,6 +24,13 @@ class ReadOnly(_Named, Generic[Held]):
         raise AttributeError(f"a solver's {self.name} cannot be replaced; build another solver")
 
 
+class FixedList(list[Held]):
+    """A list of parts that the solver was built with."""
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise TypeError("a solver's nets cannot be replaced; build another solver")
+
+
 class Setting(_Named):
     """The field of this name in the solver's `param`."""
 

@@ -28,7 +28,7 @@ from netrun.parallel.replica import Replica
 from netrun.parallel.team import Team
 from netrun.plan.ops import Rule
 from netrun.solver import settings
-from netrun.solver.attributes import ReadOnly, Setting
+from netrun.solver.attributes import FixedList, ReadOnly, Setting
 from netrun.solver.caffe_log import CaffeLog
 from netrun.solver.classes import require_same_classes
 from netrun.solver.divergence import finite_loss
@@ -121,7 +121,7 @@ class Solver:
     param = ReadOnly[Message](lambda self: self._training.param)
     rule = ReadOnly[Rule](lambda self: self._training.rule)
     net = ReadOnly[Net](lambda self: self._given_nets[0])
-    test_nets = ReadOnly[list[Net]](lambda self: self._given_nets[1:])
+    test_nets = ReadOnly[list[Net]](lambda self: FixedList(self._given_nets[1:]))
     replica = ReadOnly[Replica](lambda self: self._training.replica)
     snapshots = ReadOnly[SnapshotFiles](lambda self: self._saver.files)
 

@@ -66,6 +66,8 @@ def test_what_cannot_change_says_so():
     for name in "net", "test_nets", "param", "rule":
         with pytest.raises(AttributeError, match=f"{name} cannot be replaced"):
             setattr(solver, name, None)
+    with pytest.raises(TypeError, match="cannot be replaced"):
+        solver.test_nets[:] = [solver.net]
     for name, value, message in ("net", "x", "net cannot change"), ("iter_size", 0, "iter_size must be at least 1"):
         before = getattr(solver.param, name)
         setattr(solver.param, name, value)

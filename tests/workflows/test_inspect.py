@@ -197,4 +197,5 @@ def test_a_deploy_net_that_keeps_a_training_loss_without_its_labels_is_shown_in_
     for phase in None, schema.TEST:
         found = summarise(path, phase=phase)
         assert (found.phase, found.errors) == ("TEST", [])
-    assert "'label'" in summarise(path, phase=schema.TRAIN).errors[0]
+    with pytest.raises(NetrunError, match="makes the bottom 'label'"):
+        summarise(path, phase=schema.TRAIN)
