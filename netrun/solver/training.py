@@ -29,7 +29,7 @@ class Training:
         self.split, self.leave_update = split, leave_update
         self.replica, self.schedule = Replica(nets, split), Schedule(self.param)
         self.update = self._new_update()
-        self._applied = copy.copy(self.param)  # the settings that are in effect
+        self._applied = self.param.SerializeToString()  # the settings in effect; bytes compare faster than messages
 
     def reseed(self, seed: int) -> None:
         self.seed = seed
@@ -52,9 +52,9 @@ class Training:
 
     def take_up_settings(self) -> None:
         """Puts into effect what a script has changed in `param`, or raises an error."""
-        if self.param == self._applied:
+        if (asked := self.param.SerializeToString()) == self._applied:
             return
-        changed = settings.check_changes(self._applied, self.definition, self.rule)
+        changed = settings.check_changes(self.param.FromString(self._applied), self.definition, self.rule)
         require("clip_gradients" not in changed or self.replica.size == 1, "ranks cannot change clip_gradients")
         if changed & settings.OF_THE_UPDATE:
             update, backend = self._new_update(), self.net.parameters.backend
@@ -63,7 +63,7 @@ class Training:
             self.update = update
         if changed & {"lr_policy", "stepvalue"}:
             self.schedule.jump(self.iteration)
-        self._applied = copy.copy(self.param)
+        self._applied = asked
 
     def _new_update(self) -> Update:
         p = copy.copy(self.param)
