@@ -24,8 +24,23 @@ MOST_SHAPES = 8  # timed for each kind of filter, so that a net whose input size
 _ANY_SIZE = 1 << 62  # of a workspace
 
 
+@functools.lru_cache(maxsize=4096)
+def _built(device: Device, problem: Problem, limit: int) -> tuple[list[Plan], Iterator[Plan]]:
+    """The plans that have been built so far, and the rest."""
+    return [], cudnn_plans.plans(device.cudnn, problem, limit, handle=device.handle)
+
+
 def _plans(device: Device, problem: Problem, limit: int) -> Iterator[Plan]:
-    return cudnn_plans.plans(device.cudnn, problem, limit, handle=device.handle)
+    """As cudnn_plans.plans, but none is built twice."""
+    built, rest = _built(device, problem, limit)
+    yield from built.copy()
+    try:
+        while plan := next(rest, None):
+            built.append(plan)
+            yield plan
+    except (Exception, KeyboardInterrupt):
+        _built.cache_clear()  # `rest` has ended early
+        raise
 
 
 def _name(plan: Plan) -> str:
@@ -85,6 +100,8 @@ class Tuner:
             return name
         with notes.locked(subject):  # so that ranks which meet the problem together use one choice
             if not (name := notes.read(subject)):
+                if not self.choices:
+                    log.info("Timing cuDNN's plans; later runs on this kind of GPU will reuse the results")
                 name = _name(self._likeliest(problem, limit))
                 with suppress(OutOfMemoryError), self._device.active():
                     name = _name(self._fastest(problem, limit))

@@ -113,7 +113,7 @@ def plans(cudnn: Any, problem: Problem, limit: int, **target: Any) -> Iterator[P
                 names.add(plan.name)
                 yield plan
     if not names and (bare or problem.size >= WORTH_COMPILING):
-        yield from _built(cudnn, problem, _Engines(tensor_cores and not bare, True, 2), limit, target)
+        yield from _built(cudnn, problem, _Engines(tensor_cores and not bare, True, 1), limit, target)
 
 
 def _built(cudnn: Any, problem: Problem, engines: _Engines, limit: int, target: Mapping[str, Any]) -> Iterator[Plan]:
