@@ -30,9 +30,10 @@ def test_the_layer_table_is_current():
 
 
 def test_the_python_examples(monkeypatch):
-    training, gain, *_ = examples("python.md")
+    training, serving, gain, *_ = examples("python.md")
     monkeypatch.chdir(write_project(Path("demo")))
     exec(training, {})
+    exec(serving, {})
     Path("documented.py").write_text(gain)
     monkeypatch.syspath_prepend(Path.cwd())
     text = layer("Python", "x", "y", 'python_param { module: "documented" layer: "Gain" param_str: "3" }')

@@ -1,5 +1,6 @@
 """A plan in memory, and the passes that can be run over it."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -30,13 +31,13 @@ class Pass:
     exits: list[tuple[Tensor, Array]]  # those that it writes
     saved: Sequence[tuple[Tensor, Array]] = ()  # the forward results that a backward pass reads
     feeding: Sequence[int] = ()  # the layers that feed a forward pass
-    defaults: Sequence[Tensor] = ()  # the tops that its layers only give a default
+    refills: Sequence[Callable[[], None]] = ()  # of the tops that its layers give values without computing them
     checks: Sequence[Check] = ()
 
     def run(self) -> None:
         self.prepare()
-        for tensor in self.defaults:
-            tensor.refill()
+        for refill in self.refills:
+            refill()
         for tensor, array in self.entries:
             tensor.enter(array)
         for tensor, array in self.saved:
@@ -95,19 +96,23 @@ class Program:
     def forward(self, layers: range) -> Pass:
         if layers not in self._forward:
             nodes, trace = self._forward_nodes.of(layers), self.trace
-            read, entries, exits, defaults = read_by(nodes), [], [], []
+            read, entries, exits, refills = read_by(nodes), [], [], list[Callable[[], None]]()
             for name, blob in self._blobs_of(layers).items():
                 before, after = trace.held(name, layers.start), trace.held(name, layers.stop)
                 if name in trace.inputs and trace.inputs[name].layer in layers:
                     before = trace.inputs[name].value
-                    defaults.append(blob.values)
+                    refills.append(blob.values.refill)
                 if before in read or before in self.plan.viewed:
                     entries.append((blob.values, self.arrays[before]))
                 if after and after is not before:
                     exits.append((blob.values, self.arrays[after]))
+                    if self.plan.cuts and after in trace.constants:  # a partial pass may have been given others
+                        refills.append(
+                            functools.partial(self.backend.write, self.arrays[after], trace.constants[after])
+                        )
             feeding, call = [index for index in layers if index in trace.feeds], self.backend.bind(nodes, self.arrays)
             checks = self._checks.of(layers)
-            self._forward[layers] = Pass(self._refresher(read), call, entries, exits, (), feeding, defaults, checks)
+            self._forward[layers] = Pass(self._refresher(read), call, entries, exits, (), feeding, refills, checks)
         return self._forward[layers]
 
     def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> Pass:

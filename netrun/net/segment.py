@@ -21,6 +21,7 @@ from netrun.plan.planner import make_plan
 # The least recently used programs are dropped, once there are more than this many of the largest size.
 MOST_PROGRAMS = 32
 MOST_NODES = 4096  # in all; a small net keeps more programs
+MOST_STATES = 64  # batch sizes for which recurrent layers keep a state, before the older ones start afresh
 GROWTH = 1.25  # of an arena on the host, where what is never touched takes no memory
 MOST_CUTS = 6  # each new one takes a new plan, so past this many every layer is cut off
 PATIENCE = 16  # whole passes in a row, after which the cuts are dropped; it doubles each time
@@ -116,6 +117,8 @@ class Segment:
             self._programs.move_to_end(key)
             while self._holds_too_many():
                 self._programs.popitem(last=False)
+            if len(self._parameters.states) > MOST_STATES * len(trace.states) > 0:
+                self._drop_idle_states()
             if self._cuts:  # a partial pass may read what nothing has written
                 self._backend.write(self._memory[: program.plan.size], 0)
             program.load_constants()
@@ -206,6 +209,13 @@ class Segment:
             len(self._programs) * len(self._traced.trace.nodes) > MOST_NODES
             or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
         )
+
+    def _drop_idle_states(self) -> None:
+        """Those of the shapes that no program has any longer."""
+        states = self._parameters.states
+        used = {id(array) for program in self._programs.values() for array in program.trace.states.values()}
+        for key in [key for key, array in states.items() if key[0] in self.layers and id(array) not in used]:
+            del states[key]
 
     def _shape_blobs(self, trace: Trace) -> None:
         for name, blob in self._blobs.items():

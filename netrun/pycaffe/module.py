@@ -55,6 +55,7 @@ class Module:
         )
         self._backend = default_backend() if device is None else backend_on(None if device == "cpu" else device)
         self._phase, self._built, self._ran = phase, list[Net](), False
+        self._stored: list[Array] = []  # the inputs' diffs after a Python layer's forward pass
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spec": self._spec.SerializeToString(), "_backend": backend_maker(self._backend)}
@@ -85,6 +86,8 @@ class Module:
                 if self._class:  # it may leave some of a gradient unwritten, or add to it
                     net.blobs[name].tensor(diff=True).replace(0)
             net.executor.forward(net.executor.all_layers).wait()
+            if self._class:  # each backward pass starts from what the layer's forward pass stored
+                self._stored = [np.array(net.blobs[name].read(diff=True)) for name in net.inputs]
             self._ran = True
             return _copies([net.blobs[name].values for name in self._tops])
 
@@ -105,6 +108,8 @@ class Module:
         with _on_device(self._backend), net.synchronised():
             for top, values in zip(tops, gradients, strict=True):
                 _put(top.tensor(diff=True), values)
+            for name, stored in zip(net.inputs, self._stored, strict=False):
+                net.blobs[name].tensor(diff=True).replace(stored)
             net.executor.backward(net.executor.all_layers, accumulate=False)
             return _copies([net.blobs[name].tensor(diff=True) for name in net.inputs])
 

@@ -292,3 +292,12 @@ def test_a_shape_can_be_edited_and_a_span_can_be_empty():
     net.blobs["x"].reshape(*shape)
     assert net.forward(start="y", end="x")["x"].shape == (5, 3)
     assert (net._forward(2, 1), net._backward(0, 1), net.blobs["y"].shape) == (0, None, (2, 3))
+
+
+def test_an_edit_of_a_constant_top_lasts_until_its_layer_runs():
+    text = source("x", 1, 1, 2, 2) + layer("PriorBox", "x x", "boxes", "prior_box_param { min_size: 1 }")
+    net = build(text + times("boxes", "y", 2), netrun.TEST)
+    first = net.forward()["y"].copy()
+    net.blobs["boxes"].data[...] = 1
+    assert (net.forward(start="y times 2")["y"] == 2).all()
+    np.testing.assert_array_equal(net.forward()["y"], first)
