@@ -156,7 +156,7 @@ def test_an_input_that_is_named_indirectly_or_by_a_slip_is_refused(line, inputs)
 
 def test_only_the_policy_moves_or_deletes_files():
     package, found = Path(netrun.__file__).parent, []
-    for path in sorted(set(package.rglob("*.py")) - {Path(outputs.__file__), package / "formats/files.py"}):
+    for path in sorted(set(package.rglob("*.py")) - {Path(outputs.__file__)}):
         lines = enumerate(path.read_text("utf-8").splitlines(), 1)
         found += (f"{path}:{number}" for number, line in lines if DESTRUCTIVE.search(line))
     assert not found

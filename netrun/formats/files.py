@@ -1,9 +1,8 @@
-"""Finding, reading and writing files, with errors that name them."""
+"""Finding and reading files, with errors that name them."""
 
 import codecs
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,26 +64,3 @@ def read_binary(path: PathLike, kind: Any, description: str) -> Message:
         return kind.FromString(content)
     except DecodeError:
         raise FileError(f"{path} is not a {description}, or is cut short") from None
-
-
-@contextmanager
-def aside(path: PathLike) -> Iterator[Path]:
-    """A place to make a file or folder, which then becomes `path`. A folder that holds anything is never replaced."""
-    target = Path(path).resolve()
-    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
-    with accessing(path, "write"):
-        try:
-            yield partial
-            partial.replace(target)
-        finally:
-            if partial.is_dir():
-                shutil.rmtree(partial)
-            partial.unlink(missing_ok=True)
-
-
-def write_whole(path: PathLike, content: bytes) -> None:
-    """The file appears whole or not at all."""
-    with aside(path) as partial, partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
