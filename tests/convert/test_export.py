@@ -109,6 +109,10 @@ def test_detections(options):
     agree(detector(options), {"x": drawn(3, 4, 6, 7)})
 
 
+def test_clipped_detections():
+    agree(detector("code_type: CENTER_SIZE clip: true nms_param { nms_threshold: 0.45 }"), {"x": drawn(3, 4, 6, 7)})
+
+
 def test_tied_detections_keep_their_order():
     text = detector("code_type: CENTER_SIZE keep_top_k: 11 nms_param { top_k: 20 }")
     agree(text.replace('layer { name: "priors"', in_place("Threshold", "what_rows") + 'layer { name: "priors"'))
