@@ -39,8 +39,8 @@ class HostStage:
             if (name != blob.name or blob.gradient.default) and self._top[slot : slot + 1] != [blob]:
                 self.bottom[slot] = Blob(name, blob.values, Tensor(parameters.backend, blob.values.shape))
                 self._splits.append(self.bottom[slot])
-        for top in self._top:
-            top.values.resident = True
+        for blob in *self.bottom, *self._top:
+            blob.values.resident = blob.gradient.resident = True
         self._overwritten = [name for name in {*wired.bottoms, *wired.tops} if wiring.blobs[name][-1] > index]
         self.saved: dict[str, NDArray[Any]] = {}  # what those held after the layer's last forward pass
         with self._calling():

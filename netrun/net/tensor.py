@@ -27,8 +27,9 @@ class Tensor:
         self.given = False  # whether a pass has taken the values as its input, and none has replaced them
         self.volatile = False  # whether a pass or a solver may write to the storage at any time
         self.permanent = False  # whether it keeps one storage and shape for good, as a parameter's does
-        self.resident = False  # whether a host layer fills it in every pass, so that its mirror is worth keeping
+        self.resident = False  # whether a host layer uses it in every pass, so that its mirror is worth keeping
         self._memory: NDArray[Any] | None = None  # flat; the mirror is its start
+        self._spare: NDArray[Any] | None = None  # a resident's last mirror, to be used again
         self._capacity = math.prod(shape)  # the most values that it has had
         self._pinned, self._writes = False, 0
         self._edited = False  # whether the mirror may have changed since it entered the storage
@@ -201,7 +202,11 @@ class Tensor:
             assert self.array is not None
             self.mirror, self._memory = self.array, self.array.reshape(-1)
         elif self.mirror is None:
-            self._use(np.array(self.read(), order="C"))
+            spare, self._spare = self._spare, None
+            if spare is None or spare.shape != self.shape:
+                spare = np.empty(self.shape, self.backend.real)
+            spare[...] = self.read()
+            self._use(spare)
 
     def _use(self, values: NDArray[Any], shape: Shape | None = None) -> None:
         """Make these C-ordered values the memory, and the first of them a mirror of `shape`, if it is given."""
@@ -210,7 +215,7 @@ class Tensor:
         self.mirror, self._memory, self._loan, self._result = mirror, memory, None, None
 
     def _drop_mirror(self) -> None:
-        self.mirror = self._memory = self._entered = None
+        self._spare, self.mirror, self._memory, self._entered = self.mirror if self.resident else None, None, None, None
 
 
 class Loose(Tensor):
