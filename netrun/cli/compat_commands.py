@@ -32,6 +32,29 @@ def caffe_root(folder: Path) -> None:
     click.echo('  export PYTHONPATH="$CAFFE_ROOT/python${PYTHONPATH:+:$PYTHONPATH}"')
 
 
+@netrun.command(hidden=True)
+@click.argument("model", type=_PATH)
+@click.argument("weights", type=_PATH)
+@click.argument("mean", type=_PATH)
+@click.argument("labels", type=_PATH)
+@click.argument("image", type=click.Path(dir_okay=False))
+def classification(model: Path, weights: Path, mean: Path, labels: Path, image: str) -> None:
+    """Print an image's five best classes, with the arguments and output of Caffe's C++ example."""
+    from netrun.errors import DataError, require
+    from netrun.formats.blobs import read_mean
+    from netrun.workflows.photos import Overrides
+    from netrun.workflows.predict import predict
+
+    colour = read_mean(mean).mean(axis=(1, 2), dtype=float).tolist()
+    [result] = predict(model, weights, [image], Overrides(mean=colour), labels=labels)
+    if result.error:
+        raise DataError(f"{image}: {result.error}")
+    require(result.classes, f"{model} finds boxes, not classes; `netrun predict` prints them")
+    click.echo(f"---------- Prediction for {image} ----------")
+    for found in result.classes or ():
+        click.echo(f'{found.score:.4f} - "{found.label}"')
+
+
 @netrun.command("convert_mnist_data", cls=Program, hidden=True)
 @click.argument("images", type=_PATH)
 @click.argument("labels", type=_PATH)

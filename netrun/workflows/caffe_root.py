@@ -18,6 +18,7 @@ PROGRAMS = {
     "tools/upgrade_net_proto_text": "upgrade",
     "tools/upgrade_solver_proto_text": "upgrade",
     "examples/cifar10/convert_cifar_data": "convert_cifar_data",
+    "examples/cpp_classification/classification": "classification",
     "examples/mnist/convert_mnist_data": "convert_mnist_data",
     "examples/siamese/convert_mnist_siamese_data": "convert_mnist_siamese_data",
 }

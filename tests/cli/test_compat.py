@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from netrun.pycaffe.io import array_to_blobproto
 from netrun.workflows.caffe_root import write_root
-from tests.helpers import build, data, project, write
+from tests.helpers import build, data, pool, project, source, write
 
 NETRUN = [sys.executable, "-m", "netrun"]
 IMPORTS = """
@@ -182,3 +183,22 @@ pixels += 1
 print(pixels.astype(np.float), np.product(np.fromstring("2 3", np.int, sep=" ")), np.Inf)
 """
     assert call(*NETRUN, "python", "-c", script).stdout == "[98. 99.] 6 inf\n"
+
+
+def test_the_classification_example_takes_off_the_means_colour():
+    write_root("root")
+    text = source("x", 10, 3, 2, 2) + pool("x", "y", "pool: AVE global_pooling: true")
+    build(text).save("w.caffemodel")
+    write("deploy.prototxt", text), write("labels.txt", "blue\ngreen one\nred\n")
+    Path("mean.binaryproto").write_bytes(array_to_blobproto(np.arange(12).reshape(1, 3, 1, 4)).SerializeToString())
+    Path("a.ppm").write_bytes(b"P6 1 1 255\n" + bytes([10, 30, 20]))
+    program = "root/build/examples/cpp_classification/classification.bin"
+    command = [program, "deploy.prototxt", "w.caffemodel", "mean.binaryproto", "labels.txt"]
+    lines = [
+        "---------- Prediction for ./a.ppm ----------",
+        '24.5000 - "green one"',
+        '18.5000 - "blue"',
+        '0.5000 - "red"',
+    ]
+    assert call(*command, "./a.ppm").stdout.splitlines() == lines
+    assert "labels.txt: its image cannot be decoded" in call(*command, "labels.txt", status=1).stderr
