@@ -21,7 +21,8 @@ class ListedImages(Images[Listed]):
     def __init__(
         self, path: Path, root: str, named_in: Path, color: bool, resize: tuple[int, int], shuffle: bool
     ) -> None:
-        self._path, self._listed = path, lists.read_images(path)
+        self._path = path
+        self._listed, self.label_fault = lists.read_images_loosely(path)
         self._root = lists.find_root(root, self._listed[0].name, named_in if root else path)
         self._color, self._resize, self._shuffle = color, resize, shuffle
         self.given_order: Callable[[int], NDArray[np.intp]] | None = None  # of each epoch, in place of its own

@@ -1,6 +1,7 @@
 """The text files that list a data set: images with labels, windows in images, or one name a line."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -44,17 +45,27 @@ def read_names(path: Path) -> list[str]:
 
 def read_images(path: Path) -> list[Listed]:
     """Each line has an image's path, which may hold spaces, and then its label. In a list of bare paths, each is 0."""
-    listed, lines = [], list(read_lines(path))
+    listed, fault = read_images_loosely(path)
+    if fault:
+        raise fault
+    return listed
+
+
+def read_images_loosely(path: Path) -> tuple[list[Listed], FileError | None]:
+    """The images, and the error for the first label that is no whole number. It becomes its first digits, or 0."""
+    listed, fault, lines = [], None, list(read_lines(path))
     if all(len(line.split()) == 1 for _, line in lines):
         log.warning("%s has no labels after its paths, so each image has the label 0", path)
-        return [Listed(line, 0, number) for number, line in lines]
+        return [Listed(line, 0, number) for number, line in lines], None
     for number, line in lines:
+        name, label = [*line.rsplit(None, 1), ""][:2]
         try:
-            name, label = line.rsplit(None, 1)
             listed.append(Listed(name, _whole(label), number))
         except ValueError:
-            raise _unexpected(path, number, line, "an image's path, a space and a whole number as its label") from None
-    return listed
+            fault = fault or _unexpected(path, number, line, "an image's path, a space and a whole number as its label")
+            digits = re.match(r"[+-]?\d{1,9}", label)
+            listed.append(Listed(name, int(digits[0]) if digits else 0, number))
+    return listed, fault
 
 
 def read_windows(path: Path) -> tuple[list[str], NDArray[np.void]]:
@@ -117,7 +128,7 @@ def find_root(root: str, first: str, named_in: Path) -> str:
 
 def _whole(text: str) -> int:
     value = float(text)
-    if not value.is_integer() or abs(value) >= 2**31:
+    if "_" in text or not value.is_integer() or abs(value) >= 2**31:
         raise ValueError
     return int(value)
 

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -66,13 +67,15 @@ class SolverDefinition:
         return _net_definition(nets[index] if name == "test_net_param" else nets, self.path, lines[index])
 
 
-def read_net(path: PathLike) -> NetDefinition:
+def read_net(path: PathLike | bytes) -> NetDefinition:
+    path = os.fsdecode(path)
     message, text = _read(path, schema.NetParameter)
     lines = [line for keys, line, opens in outline(text) if opens and keys in (("layer",), ("layers",))]
     return _net_definition(message, Path(path), lines)
 
 
-def read_solver(path: PathLike) -> SolverDefinition:
+def read_solver(path: PathLike | bytes) -> SolverDefinition:
+    path = os.fsdecode(path)
     message, text = _read(path, schema.SolverParameter)
     solver = SolverDefinition(message, Path(path), text)
     with located(solver.place("solver_type")):

@@ -14,11 +14,13 @@ _RESPELT = re.compile(
 def respelt(text: str) -> str:
     """The text as protobuf's Python parser needs it, with every word in its place.
 
-    Caffe's parser also takes a gap after a minus, and 01 or 0x1 for a switch or an enum.
+    Caffe's parser also takes a gap after a minus, 01 or 0x1 for a switch or an enum, and an escaped question mark.
     """
 
     def respell(match: re.Match[str]) -> str:
-        return match["kept"] or (f"{match['gap']}-" if match["gap"] else " " * len(match["zeros"]))
+        if kept := match["kept"]:
+            return re.sub(r"(\\\\)|\\(?=\?)", r"\1", kept).ljust(len(kept)) if "?" in kept else kept
+        return f"{match['gap']}-" if match["gap"] else " " * len(match["zeros"])
 
     return _RESPELT.sub(respell, text)
 

@@ -102,6 +102,7 @@ class ImageData(ImageSource):
         require(bool(p.new_height) == bool(p.new_width), "give both new_height and new_width, or neither")
         size = p.new_height, p.new_width
         self._images = ListedImages(source, p.root_folder, self.context.path, p.is_color, size, p.shuffle)
+        self.label_fault = self._images.label_fault
         return self.cropped(self._images), PREFETCHED
 
     def order(self, seed: int, epoch: int) -> NDArray[np.intp]:

@@ -10,6 +10,7 @@ from netrun.formats.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.host import HostLayer
+from netrun.layer_types.images import ImageData
 from netrun.net.paired_sources import put_in_step
 
 Layer = TypeVar("Layer", bound=LayerType)
@@ -64,6 +65,7 @@ class Wiring:
             with located(definition.place(index)):
                 self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
         require(self.layers, f"{definition.path}: the net has no layers in this phase")
+        self._check_labels()
         self._seeded_as = put_in_step(self.layers)
         if self._seeded_as:
             self.reseed(seed)
@@ -122,6 +124,16 @@ class Wiring:
             flags in (0, len(bottoms)), f"expected propagate_down for each of {len(bottoms)} bottoms, but got {flags}"
         )
         self.layers.append(Wired(layer, definition.place(index), label, bottoms, tops, weights))
+
+    def _check_labels(self) -> None:
+        """A list's labels must be whole numbers only if a layer uses them."""
+        used = {name for wired in self.layers if wired.layer.type != "Silence" for name in wired.bottoms}
+        for wired in self.layers:
+            if isinstance(wired.layer, ImageData) and (fault := wired.layer.label_fault):
+                if used.intersection(wired.tops[1:]):
+                    with located(wired.place):
+                        raise fault
+                self.warnings.append(f"{wired.place}: {fault}; no layer uses the labels, so they are read as in Caffe")
 
     def _why_missing(self, bottom: str, definition: NetDefinition) -> str:
         spec, *later = (definition.message.layer[index] for index in self.chosen[len(self.layers) :])

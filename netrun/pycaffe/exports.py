@@ -8,6 +8,7 @@ from typing import Any
 _IMPORTED = {
     "L": "netrun:layers",
     "OrderedDict": "collections:OrderedDict",
+    "_Net_batch": "netrun:Net._batch",
     "caffe": "netrun",
     "caffe_pb2": "netrun.pycaffe.proto.caffe_pb2",
     "izip_longest": "itertools:zip_longest",
@@ -28,6 +29,6 @@ def on_request(module: str, names: str) -> Callable[[str], Any]:
     def find(name: str) -> Any:
         if name not in names.split():
             raise AttributeError(f"module {module!r} has no attribute {name!r}")
-        return pkgutil.resolve_name(_IMPORTED.get(name, f"netrun:{name}"))
+        return pkgutil.resolve_name(_IMPORTED.get(name, f"netrun:{name.replace('_Net_', 'Net.')}"))
 
     return find

@@ -8,7 +8,7 @@
 
 import itertools
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,6 +32,9 @@ class Top:
     def to_proto(self) -> Message:
         return to_proto(self)
 
+    def _to_proto(self, layers: "Written", names: "dict[Part, str]", autonames: dict[str, int]) -> None:
+        self.fn._to_proto(layers, names, autonames)
+
 
 class Function:
     """A layer. Besides its fields, `params` may give `ntop`, the number of tops, and `in_place`."""
@@ -50,8 +53,14 @@ class Function:
     def __repr__(self) -> str:
         return f"<{self.type_name} layer>"
 
+    def _to_proto(self, layers: "Written", names: "dict[Part, str]", autonames: dict[str, int]) -> None:
+        """Add this layer, and all that it needs, to `layers`. Scripts with a `to_proto` of their own call this."""
+        _add_layers([self], layers, names, autonames)
+
 
 Part = Top | Function  # a layer with no tops stands for itself
+Written = dict[Function, Message]
+_param_names = param_name_dict()  # scripts import this from pycaffe
 
 
 class NetSpec:
@@ -105,35 +114,36 @@ def to_proto(*tops: Part) -> Message:
 
 
 def _write(wanted: Iterable[Part], names: dict[Part, str]) -> Message:
-    net, counts = schema.NetParameter(), Counter[str]()
-    written: dict[Function, Message] = {}
+    written = Written()
+    _add_layers(wanted, written, names, Counter())
+    return schema.NetParameter(layer=written.values())
 
+
+def _add_layers(wanted: Iterable[Part], written: Written, names: dict[Part, str], counts: dict[str, int]) -> None:
     def name_of(part: Part, kind: str) -> str:
         while part not in names:
-            counts[kind] += 1
+            counts[kind] = counts.get(kind, 0) + 1
             if (name := f"{kind}{counts[kind]}") not in given:
                 names[part] = name
         return names[part]
 
     given = set(names.values())
-    for fn in in_order(wanted):
+    for fn in in_order(wanted, written):
         bottoms = [written[top.fn].top[top.n] for top in fn.inputs]
         tops = bottoms if fn.in_place else [name_of(top, fn.type_name) for top in fn.tops]
         name = name_of(fn if fn in names or not fn.tops else fn.tops[0], fn.type_name)
         with located(f"layer {name!r}"):
             written[fn] = layer_message(fn.type_name, fn.params, name=name, bottom=bottoms, top=tops)
-    net.layer.extend(written.values())
-    return net
 
 
-def in_order(wanted: Iterable[Part]) -> Iterator[Function]:
-    """Each layer that is needed, once, after the layers that it reads. A net may be too deep for recursion."""
+def in_order(wanted: Iterable[Part], had: Container[Function] = ()) -> Iterator[Function]:
+    """Each layer needed and not yet `had`, once, after those that it reads. A net may be too deep for recursion."""
     done: set[Function] = set()
     pending = [part.fn if isinstance(part, Top) else part for part in wanted][::-1]
     while pending:
-        if waiting := [top.fn for top in reversed(pending[-1].inputs) if top.fn not in done]:
+        if waiting := [top.fn for top in reversed(pending[-1].inputs) if top.fn not in done and top.fn not in had]:
             pending += waiting
-        elif (fn := pending.pop()) not in done:
+        elif (fn := pending.pop()) not in done and fn not in had:
             done.add(fn)
             yield fn
 

@@ -184,11 +184,11 @@ def test_the_scale_that_windows_ignore_is_reported(logged):
     ("source", "message"),
     [
         (
-            lambda: image_data(text=LIST + "\nmy images/0.png cat"),
+            lambda: image_data(text=LIST + "\nmy images/0.png cat") + HEAD,
             "list.txt:9: expected .* but got 'my images/0.png cat'",
         ),
-        (lambda: image_data(text="0.png 1.9"), "list.txt:1: expected"),
-        (lambda: image_data(text="0.png\n1.png 1"), "list.txt:1: expected"),
+        (lambda: image_data(text="0.png 1.9") + HEAD, "list.txt:1: expected"),
+        (lambda: image_data(text="0.png\n1.png 1") + HEAD, "list.txt:1: expected"),
         (lambda: image_data(text="\n"), "list.txt is empty"),
         (lambda: image_data(text="gone.png 1"), r"'gone.png' \(list.txt:1\): cannot read its image: No such file"),
         (lambda: image_data(text="a.h5 1"), r"'a.h5' \(list.txt:1\): its image cannot be decoded"),

@@ -10,7 +10,7 @@ import netrun
 from netrun.formats import lists, schema
 from netrun.formats.prototxt import read_net
 from netrun.formats.tokens import respelt
-from tests.helpers import build, layer, source, write
+from tests.helpers import build, layer, project, source, write
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,7 @@ from tests.helpers import build, layer, source, write
             "pooling_param { pool: AVE global_pooling: true stride: 8 }",
         ),
         ("python_param { param_str: '- 01' } # - 1", "python_param { param_str: '\\x2d \\x301' }"),
+        (r"name: 'a\?b\\?'", r"name: 'a?b\134?'"),
     ],
 )
 def test_spellings_that_only_caffes_parser_has(written, plain):
@@ -55,6 +56,31 @@ def test_a_list_of_bare_paths_has_the_label_0(logged):
         lists.read_images(Path(write("list.txt", "a.png 1\nb.png\n")))
 
 
+def odd_labels(tops):
+    Path("a.ppm").write_bytes(b"P6 1 1 255\n" + bytes(3))
+    write("list.txt", "".join(f"a.ppm {label}\n" for label in ["4", "-1.7", "cat", "", "2,3", "1_0", "0.25"]))
+    return layer("ImageData", "", tops, 'image_data_param { source: "list.txt" batch_size: 7 }', name="images")
+
+
+@pytest.mark.parametrize("reader", ["", layer("Silence", "y", "", name="quiet")])
+def test_labels_that_no_layer_uses_are_read_as_in_caffe(reader, logged):
+    net = build(odd_labels("x y") + reader)
+    assert net.forward(blobs=["y"])["y"].tolist() == [4, -1, 0, 0, 2, 1, 0]
+    assert "list.txt:2" in logged.text
+    assert build(odd_labels("x")).forward()["x"].shape == (7, 3, 1, 1)
+
+
+@pytest.mark.parametrize("reader", [layer("EuclideanLoss", "x y", "loss"), layer("Power", "y", "y")])
+def test_labels_that_a_layer_uses_must_be_whole(reader):
+    with pytest.raises(netrun.NetrunError, match="layer 'images': list.txt:2: expected .* 'a.ppm -1.7'"):
+        build(odd_labels("x y") + reader)
+
+
+def test_paths_may_be_bytes():
+    solver = netrun.get_solver(project().encode())
+    assert list(netrun.Net(b"net.prototxt", netrun.TRAIN).params) == list(solver.net.params)
+
+
 @pytest.mark.parametrize("joined", [range(1, 8), [7], [1, 2, 3, 4, 5]])
 def test_a_window_file_may_break_its_lines_elsewhere(joined):
     lines = ["# 0", "a.png", "3", "4", "5", "2", "1 0.75 0 1 2 3", "0 0.25 1 1 2 2"]
@@ -77,7 +103,7 @@ def test_respelling_never_changes_what_a_text_means():
     random = np.random.default_rng(0)
     for _ in range(200):
         layer_message = schema.LayerParameter(
-            name="".join(random.choice(list("- 01x#\"'\\\n"), 6)),
+            name="".join(random.choice(list("-? 01x#\"'\\\n"), 6)),
             loss_weight=random.integers(-9, 9, 4) * 10.0 ** random.integers(-9, 9, 4),
             reshape_param={"shape": {"dim": random.integers(-1, 110, 4)}},
         )

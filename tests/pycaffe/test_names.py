@@ -96,3 +96,18 @@ def test_the_helpers_give_what_pycaffes_do():
     assert netrun.coord_map.conv_params(large.fn) == (1, 2, 7, 1)
     assert netrun.coord_map.coord_map_from_to(image, large) == (1, 2, 2)
     assert netrun.coord_map.crop_params(netrun.layers.Crop(large, image, offset=3).fn) == (2, 3)
+
+
+def test_the_private_names_that_scripts_use():
+    assert netrun.net_spec._param_names["Pooling"] == "pooling"
+    assert (netrun.pycaffe._Net_forward, netrun.pycaffe._Net_batch) == (netrun.Net.forward, netrun.Net._batch)
+    image = netrun.layers.Input()
+    first, second = netrun.layers.ReLU(image), netrun.layers.ReLU(image)
+    written, names, counts = {}, {image: "image"}, {}
+    first.fn._to_proto(written, names, counts)
+    earlier = written[image.fn]
+    second._to_proto(written, names, counts)
+    wiring = [(layer.name, layer.bottom) for layer in written.values()]
+    assert wiring == [("image", []), ("ReLU1", ["image"]), ("ReLU2", ["image"])]
+    assert written[image.fn] is earlier
+    assert netrun.io.blobprotovector_str_to_arraylist(str=b"") == []

@@ -36,9 +36,9 @@ def arraylist_to_blobprotovector_str(arraylist: Iterable[ArrayLike]) -> bytes:
     return caffe_pb2.BlobProtoVector(blobs=map(array_to_blobproto, arraylist)).SerializeToString()
 
 
-def blobprotovector_str_to_arraylist(content: bytes, /) -> list[NDArray[np.float64]]:
+def blobprotovector_str_to_arraylist(str: bytes) -> list[NDArray[np.float64]]:
     try:
-        return list(map(blobproto_to_array, caffe_pb2.BlobProtoVector.FromString(content).blobs))
+        return list(map(blobproto_to_array, caffe_pb2.BlobProtoVector.FromString(str).blobs))
     except DecodeError:
         with also(DecodeError):
             raise DataError("the bytes are not a BlobProtoVector, or are cut short") from None
