@@ -1,5 +1,6 @@
 """Chooses the backend of the nets and solvers built from now on. A net stays where it was built."""
 
+import weakref
 from dataclasses import dataclass, field
 
 from netrun.backends.cuda import driver, options, self_check
@@ -19,6 +20,7 @@ class Mode:
     precision: str | None = None
     threads: int | None = None
     opened: dict[int, Device] = field(default_factory=dict)
+    on_cpu: weakref.WeakSet[Backend] = field(default_factory=weakref.WeakSet)  # those given out, while nets use them
 
 
 _mode = Mode()
@@ -40,6 +42,9 @@ def set_mode_gpu(*, quiet: bool = False) -> None:
             _explain(error)
     else:
         _mode.gpu, _mode.insisting = True, False
+        if _mode.on_cpu:  # Caffe would move them
+            log.warning("The nets that are built already stay on the CPU; call set_mode_gpu() before building a net")
+            _mode.on_cpu.clear()
 
 
 def _require_any_gpu() -> None:
@@ -97,7 +102,10 @@ def default_backend(training: bool = False) -> Backend:
         except DeviceError as error:
             _explain(error)
             _mode.gpu = False
-    return backend_on(_mode.device if _mode.gpu else None, training)
+    backend = backend_on(_mode.device if _mode.gpu else None, training)
+    if not _mode.gpu:
+        _mode.on_cpu.add(backend)
+    return backend
 
 
 def _prepare(gpu: int, training: bool) -> tuple[str, frozenset[str]]:

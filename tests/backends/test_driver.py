@@ -108,6 +108,14 @@ def test_an_old_card_does_not_hide_a_new_one_and_a_wrong_number_is_an_error(mach
         default_backend()
 
 
+def test_asking_for_the_gpu_after_building_a_net_says_that_it_stays(machine, logged):
+    net = build(source("x", 1))
+    machine()
+    netrun.set_mode_gpu()
+    netrun.set_mode_gpu()
+    assert logged.text.count("built already stay on the CPU") == 1 and net
+
+
 @on_stand_in
 def test_a_card_without_tf32_trains_in_float32_and_says_so(gpu, monkeypatch, logged):
     monkeypatch.setitem(stand_in.DESCRIPTION, "Compute capability", "7.0")
