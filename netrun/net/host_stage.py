@@ -34,11 +34,11 @@ class HostStage:
         assert isinstance(wired.layer, HostLayer)
         self._layer = wired.layer
         self.bottom, self._top = [blobs[name] for name in wired.bottoms], [blobs[name] for name in wired.tops]
-        self._splits = []
+        self._splits: set[Blob] = set()
         for slot, (name, blob) in enumerate(zip(names, self.bottom, strict=True)):
             if (name != blob.name or blob.gradient.default) and self._top[slot : slot + 1] != [blob]:
                 self.bottom[slot] = Blob(name, blob.values, Tensor(parameters.backend, blob.values.shape))
-                self._splits.append(self.bottom[slot])
+                self._splits.add(self.bottom[slot])
         for blob in *self.bottom, *self._top:
             blob.values.resident = blob.gradient.resident = True
         self._overwritten = [name for name in {*wired.bottoms, *wired.tops} if wiring.blobs[name][-1] > index]
@@ -126,9 +126,9 @@ class HostStage:
     @contextmanager
     def _calling(self) -> Iterator[None]:
         """A split that the layer reshapes keeps its shape for the other readers."""
-        shapes = [split.values.shape for split in self._splits]
+        written = {top.values for top in self._top}
+        shapes = {split.values: split.values.shape for split in self._splits if split.values not in written}
         with located(self._wired.place):
             yield
-        for split, shape in zip(self._splits, shapes, strict=True):
-            if all(split.values is not top.values for top in self._top):
-                split.values.reshape(shape, as_caffe=True)
+        for values, shape in shapes.items():
+            values.reshape(shape, as_caffe=True)

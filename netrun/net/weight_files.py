@@ -1,5 +1,6 @@
 """Loads a net's weights from files, and saves them."""
 
+import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ def load_written(core: Core) -> None:
 
 def load(core: Core, paths: Sequence[PathLike]) -> None:
     """Take the layers whose names match from each file in turn, and warn of those that are in none."""
+    paths = [os.fsdecode(path) for path in paths]
     parameters, unused = core.parameters, list[str]()
     for path in paths:
         weights = caffemodel.read_weights(path)
@@ -46,7 +48,7 @@ def save(core: Core, path: PathLike, diffs: bool) -> None:
 
     check_saveable(core, diffs)
     layers = ((wired.layer.definition, map(arrays, core.parameters.blobs(wired))) for wired in core.wiring.layers)
-    caffemodel.write_weights(path, core.wiring.name, layers)
+    caffemodel.write_weights(os.fsdecode(path), core.wiring.name, layers)
 
 
 def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
@@ -58,7 +60,7 @@ def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
         if not core.parameters.is_shared(wired, slot)
     }
     gradients = {key: blob.read(diff=True) for key, blob in own.items() if diffs}
-    hdf5_snapshots.write_weights(path, {key: blob.read() for key, blob in own.items()}, gradients)
+    hdf5_snapshots.write_weights(os.fsdecode(path), {key: blob.read() for key, blob in own.items()}, gradients)
 
 
 def check_saveable(core: Core, diffs: bool, histories: int = 0) -> None:
