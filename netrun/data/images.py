@@ -71,11 +71,13 @@ class ImageBatcher(Generic[Record]):
     def make(self, start: Place, count: int, seed: int) -> Batch:
         records, next_key = self.images.find(start, count, seed)
         end, drawn = Place(start.position + count, next_key), self._draws(start.position, len(records), seed)
-        if together := self._load_together(records):
-            images, labels = together
-            return self.batch(records, images, self._views(images.shape[2:], drawn), labels, end)
-        crops, sizes, labels = self._load_crops(records, drawn)
-        return self._named(records, crops, self._views(sizes, drawn), labels, end)
+        first = self._load(records[0]) if self.images.encoded else None
+        if first and self._worth_threads(records, first[0]):
+            crops, sizes, labels = self._load_crops(records, first, drawn)
+            return self._named(records, crops, self._views(sizes, drawn), labels, end)
+        images, labels = self.load(records, first)
+        sizes = [images.shape[2:]] if isinstance(images, np.ndarray) else [image.shape[1:] for image in images]
+        return self.batch(records, images, self._views(sizes, drawn), labels, end)
 
     def batch(
         self, records: Sequence[Record], images: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
@@ -95,24 +97,21 @@ class ImageBatcher(Generic[Record]):
         arrays = self._stack(records, crops), views, np.array(labels, np.float32)
         return Batch(arrays, lambda sample: self.images.name(records[sample]), end)
 
-    def load(self, records: Sequence[Record]) -> tuple[Stack, Sequence[int]]:
-        """Their uncropped images, and their labels."""
-        if together := self._load_together(records):
-            return together
-        first = self._load(records[0])
-        images, labels = zip(first, *self._each(self._load, records[1:], first[0]), strict=True)
-        return images, labels
-
-    def _load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
+    def load(self, records: Sequence[Record], first: tuple[Image, int] | None = None) -> tuple[Stack, Sequence[int]]:
+        """Their uncropped images, and their labels. `first` is the first record's, if it is loaded already."""
         if together := self.images.load_together(records):
             self._load(records[0], (together[0][0], together[1][0]))  # checks the shape that they share
-        return together
+            return together
+        first = first or self._load(records[0])
+        each = _on_every_core if self._worth_threads(records, first[0]) else map
+        images, labels = zip(first, *each(self._load, records[1:]), strict=True)
+        return images, labels
 
     def _load_crops(
-        self, records: Sequence[Record], drawn: NDArray[np.uint32]
+        self, records: Sequence[Record], first: tuple[Image, int], drawn: NDArray[np.uint32]
     ) -> tuple[Stack, Sequence[tuple[int, ...]], Sequence[int]]:
         """Their crops, uncropped sizes and labels. The thread that decodes an image writes its crop into the batch."""
-        first, side, numbers = self._load(records[0]), self.crop, drawn.tolist()
+        side, numbers = self.crop, drawn.tolist()
         shape, dtype = (len(first[0]), side, side) if side else first[0].shape, first[0].dtype
         crops, unlike = staging.empty((len(records), *shape), dtype), dict[int, Image]()
 
@@ -129,14 +128,11 @@ class ImageBatcher(Generic[Record]):
                 unlike[sample] = image
             return size, label
 
-        sizes, labels = zip(*self._each(place, range(len(records)), first[0]), strict=True)
+        sizes, labels = zip(*_on_every_core(place, range(len(records))), strict=True)
         return [unlike.get(*pair) for pair in enumerate(crops)] if unlike else crops, sizes, labels
 
-    def _each(self, function: Callable[[Item], Result], items: Sequence[Item], example: Image) -> Iterable[Result]:
-        """Like `map`, on every core if images like this one are worth that."""
-        if self.images.encoded and len(items) > 1 and example.size > FEW_VALUES:
-            return threads.in_parallel(function, items, threads.CORES, chunk=-(-len(items) // (2 * threads.CORES)))
-        return map(function, items)
+    def _worth_threads(self, records: Sequence[Record], example: Image) -> bool:
+        return self.images.encoded and len(records) > 1 and example.size > FEW_VALUES
 
     def _load(self, record: Record, loaded: tuple[Image, int] | None = None) -> tuple[Image, int]:
         try:
@@ -158,7 +154,7 @@ class ImageBatcher(Generic[Record]):
         slack = length - self.crop
         return number % (slack + 1) if self.random_crop else slack // 2
 
-    def _views(self, sizes: Sequence[Any], drawn: NDArray[np.uint32]) -> NDArray[np.int32]:
+    def _views(self, sizes: Sequence[tuple[int, ...]], drawn: NDArray[np.uint32]) -> NDArray[np.int32]:
         """`sizes` is each image's height and width, or the pair that they share."""
         views = np.zeros(drawn.shape, np.int32)
         if self.crop:
@@ -168,8 +164,12 @@ class ImageBatcher(Generic[Record]):
         return views
 
     def _stack(self, records: Sequence[Record], images: Stack) -> NDArray[Any]:
-        try:
+        if isinstance(images, np.ndarray):
             return np.ascontiguousarray(images)
+        stack = staging.empty((len(images), *images[0].shape), np.result_type(*{image.dtype for image in images}))
+        try:
+            stack[...] = images
+            return stack
         except ValueError:
             odd = next(sample for sample, image in enumerate(images) if image.shape != images[0].shape)
             advice = "set force_color or force_gray"
@@ -179,6 +179,10 @@ class ImageBatcher(Generic[Record]):
                 f"{self.images.name(records[odd])} is {shape_text(images[odd].shape)}, but others in its batch are "
                 f"{shape_text(images[0].shape)}; {advice}"
             ) from None
+
+
+def _on_every_core(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterable[Result]:
+    return threads.in_parallel(function, items, threads.CORES, chunk=-(-len(items) // (2 * threads.CORES)))
 
 
 def _crop_all(images: NDArray[Any], views: NDArray[Any], side: int) -> NDArray[Any]:
