@@ -78,7 +78,11 @@ def test_labels_that_a_layer_uses_must_be_whole(reader):
 
 def test_paths_may_be_bytes():
     solver = netrun.get_solver(project().encode())
-    assert list(netrun.Net(b"net.prototxt", netrun.TRAIN).params) == list(solver.net.params)
+    solver.net.save(b"w.caffemodel")
+    solver.net.save_hdf5(b"w.h5")
+    for file in b"w.caffemodel", b"w.h5":
+        net = netrun.Net(b"net.prototxt", file, netrun.TRAIN)
+        np.testing.assert_array_equal(net.params["scores"][0].data, solver.net.params["scores"][0].data)
 
 
 @pytest.mark.parametrize("joined", [range(1, 8), [7], [1, 2, 3, 4, 5]])
