@@ -48,25 +48,34 @@ class _Space:
 
     def __init__(self) -> None:
         self.end = 0
-        self._gaps: list[tuple[int, int]] = []  # (start, stop), sorted and never adjacent
+        # The gaps, which are never adjacent.
+        self._by_size: list[tuple[int, int]] = []  # (size, start), sorted
+        self._stops: dict[int, int] = {}  # by start
+        self._starts: dict[int, int] = {}  # by stop
 
     def take(self, size: int) -> int:
-        fitting = [(stop - start, index) for index, (start, stop) in enumerate(self._gaps) if stop - start >= size]
-        if fitting:
-            start, stop = self._gaps.pop(min(fitting)[1])
-            self.release(start + size, stop - start - size)
-        else:
-            start = self._gaps.pop()[0] if self._gaps and self._gaps[-1][1] == self.end else self.end
-            self.end = start + size
+        if (index := bisect.bisect(self._by_size, (size, -1))) < len(self._by_size):
+            start = self._by_size[index][1]
+            self.release(start + size, self._close(start) - start - size)
+            return start
+        if (start := self._starts.get(self.end, self.end)) < self.end:
+            self._close(start)
+        self.end = start + size
         return start
 
     def release(self, start: int, size: int) -> None:
         if not size:
             return
-        stop, index = start + size, bisect.bisect(self._gaps, (start, 0))
-        if index < len(self._gaps) and self._gaps[index][0] == stop:
-            stop = self._gaps.pop(index)[1]
-        if index and self._gaps[index - 1][1] == start:
-            index -= 1
-            start = self._gaps.pop(index)[0]
-        self._gaps.insert(index, (start, stop))
+        stop = start + size
+        if stop in self._stops:
+            stop = self._close(stop)
+        if start in self._starts:
+            self._close(start := self._starts[start])
+        self._stops[start], self._starts[stop] = stop, start
+        bisect.insort(self._by_size, (stop - start, start))
+
+    def _close(self, start: int) -> int:
+        """Remove the gap that starts here, and return its stop."""
+        stop = self._stops.pop(start)
+        del self._starts[stop], self._by_size[bisect.bisect_left(self._by_size, (stop - start, start))]
+        return stop
