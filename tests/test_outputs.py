@@ -28,6 +28,7 @@ NET = "net.prototxt w.caffemodel"
 # Each command's ways of being called. OUT stands for the name of an output, before its suffix.
 CALLS = {
     "caffe-root": ["OUT"],
+    "classification": [],  # it only prints
     "compute_image_mean": ["train_lmdb OUT.binaryproto"],
     "convert": [
         "net.prototxt -o OUT.prototxt",

@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import operator
+import os
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
@@ -286,7 +287,7 @@ class Solver:
     def restore(self, path: PathLike) -> None:
         """Continue from a solverstate, netrun's or Caffe's, whatever number of ranks wrote it."""
         self._training.take_up_settings()
-        self._saver.restore(path)
+        self._saver.restore(os.fsdecode(path))
         self._losses.clear()
         self._saved_at = None
 

@@ -77,7 +77,11 @@ def test_labels_that_a_layer_uses_must_be_whole(reader):
 
 
 def test_paths_may_be_bytes():
-    solver = netrun.get_solver(project().encode())
+    solver = netrun.get_solver(project('snapshot_prefix: "b"').encode())
+    solver.snapshot()
+    solver.step(1)
+    solver.restore(b"b_iter_0.solverstate")
+    assert solver.iter == 0
     solver.net.save(b"w.caffemodel")
     solver.net.save_hdf5(b"w.h5")
     for file in b"w.caffemodel", b"w.h5":
