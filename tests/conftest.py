@@ -5,15 +5,17 @@ import shutil
 import pytest
 
 from netrun.backends import mode, staging
-from netrun.backends.cuda import convolution, device, options
+from netrun.backends.cuda import device, options
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.logs import log
 from netrun.parallel import team
+from netrun.plan import ops
 from tests.backends import stand_in
 
 REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it, and .ci/run for emulated GPUs
 if not REAL_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
+ON_CUDNN = ops.Convolution, ops.ConvolutionInputGradient, ops.ConvolutionWeightGradient, ops.MatrixProduct
 SKIPPED = "netrun/skipped"  # in pytest's cache
 
 
@@ -71,7 +73,7 @@ def watch_convolutions(monkeypatch):
 
     def bind_definition(backend, node, arrays):
         operands = [*node.inputs[:2], node.output]
-        if isinstance(node.op, convolution.KINDS) and all(x.size and len(x.shape) <= 5 for x in operands):
+        if isinstance(node.op, ON_CUDNN) and all(x.size and len(x.shape) <= 5 for x in operands):
             fallen_back.append(node.op)
         return bind(backend, node, arrays)
 
