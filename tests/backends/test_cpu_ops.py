@@ -165,6 +165,16 @@ def test_random_sliding_windows(seed):
     compare(text + conv("x", "y", channels, f"{options} group: {channels}") + pool("x", "z", options), 1 + seed % 4)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_wide_windows_over_long_rows(seed):
+    random = np.random.default_rng(seed)
+    size, stride = int(random.integers(8, 60)), int(random.choice([1, 1, 2, 5]))
+    options = f"kernel_h: 2 kernel_w: {size} stride_h: 1 stride_w: {stride} pad_h: 1 pad_w: {random.integers(size)}"
+    text = source("x", 1, 9, 3, int(random.integers(100, 400))) + pool("x", "a", f"pool: AVE {options}")
+    text += pool("x", "b", options) + conv("x", "c", 9, f"{options} group: 9") + conv("x", "d", 4, options)
+    compare(text, 1 + seed % 3)
+
+
 @pytest.mark.parametrize(("groups", "inputs", "outputs"), [(32, 4, 4), (6, 1, 2), (10, 7, 3), (9, 2, 1), (4, 20, 8)])
 @pytest.mark.parametrize("options", ["kernel_size: 3 pad: 1", "kernel_size: [1, 2] stride: 2"])
 def test_narrow_groups(groups, inputs, outputs, options):

@@ -15,7 +15,7 @@ from netrun.backends.cpu.compiler import Kernel, unpack
 from netrun.backends.cpu.machine import AHEAD
 from netrun.backends.cpu.pool import Launch
 from netrun.backends.cpu.simd import Output, entry
-from netrun.backends.cpu.stencil_code import FILTER, MAXIMUM, RUN, WINNER, emit_run
+from netrun.backends.cpu.stencil_code import FILTER, LENGTH, MAXIMUM, PLACE, RUN, WINNER, emit_run
 from netrun.backends.cpu.tables import Table, shared
 from netrun.plan.ops import Windows
 
@@ -41,7 +41,7 @@ def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int
         count, step, starts, stops = w.inputs[axis], stride, reach, reach + w.outputs[axis] * stride
     else:
         count, step, starts, stops = w.outputs[axis], 1, -(reach // stride), -((reach - w.inputs[axis]) // stride)
-    runs = np.array(_runs(count, step, {*starts.tolist(), *stops.tolist()})) if axis else None
+    runs = np.array(_runs(count, step, {*starts.tolist(), *stops.tolist()}, _longest_run(w))) if axis else None
     places = np.arange(count)[:, None] if runs is None else runs[:, :1]
     sources = windows = (places - reach) // stride if backward else places
     present = (places >= starts) & (places < stops)
@@ -55,16 +55,23 @@ def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int
     table[:, 0, :1], table[:, 0, 1], table[:, 0, 2] = places, 1 if runs is None else runs[:, 1], present.sum(1)
     table[:, 1:, 0], table[:, 1:, 1], table[:, 1:, 2] = sources * pixel_step + taps * tap_step, taps, windows
     table[:, 1:] = table[np.arange(len(places))[:, None], 1 + np.argsort(~present, 1, kind="stable")]
-    return table.reshape(len(table), -1)
+    return np.ascontiguousarray(table[:, : 1 + max(table[:, 0, 2].max(), 1)]).reshape(len(table), -1)
 
 
-def _runs(count: int, step: int, changes: set[int]) -> list[tuple[int, int]]:
+def _longest_run(w: Windows) -> int:
+    """In pixels. It grows with a wide window, so that the table of runs does not."""
+    return RUN * ceil_div(w.kernel[1], WIDEST_SLIDING)
+
+
+def _runs(count: int, step: int, changes: set[int], longest: int) -> list[tuple[int, int]]:
     """The first place and the length of each run of places `step` apart. None crosses a change among its places."""
     runs: list[tuple[int, int]] = []
     for residue in range(min(step, count)):
         edges = sorted(place for place in changes if residue < place < count and place % step == residue)
         for start, stop in itertools.pairwise([residue, *edges, count]):
-            runs += ((first, min(RUN, ceil_div(stop - first, step))) for first in range(start, stop, RUN * step))
+            runs += (
+                (first, min(longest, ceil_div(stop - first, step))) for first in range(start, stop, longest * step)
+            )
     return sorted(runs)
 
 
@@ -124,7 +131,7 @@ def launch_stencil(
         columns = _links(windows, 1, backward, pixel, tap)
     rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * len(columns)
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
-    each, tasks = binder.share(pieces, RUN * channels * windows.taps // 4)
+    each, tasks = binder.share(pieces, _longest_run(windows) * channels * windows.taps // 4)
     arguments = _Arguments(
         *(x, source[0] * source[1] * pixel, x_step, y_step, max(AHEAD, RUN * x_step), limit, extra, bias, y),
         *(channels, height, width, len(columns), pieces, each),
@@ -142,8 +149,10 @@ def _kernel(mode: int, size: int, stride: int) -> Kernel:
             image, down = row // p.height * p.x_image, p.row_links + row % p.height * p.row_step
             for run in range(max(first - row * p.runs, 0), min(stop - row * p.runs, p.runs)):
                 across = p.column_links + run * p.column_step
-                source, links = (p.x, image, p.x_step, p.ahead, p.extra, p.bias), (down, across, p.channels)
-                target = ((row * p.width + entry(across)) * p.channels, p.y_step)
-                emit_run(mode, size, stride, source, links, p.y, target, p.limit)
+                start = (row * p.width + entry(across + PLACE)) * p.channels
+                for done in range(0, RUN if size else entry(across + LENGTH), RUN):
+                    source = (p.x, image + done * p.x_step, p.x_step, p.ahead, p.extra, p.bias)
+                    links, target = (down, across, done, p.channels), (start + done * p.y_step, p.y_step)
+                    emit_run(mode, size, stride, source, links, p.y, target, p.limit)
 
     return Kernel(stencil, f"{mode}_{size}_{stride}".replace("-", "r"))

@@ -27,13 +27,13 @@ AddRow = Callable[[Register, Register], None]  # takes a source row's record, an
 
 
 class _Run:
-    """Past its end, a run repeats its last pixel."""
+    """The next RUN pixels of a run, after those that are `done`. Past the run's end, its last pixel repeats."""
 
     def __init__(self, builder: Builder, mode: int, source: Register, links: Register) -> None:
         self.builder, self.mode = builder, mode
         self.x, self.image, self.x_step, self.ahead, self.extra, self.bias = source
-        self.down, self.across, self.channels = links
-        last = builder.sub(self.field(self.across, LENGTH), I64(1))
+        self.down, self.across, self.done, self.channels = links
+        last = builder.sub(self.field(self.across, LENGTH), builder.add(self.done, I64(1)))
         self.pixels = [c.call(builder, "llvm.smin.i64", I64, I64(pixel), last) for pixel in range(RUN)]
 
     def field(self, record: Register, index: int) -> Register:
@@ -58,8 +58,8 @@ class _Run:
             self._store(y, target)
 
     def share(self, window: Register, pixel: int) -> Register:
-        """That of a pixel of the run, given the first one's window."""
-        at = self.builder.add(self.builder.add(self.extra, window), self.pixels[pixel])
+        """That of a pixel of the run, given the window of the run's first."""
+        at = self.builder.add(self.builder.add(self.extra, window), self.builder.add(self.done, self.pixels[pixel]))
         return c.broadcast(self.builder, self.builder.load(c.pointer(self.builder, at)))
 
     def operand(self, tap: Register) -> Register:

@@ -64,10 +64,11 @@ class TopK(Op):
         x = x.reshape(self.sizes)
         backwards = x[:, ::-1].swapaxes(1, 2).copy()
         places = []
-        for _ in range(self.k if self.k < 8 else 0):  # a few passes are quicker than a sort
+        few = self.k < max(8, 3 * (self.sizes[1] // 16).bit_length())  # so few passes are quicker than a sort
+        for _ in range(self.k if few else 0):
             places.append(backwards.argmax(2)[..., None])
             xp.put_along_axis(backwards, places[-1], -xp.inf, 2)
-        if places and not xp.isneginf(x).any():
+        if self.k == 1 or (places and not xp.isneginf(x).any()):
             ranked = self.sizes[1] - 1 - xp.concatenate(places, 2).swapaxes(1, 2)
         else:
             ranked = xp.argsort(x, 1, kind="stable")[:, : -self.k - 1 : -1]
