@@ -39,6 +39,10 @@ def fill_inputs(net, seed):
         net.blobs[name].data[...] = random.standard_normal(net.blobs[name].shape, "f")
 
 
+def gradients(net):
+    return {(name, i): blob.diff for name, blobs in net.params.items() for i, blob in enumerate(blobs)}
+
+
 def assert_alike(got, want):
     """A gradient that cancels to nothing is rounded as the largest are."""
     assert_close(got, want, floor=1e-6 * max(1, *(abs(array).max() for array in want.values())))
@@ -52,6 +56,20 @@ def test_passes_that_accumulate(seed):
         reference = build(text, phase, backend=exact())
         for inputs in range(2):
             assert_alike(run(net, inputs), run(reference, inputs))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_passes_in_two_parts(seed):
+    text, _ = random_graph(seed)
+    net, reference = build(text, backend=Poisoned()), build(text, backend=exact())
+    names = list(net.layer_dict)
+    cut = 1 + seed % (len(names) - 1)
+    for each in net, reference:
+        fill_inputs(each, seed)
+    net.forward(end=names[cut - 1]), net.forward(start=names[cut])
+    net.backward(end=names[cut]), net.backward(start=names[cut - 1])
+    reference.forward(), reference.backward()
+    assert_alike(gradients(net), gradients(reference))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
