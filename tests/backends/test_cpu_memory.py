@@ -29,6 +29,7 @@ def peak_of_both_passes(text, backend):
         net.backward()
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.start()
+    tracemalloc.stop()
     return peak
 
 
@@ -44,6 +45,14 @@ def test_a_large_kernels_input_gradient_is_made_in_pieces(monkeypatch):
     monkeypatch.setattr(convolution, "MOST_COLUMN_FLOATS", 100_000)
     text = source("x", 1, 16, 48, 48) + conv("x", "y", 4, "kernel_size: 15 pad: 7")
     assert 0 < peak_of_both_passes(text, lambda: CpuBackend(2)) < 32 * (4 * 16 * 48 * 48)
+
+
+def test_a_dilation_beyond_the_image_takes_no_more_padding():
+    texts = (
+        source("x", 1, 64, 20, 20) + conv("x", "y", 4, f"kernel_size: 3 dilation: {n} pad: {n}") for n in (20, 200)
+    )
+    near, far = (peak_of_both_passes(text, lambda: CpuBackend(2)) for text in texts)
+    assert far < 1.2 * near
 
 
 def test_new_sizes_leave_little_behind_and_nothing_after_the_net():

@@ -144,6 +144,8 @@ def test_nan_is_passed_on(name):
         ((2, 6, 5, 4, 7), "kernel_size: [2, 3, 1] stride: [2, 1, 2] pad: [1, 0, 0] dilation: [2, 1, 1] group: 2"),
         ((2, 48, 4, 12, 12), "kernel_size: 3 pad: 1"),
         ((2, 36, 3, 5, 5), "kernel_size: 3 pad: 1 group: 36"),
+        ((2, 6, 5, 7), "kernel_size: [3, 5] dilation: [40, 9] pad: [40, 18] stride: [1, 2]"),
+        ((2, 36, 1, 4), "kernel_size: 3 dilation: 5 pad: 5 group: 36"),
         ((2, 36, 5, 6), "kernel_size: 4 stride: 2 pad: 1 group: 36"),
     ],
 )

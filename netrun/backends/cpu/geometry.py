@@ -8,6 +8,15 @@ from netrun.plan.graph import Value
 from netrun.plan.ops import Windows
 
 
+def _tightened(w: Windows) -> Windows:
+    """Windows that see the same values with less padding, where all but the middle taps reach beyond the image."""
+    pad, dilation = list(w.pad), list(w.dilation)
+    for axis, (side, count, size, step) in enumerate(zip(w.inputs, w.outputs, w.kernel, w.stride, strict=True)):
+        if dilation[axis] > side > (count - 1) * step and pad[axis] == size // 2 * dilation[axis]:
+            pad[axis], dilation[axis] = size // 2 * side, side
+    return w if tuple(dilation) == w.dilation else replace(w, pad=tuple(pad), dilation=tuple(dilation))
+
+
 @dataclass(frozen=True)
 class Geometry:
     windows: Windows
@@ -23,7 +32,7 @@ class Geometry:
         if (missing := 2 - len(windows.kernel)) > 0:
             fields = zip((1, 1, 1, 1, 0, 1), astuple(windows), strict=True)
             windows = Windows(*((neutral,) * missing + sizes for neutral, sizes in fields))
-        return cls(windows, x.shape[0], x.shape[1], y.shape[1], op.groups)
+        return cls(_tightened(windows), x.shape[0], x.shape[1], y.shape[1], op.groups)
 
     @property
     def group_inputs(self) -> int:
