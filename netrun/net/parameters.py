@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 from weakref import WeakSet
 
 from netrun import randomness
@@ -59,6 +60,7 @@ class Parameters:
         self.states: dict[tuple[int, int, Shape], Array] = {}
         self._users: dict[str, Wired] = {}
         self.borrowed: dict[Parameter, Array] = {}  # those stored in another net, with their unused place in this one
+        self.short: Any = None  # the ShortWeights, if a solver keeps such a copy
         self._named: dict[str, Parameter] = {}
         self._shapes: dict[tuple[str, int], Shape] = {}  # as the layers declared them
         self._moved: WeakSet[Blob] = WeakSet()  # those that a script has put in another place in this net

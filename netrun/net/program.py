@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.backends.reference import in_turn
 from netrun.net.blob import Blob
 from netrun.net.prepared import Prepared, Recipes
 from netrun.net.report import Check, label_checks
@@ -76,7 +77,10 @@ class Program:
         self._blobs, self._kept_elsewhere = blobs, {trace.parameters.loss, *trace.states}
         self._totals = {p.gradient_value for p in trace.used}
         self._checks = _ByLayer(label_checks(trace, self.arrays))
-        self._forward_nodes, self._backward_nodes = _ByLayer(plan.forward), _ByLayer(plan.backward)
+        self._converted = trace.parameters.short.replacing(plan) if trace.parameters.short else {}
+        self.arrays |= {node.output: array for node, array in self._converted.items()}
+        self._forward_nodes = _ByLayer([node for node in plan.forward if node not in self._converted])
+        self._backward_nodes = _ByLayer(plan.backward)
         self._forward: dict[range, Pass] = {}
         self._backward: dict[tuple[range, bool, Bind | None], Pass] = {}
 
@@ -112,7 +116,8 @@ class Program:
                         )
             feeding, call = [index for index in layers if index in trace.feeds], self.backend.bind(nodes, self.arrays)
             checks = self._checks.of(layers)
-            self._forward[layers] = Pass(self._refresher(read), call, entries, exits, (), feeding, refills, checks)
+            prepare = in_turn([self._refresher(read), *([trace.parameters.short.refresh] if self._converted else [])])
+            self._forward[layers] = Pass(prepare, call, entries, exits, (), feeding, refills, checks)
         return self._forward[layers]
 
     def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> Pass:

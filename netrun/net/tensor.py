@@ -31,7 +31,8 @@ class Tensor:
         self._memory: NDArray[Any] | None = None  # flat; the mirror is its start
         self._spare: NDArray[Any] | None = None  # a resident's last mirror, to be used again
         self._capacity = math.prod(shape)  # the most values that it has had
-        self._pinned, self._writes = False, 0
+        self.writes = 0  # rises whenever the storage is written to, other than by a pass or a solver
+        self._pinned = False
         self._edited = False  # whether the mirror may have changed since it entered the storage
         self._entered: NDArray[Any] | None = None  # a copy of a held parameter as it entered, to tell an edit by
         self._loan: Loan = None
@@ -45,7 +46,7 @@ class Tensor:
     @property
     def version(self) -> object:
         """Equal to an earlier one only if a parameter's values are as they were then."""
-        return object() if self.volatile else self._writes
+        return object() if self.volatile else self.writes
 
     def pin(self, array: Array) -> None:
         """Use this storage for good. Python then gets the storage itself, where it can."""
@@ -80,11 +81,11 @@ class Tensor:
         if self.array is None and not self.permanent:
             self.replace(values)
             return
-        self._writes, self._entered = self._writes + 1, None
+        self.writes, self._entered = self.writes + 1, None
         if self.mirror is not None:
             self.mirror[...] = values
         self.backend.write(self.array, values)
-        self._writes += 1
+        self.writes += 1
 
     def replace(self, values: ArrayLike) -> None:
         """Take these values on the host, leaving the storage alone: a backward pass may still read that."""
@@ -119,7 +120,7 @@ class Tensor:
             self._entered = None
             if mirror is not array:
                 self.backend.write(array, mirror)
-            self._writes += 1
+            self.writes += 1
             self._entered = mirror.copy() if held and self.permanent and not self.volatile else None
         self.array, self.given, self._edited = array, True, held
         if not (held or self.resident):

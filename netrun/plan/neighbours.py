@@ -4,20 +4,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from netrun.plan import ops
-from netrun.plan.graph import Node, Value
+from netrun.plan.graph import Node, Value, written_by
 
 WAITING_VALUES = 1 << 21  # gradients' copies wait for each other until there are this many; ranks sum them meanwhile
 
 
-def conversions_first(forward: Sequence[Node], parameters: Collection[Value]) -> list[Node]:
-    """The pass, starting with its copies of parameters in another order or type."""
-    changed = {value for node in forward if node.op.changes_inputs for value in node.inputs}
-    changed.update(value for node in forward for value in node.writes())
-
-    def converts(node: Node) -> bool:
-        return isinstance(node.op, ops.Reorder) and all(v in parameters and v not in changed for v in node.reads())
-
-    return sorted(forward, key=lambda node: not converts(node))
+def conversions(forward: Sequence[Node], parameters: Collection[Value]) -> list[Node]:
+    """The pass's copies of parameters in another order or type that could all come first."""
+    changed = written_by(forward).union(*(node.inputs for node in forward if node.op.changes_inputs))
+    copies = (node for node in forward if isinstance(node.op, ops.Reorder))
+    return [node for node in copies if all(value in parameters and value not in changed for value in node.reads())]
 
 
 def sums_after_producers(backward: Sequence[Node]) -> list[Node]:

@@ -62,6 +62,7 @@ class Plan:
     preparation: list[Node]  # to be run again only when a fixed parameter has changed
     prepared: list[Value]  # its results that the passes read; they are stored outside the plan
     parts: Mapping[Value, sharing.Part]
+    conversions: list[Node]  # the copies of parameters that the forward pass starts with
 
 
 def make_plan(request: Request, target: Target) -> Plan:
@@ -103,8 +104,10 @@ def make_plan(request: Request, target: Target) -> Plan:
     forward, backward = (
         [node for node in nodes if not node.outputs or node.output not in views] for nodes in (forward, backward)
     )
+    conversions = []
     if target.shares_launches and not cuts:
-        forward = neighbours.conversions_first(forward, request.external)
+        conversions = neighbours.conversions(forward, request.external)
+        forward = [*dict.fromkeys([*conversions, *forward])]
         backward = neighbours.sums_after_producers(backward)
         backward = neighbours.gradient_copies_together(backward, {*request.parameters.values()})
     nodes = forward + backward
@@ -135,4 +138,5 @@ def make_plan(request: Request, target: Target) -> Plan:
         constants.nodes,
         prepared,
         parts,
+        conversions,
     )

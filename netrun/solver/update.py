@@ -3,11 +3,13 @@
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from netrun.formats.schema import Message
 from netrun.net.parameters import Parameters
+from netrun.net.short_weights import ShortWeights
 from netrun.plan import ops
 from netrun.plan.graph import Array, Node, Value
 from netrun.plan.layout import plain
@@ -38,7 +40,12 @@ class Update:
             rule, 1 / param.iter_size, param.clip_gradients, l1, momentum, param.momentum2, param.delta, leave_update
         )
         absent = [None] * (2 - rule.histories)
-        self._nodes.append(Node(op, (self._rate, parameters.loss, squares, multipliers, *buffers, *absent), ()))
+        node = Node(op, (self._rate, parameters.loss, squares, multipliers, *buffers, *absent), ())
+        if dtype := backend.short_type(node):
+            parameters.short = ShortWeights(parameters, dtype)
+            node = replace(node, outputs=(buffers[0].like(),))
+            self._arrays[node.output] = parameters.short.array
+        self._nodes.append(node)
 
     def apply(self, rate: float, iteration: int) -> None:
         if self._rule == ops.Rule.Adam:
@@ -50,6 +57,7 @@ class Update:
         self._call()
         for parameter, own in self._borrowed.items():
             self._backend.write(parameter.values.array, self._backend.read(own))
+            parameter.values.writes += 1  # for its owner, to whom this is no update
 
     @functools.cached_property
     def _call(self) -> Callable[[], None]:

@@ -19,6 +19,7 @@ from tests.helpers import (
     layer,
     norm,
     pool,
+    project,
     run,
     source,
     weights,
@@ -151,3 +152,26 @@ def test_blocks_accumulate(name):
     solver.step(3)
     reference.step(3)
     assert_close(weights(solver.net), weights(reference.net))
+
+
+def test_the_update_writes_the_bfloat16_weights_and_other_writers_are_noticed(launched):
+    path = project()
+    solver, converting = (SGDSolver(path, keep=(), backend=Watched("bfloat16", [])) for _ in range(2))
+    converting.net.parameters.short = None
+    copies = []
+    for each in solver, converting:
+        each.step(2)
+        launched.clear()
+        each.step(2)
+        copies.append(launched["copy_rows"] + launched["copy_many"])
+        each.net.params["conv"][0].data[...] *= 2
+        each.step(1)
+        SGDSolver(path, keep=(), backend=Watched("bfloat16", [])).net.save("fresh.caffemodel")
+        each.net.copy_from("fresh.caffemodel")
+        each.step(1)
+        borrower = SGDSolver(path, keep=(), backend=Watched("bfloat16", []))
+        borrower.net.share_with(each.net)
+        borrower.step(2)
+        each.step(2)
+    assert copies[0] < copies[1]
+    assert_close(weights(solver.net), weights(converting.net), tolerance=0, floor=0)

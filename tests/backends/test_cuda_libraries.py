@@ -39,7 +39,7 @@ H100 = {
 VARIANTS = {"elementwise": list(map(int, Formula)), "update": range(6), "lrn": [0, 2, 8]}
 VARIANTS |= dict.fromkeys(["channels", "pooling", "regions"], (0, 1))
 SECOND_TYPES = {"movement": ["float", "bfloat16"], "pooling": ["unsigned char", "int"]}
-ONLY_FLOAT = "lookup", "regions", "scores", "update"
+ONLY_FLOAT = "lookup", "regions", "scores"
 GPU_BATCHES = json.loads((ROOT / "tools/benchmark/gpu_batches.json").read_text())
 
 

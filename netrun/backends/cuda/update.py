@@ -11,7 +11,8 @@ def update(op: ops.Update, binder: Binder) -> Calls:
     blocks, size = binder.node.inputs[3].shape[0], binder.node.inputs[4].size
     width = lanes(binder.inputs[4], size // blocks)
     settings = size // blocks // width, op.factor, op.clip, op.l1, op.momentum, op.momentum2, op.delta, op.leave_update
-    yield binder.launch("update.update", size // width, *binder.inputs, *settings, width=width, variant=int(op.rule))
+    arrays = *binder.inputs, [*binder.outputs, None][0]
+    yield binder.launch("update.update", size // width, *arrays, *settings, width=width, variant=int(op.rule))
 
 
 @tuned(ops.SumOfSquares)

@@ -34,7 +34,7 @@ class Update(Op):
     The buffers are cut into equal blocks, and `multipliers` has each one's (lr_mult, decay). Nothing changes in a block
     whose lr_mult is 0, or anywhere if the loss is not finite. Given the gradient's sum of `squares`, its norm is first
     cut to `clip`. With `l1` the decay multiplies the weights' signs. With `leave_update` the gradient ends up holding
-    the update, as in Caffe.
+    the update, as in Caffe. An output, if the node has one, is a copy of the weights that follows their changes.
     """
 
     rule: Rule
@@ -65,7 +65,7 @@ class Update(Op):
         weights -= xp.where(active, update, 0)
         if self.leave_update:
             gradient[...] = xp.where(active, update, gradient)
-        return ()
+        return weights
 
     def apply_rule(self, xp: Any, g: Array, step: Array, first: Array, second: Array) -> tuple[Array, ...]:
         """The update, then the new histories. Adam's correction of its moments is part of the rate."""

@@ -24,7 +24,7 @@ INLINE float apply_rule(float g, float step, float& first, float& second, float 
 }
 
 KERNEL update(unsigned threads, const float* rate, const float* loss, const float* squares, const float* multipliers,
-              float* weights, float* gradient, float* history, float* second_history, unsigned block_packs,
+              float* weights, float* gradient, float* history, float* second_history, T* copy, unsigned block_packs,
               float factor, float clip, int l1, float momentum, float momentum2, float delta, int leave_update) {
   EACH_THREAD(i);
   const float lr_mult = multipliers[2 * (i / block_packs)], decay = multipliers[2 * (i / block_packs) + 1];
@@ -39,6 +39,7 @@ KERNEL update(unsigned threads, const float* rate, const float* loss, const floa
     values[v] -= change[v];
   }
   store(weights, i, values);
+  if (copy) store(copy, i, values);
   store(history, i, first);
   if (second_history) store(second_history, i, second);
   if (leave_update) store(gradient, i, change);
