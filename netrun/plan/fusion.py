@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 from netrun.plan import ops
-from netrun.plan.graph import Node, Value, read_counts
+from netrun.plan.graph import Node, Value, read_counts, written_by
 from netrun.plan.ops.normalization import RectifiedNorm
 
 Merge = Callable[[Node], Node | None]  # given the producer of a node's input: a node that does the work of both, if any
@@ -50,11 +50,12 @@ def fuse(nodes: Sequence[Node], rule: Rule, pinned: Collection[Value], cuts: Col
 
 def pool_before_relu(nodes: Sequence[Node], pinned: Collection[Value]) -> list[Node]:
     """The nodes, with each ReLU moved behind its max pooling. The backward pass then keeps only the smaller image."""
-    readers = read_counts(prune(nodes, pinned))
+    live = prune(nodes, pinned)
+    readers, needed = read_counts(live), written_by(live)
     relus = {node.output: node for node in nodes if node.op == ops.ReLU(0.0) and node.output not in pinned}
     swapped: dict[Node, list[Node]] = {}
     for node in nodes:
-        relu = relus.get(node.inputs[0]) if type(node.op) is ops.MaxPool else None
+        relu = relus.get(node.inputs[0]) if type(node.op) is ops.MaxPool and node.output in needed else None
         if relu and readers[relu.output] == 1 and not any(v in pinned or readers[v] for v in node.outputs[1:]):
             pooled = node.output.like()
             pool = replace(node, inputs=relu.inputs, outputs=(pooled, *node.outputs[1:]))

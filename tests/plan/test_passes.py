@@ -102,3 +102,9 @@ def test_a_diff_passes_through_an_in_place_scale_after_a_batch_norm_that_is_not_
     text += in_place("Scale", "a", "scale_param { filler { value: 3 } }") + layer("Power", "a", "y")
     results = run(build(text, backend=exact()))
     np.testing.assert_allclose(results["a.diff"], 3 * results["y.diff"])
+
+
+def test_a_relu_stays_before_a_pooling_that_nothing_reads():
+    text = source("x", 1, 2, 4, 4) + conv("x", "c", 2) + layer("ReLU", "c", "r") + pool("r", "p")
+    text += layer("Silence", "p", "", name="silence") + layer("TanH", "r", "y", "loss_weight: 1")
+    assert_close(run(build(text, backend=exact(), keep=())), run(build(text, backend=exact())))
