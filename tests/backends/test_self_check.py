@@ -145,12 +145,14 @@ def test_a_process_that_has_the_gpu_to_itself_checks_it_itself(child):
     assert netrun.solver_rank() == 1
 
 
-def test_a_child_that_crashes_is_an_outcome(monkeypatch):
-    write("crashing.py", 'import os\ndef serve(_): print(\'noise\\ncrashing["passed", ""]\', flush=True); os.abort()')
+@pytest.mark.parametrize(("signal", "kind"), [(6, "error"), (15, "unfinished")])
+def test_a_child_that_crashes_or_is_stopped_is_an_outcome(signal, kind, monkeypatch):
+    printing = """print('noise\\ncrashing["passed", ""]', flush=True)"""
+    write("crashing.py", f"import signal\ndef serve(_): {printing}; signal.raise_signal({signal})")
     monkeypatch.syspath_prepend(".")
     monkeypatch.setattr(self_check, "TRIALS", "crashing")
     first, second = self_check._in_child(0, [Trial("images", "tf32", ())] * 2)
-    assert (first.kind, second) == ("passed", Outcome("error", "its process ended with status -6"))
+    assert (first.kind, second) == ("passed", Outcome(kind, f"its process ended with status -{signal}"))
 
 
 @pytest.mark.parametrize("precision", ["tf32", "bfloat16"])

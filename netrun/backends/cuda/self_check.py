@@ -9,6 +9,7 @@ import hashlib
 import importlib
 import json
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -138,7 +139,11 @@ def _in_child(gpu: int, trials: Sequence[Trial]) -> Iterator[Outcome]:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS)
         last_words = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
-        ending = Outcome("error", f"its process ended with status {done.returncode} {last_words}".strip())
+        stopped = -done.returncode in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)  # by others
+        ending = Outcome(
+            "unfinished" if stopped else "error",
+            f"its process ended with status {done.returncode} {last_words}".strip(),
+        )
         output = done.stdout
     except subprocess.TimeoutExpired as error:
         output, ending = error.stdout or b"", Outcome("unfinished", f"it had not finished after {SECONDS} seconds")
