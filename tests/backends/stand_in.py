@@ -39,25 +39,30 @@ static float __uint_as_float(unsigned x) { float y; __builtin_memcpy(&y, &x, 4);
 static unsigned __float_as_uint(float x) { unsigned y; __builtin_memcpy(&y, &x, 4); return y; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 // Threads run last to first. Those of a BLOCK_KERNEL are coroutines, which take turns from barrier to barrier.
-static ucontext_t scheduler, fibres[1024];
+// Each is made once, and they switch by jumps, since swapcontext makes a system call.
+static void *scheduler[5], *fibres[1024][5], (*body)();
 static char stacks[1024][1 << 15];
-static void (*body)();
-static unsigned running;
-static void __syncthreads() { swapcontext(&fibres[threadIdx.x], &scheduler); }
+static unsigned made, running;
+__attribute__((noipa)) static void jump(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noipa)) static void change(void** from, void** to) { if (!__builtin_setjmp(from)) jump(to); }
+static void __syncthreads() { change(fibres[threadIdx.x], scheduler); }
+__attribute__((noipa)) static void make_fibre() {
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {stacks[made], 0, sizeof stacks[0]};
+  makecontext(&context, [] { for (;; body(), --running) __syncthreads(); }, 0);
+  threadIdx.x = made++;
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
 static void run_block(bool together) {
   if (!together) {
     for (threadIdx.x = blockDim.x; threadIdx.x--;) body();
     return;
   }
-  for (running = 0; running < blockDim.x; ++running) {
-    getcontext(&fibres[running]);
-    fibres[running].uc_stack = {stacks[running], 0, sizeof stacks[0]};
-    fibres[running].uc_link = &scheduler;
-    makecontext(&fibres[running], [] { body(), --running; }, 0);
-  }
-  while (running) {
+  while (made < blockDim.x) make_fibre();
+  for (running = blockDim.x; running;) {
     if (running != blockDim.x) __builtin_trap();  // only some of the threads reached a barrier
-    for (threadIdx.x = blockDim.x; threadIdx.x--;) swapcontext(&scheduler, &fibres[threadIdx.x]);
+    for (threadIdx.x = blockDim.x; threadIdx.x--;) change(scheduler, fibres[threadIdx.x]);
   }
 }
 // Arguments arrive as cuLaunchKernel takes them.
@@ -133,7 +138,7 @@ def built(code):
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         # A misaligned access, which a GPU does not survive, traps here too.
-        flags = "-x c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique "
+        flags = "-x c++ -std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fcf-protection=none "
         flags += "-fsanitize=alignment -fsanitize-undefined-trap-on-error"
         partial = path.with_suffix(f".{os.getpid()}")
         subprocess.run(["g++", *flags.split(), "-Wl,-Bsymbolic", "-", "-o", partial], input=text, text=True, check=True)
