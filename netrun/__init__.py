@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from netrun.backends import set_precision as set_precision
     from netrun.backends import set_threads as set_threads
     from netrun.errors import NetrunError as NetrunError
-    from netrun.layer_types.python import Layer as Layer
+    from netrun.layer_types.on_host.python import Layer as Layer
     from netrun.net import Blob as Blob
     from netrun.net import Net as Net
     from netrun.pycaffe import coord_map as coord_map
@@ -58,7 +58,7 @@ _HOMES = {
     "Blob": "net",
     "Classifier": "pycaffe.classifier",
     "Detector": "pycaffe.detector",
-    "Layer": "layer_types.python",
+    "Layer": "layer_types.on_host.python",
     "Module": "pycaffe.module",
     "NCCL": "pycaffe.ranks",
     "NesterovSolver": "solver",

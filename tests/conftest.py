@@ -10,7 +10,7 @@ from netrun.backends.cuda.backend import CudaBackend
 from netrun.logs import log
 from netrun.parallel import team
 from netrun.plan import ops
-from tests.backends import stand_in
+from tests.backends.cuda import stand_in
 
 REAL_GPU = "NETRUN_TEST_GPU" in os.environ  # tools/gpu-check sets it, and .ci/run for emulated GPUs
 if not REAL_GPU:

@@ -9,7 +9,7 @@ from netrun.backends import Backend
 from netrun.backends.cpu import CpuBackend
 from netrun.backends.cuda import bfloat16
 from netrun.data.database import write_database
-from netrun.formats import datum
+from netrun.formats.datasets import datum
 
 RANDOM = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" std: 0.1 }'
 

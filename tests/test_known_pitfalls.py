@@ -5,11 +5,11 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from netrun.backends.cpu import depthwise
+from netrun.backends.cpu.conv import depthwise
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.plan.ops.scatter import summed_by_row
 from netrun.workflows.train import prepare
-from tests.backends import stand_in
+from tests.backends.cuda import stand_in
 from tests.convert.runners import FORMATS, convert, execute, saved
 from tests.helpers import Poisoned, assert_close, build, conv, data, database, exact, layer, pool, run, source, write
 

@@ -4,12 +4,12 @@ import importlib
 import pkgutil
 import sys
 
+from netrun.cli import commands
 from netrun.cli.group import netrun
 from netrun.errors import NetrunError
 
-for _module in pkgutil.iter_modules(__path__):
-    if _module.name.endswith("_commands"):  # each registers its commands
-        importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+    importlib.import_module(_module.name)
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from netrun.convert.model import Arrays, Model, Shapes, Step, Top
 from netrun.errors import NetrunError, shape_text
-from netrun.formats.blobs import Floats
+from netrun.formats.weights.blobs import Floats
 from netrun.layer_types.recurrent import Recurrent
 from netrun.plan import ops
 from netrun.plan.graph import Shape

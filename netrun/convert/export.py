@@ -4,13 +4,13 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from netrun.convert.axes import Axes, Axis
+from netrun.convert.free_axes import Axes, Axis
 from netrun.convert.model import Affine, Model, Step, require_convertible
-from netrun.convert.target import ShapeNeeded, Target, Term
+from netrun.convert.targets.vocabulary import ShapeNeeded, Target, Term
 from netrun.errors import DefinitionError
 from netrun.layer_types import LayerType
-from netrun.layer_types.host import HostLayer
-from netrun.net.outline import Outlined
+from netrun.layer_types.on_host.host import HostLayer
+from netrun.net.definition.outline import Outlined
 from netrun.plan import ops
 from netrun.plan.graph import Node, Op, Value, read_by
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from netrun.convert.model import Affine, Model, Step, Top
-from netrun.convert.weights import Weights
 from netrun.formats import schema
-from netrun.formats.blobs import Floats, StoredArray
 from netrun.formats.schema import Message
+from netrun.formats.weights.blobs import Floats, StoredArray
+from netrun.formats.weights.named_arrays import Weights
 from netrun.plan import ops
 
 

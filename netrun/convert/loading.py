@@ -9,13 +9,13 @@ import numpy as np
 from netrun import randomness
 from netrun.backends import Backend
 from netrun.convert.model import Model, require_convertible
-from netrun.convert.weights import Weights, require_filled
 from netrun.formats import schema
-from netrun.formats.prototxt import NetDefinition
+from netrun.formats.definitions.prototxt import NetDefinition
+from netrun.formats.weights.named_arrays import Weights, require_filled
 from netrun.logs import redirected
 from netrun.net import Net
-from netrun.net.outline import Outline, Outlined
-from netrun.net.parameters import Parameter
+from netrun.net.definition.outline import Outline, Outlined
+from netrun.net.runtime.parameters import Parameter
 
 Objection = Callable[[Outlined], str | None]
 

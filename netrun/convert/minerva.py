@@ -8,17 +8,17 @@ from pathlib import Path
 
 import numpy as np
 
-from netrun.convert.layout import Layout
+from netrun.convert.blob_layout import Layout
 from netrun.convert.model import require_convertible
-from netrun.convert.weights import Weights, stored
-from netrun.convert.wire import raw
 from netrun.errors import FileError, shape_text
-from netrun.formats.blobs import Floats, StoredArray
 from netrun.formats.files import accessing
-from netrun.formats.solverstate import SolverState
+from netrun.formats.weights.blobs import Floats, StoredArray
+from netrun.formats.weights.named_arrays import Weights, stored
+from netrun.formats.weights.solverstate import SolverState
+from netrun.formats.weights.wire import raw
 from netrun.layer_types.convolution import Convolution
-from netrun.net.data_shapes import unknown_shape
-from netrun.net.outline import Outlined
+from netrun.net.definition.data_shapes import unknown_shape
+from netrun.net.definition.outline import Outlined
 from netrun.plan.graph import Shape
 
 VALUES, MOMENTUM = ("weights", "bias"), ("weightdelta", "biasdelta")  # the ends of the files' names

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from netrun.backends import Backend
 from netrun.errors import DefinitionError, located, require, shape_text
-from netrun.formats.blobs import Floats
 from netrun.formats.schema import Message
-from netrun.layer_types.host import HostLayer
+from netrun.formats.weights.blobs import Floats
+from netrun.layer_types.on_host.host import HostLayer
 from netrun.net import Blob, Net
-from netrun.net.tensor import Tensor
-from netrun.net.wiring import Wired
+from netrun.net.definition.wiring import Wired
+from netrun.net.runtime.synced_array import Tensor
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Node, Op, Shape, Value
 

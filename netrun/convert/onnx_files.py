@@ -6,8 +6,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from netrun.convert.wire import field, raw, write_pieces
 from netrun.extras import extra
+from netrun.formats.weights.wire import field, raw, write_pieces
 
 
 def write_model(path: Path, model: Any, graph: Any, initializers: Mapping[str, NDArray[Any]]) -> None:

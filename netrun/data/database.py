@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from netrun.data.batches import Place
 from netrun.data.images import Images
 from netrun.errors import FileError, located
-from netrun.formats import datum, leveldb, lmdb_files
+from netrun.formats.datasets import datum, leveldb, lmdb_files
+from netrun.formats.datasets.images import Image
 from netrun.formats.files import accessing
-from netrun.formats.images import Image
 from netrun.formats.outputs import writing
 
 Record = tuple[bytes, bytes]  # key and value

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from netrun.data.batches import Batch, Place, epochs, permutation
 from netrun.errors import FileError, located, shape_text, suggestion
-from netrun.formats import hdf5_files, lists
+from netrun.formats import hdf5_files
+from netrun.formats.datasets import lists
 from netrun.formats.files import accessing, resolve
 
 

@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from netrun.data.batches import Place, epochs, permutation
 from netrun.data.images import Images
-from netrun.formats import images, lists
-from netrun.formats.images import Image
-from netrun.formats.lists import Listed
+from netrun.formats.datasets import images, lists
+from netrun.formats.datasets.images import Image
+from netrun.formats.datasets.lists import Listed
 
 
 class ListedImages(Images[Listed]):

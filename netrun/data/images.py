@@ -11,7 +11,7 @@ from netrun.backends import staging
 from netrun.data import threads
 from netrun.data.batches import Batch, Place, draws
 from netrun.errors import DataError, shape_text
-from netrun.formats.images import Image
+from netrun.formats.datasets.images import Image
 
 Record = TypeVar("Record")
 Item = TypeVar("Item")

@@ -11,7 +11,7 @@ import numpy as np
 
 from netrun.data.batches import Batch, Place, epochs, permutation
 from netrun.errors import FileError
-from netrun.formats import lists
+from netrun.formats.datasets import lists
 
 RESERVED = "<eos>", "<unk>"
 BOUNDARY, UNKNOWN = 0, 1  # their numbers

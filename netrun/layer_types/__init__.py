@@ -7,5 +7,5 @@ from netrun.layer_types.base import Builder, Context, LayerType, make_layer
 
 __all__ = ["Builder", "Context", "LayerType", "make_layer"]
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -12,8 +12,8 @@ from netrun import randomness
 from netrun.data.batches import Share
 from netrun.errors import DefinitionError, require, shape_text
 from netrun.formats import schema
+from netrun.formats.definitions.unknown_names import LAYER_TYPES, Unknown
 from netrun.formats.schema import Message
-from netrun.formats.unknown import LAYER_TYPES, Unknown
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Op, Shape, Value
 

@@ -3,7 +3,7 @@ import math
 from netrun.errors import require, shape_text
 from netrun.formats.schema import Message
 from netrun.layer_types.base import ANY, Builder, LayerType, axis_of, reshaped
-from netrun.layer_types.windows import per_axis
+from netrun.layer_types.window_options import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 

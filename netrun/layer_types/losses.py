@@ -4,8 +4,8 @@ import math
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
-from netrun.formats.blobs import read_blob
 from netrun.formats.files import resolve
+from netrun.formats.weights.blobs import read_blob
 from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value

@@ -3,7 +3,7 @@ import math
 from netrun.errors import require, shape_text
 from netrun.formats import schema
 from netrun.layer_types.base import Builder, Drawing, require_axes, reshaped
-from netrun.layer_types.windows import per_axis
+from netrun.layer_types.window_options import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 

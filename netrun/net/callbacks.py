@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from netrun.net.executor import Executor
+from netrun.net.runtime.executor import Executor
 
 Hook = Callable[[int], None]
 

@@ -11,16 +11,16 @@ from numpy.typing import NDArray
 
 from netrun.backends import Backend
 from netrun.formats import schema
-from netrun.formats.prototxt import NetDefinition
+from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType
-from netrun.layer_types.python import Layer, Python
-from netrun.net.blob import Blob
+from netrun.layer_types.on_host.python import Layer, Python
 from netrun.net.callbacks import Hook
 from netrun.net.core import Core, Recipe
-from netrun.net.host_stage import HostStage
-from netrun.net.segment import Segment
-from netrun.net.wiring import Maker
+from netrun.net.definition.wiring import Maker
+from netrun.net.runtime.blob import Blob
+from netrun.net.runtime.host_stage import HostStage
+from netrun.net.runtime.planned_stage import Segment
 from netrun.plan.graph import Shape, Value
 
 

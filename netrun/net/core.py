@@ -13,19 +13,19 @@ from numpy.typing import ArrayLike
 from netrun.backends import Backend
 from netrun.errors import DefinitionError, NetrunError, also, require, shape_text, suggestion
 from netrun.formats import schema
-from netrun.formats.prototxt import NetDefinition
-from netrun.layer_types.python import BlobVec, Layer, Python
+from netrun.formats.definitions.prototxt import NetDefinition
+from netrun.layer_types.on_host.python import BlobVec, Layer, Python
 from netrun.logs import log
-from netrun.net.batching import Arrays
-from netrun.net.blob import Blob
+from netrun.net.caffe_splits import Listed
 from netrun.net.callbacks import Callbacks
-from netrun.net.capacity import require_capacity
-from netrun.net.debug import debugging
-from netrun.net.executor import Executor
-from netrun.net.host_stage import HostStage
-from netrun.net.listing import Listed
-from netrun.net.tensor import Tensor
-from netrun.net.wiring import Maker, Wiring
+from netrun.net.definition.wiring import Maker, Wiring
+from netrun.net.forward_all import Arrays
+from netrun.net.runtime.blob import Blob
+from netrun.net.runtime.debug import debugging
+from netrun.net.runtime.executor import Executor
+from netrun.net.runtime.host_stage import HostStage
+from netrun.net.runtime.memory_check import require_capacity
+from netrun.net.runtime.synced_array import Tensor
 
 
 class Recipe(NamedTuple):

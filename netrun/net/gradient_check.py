@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from netrun.backends import Backend
 from netrun.formats import schema
-from netrun.formats.prototxt import NetDefinition
-from netrun.net.blob import Blob
+from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.net.net import Net
+from netrun.net.runtime.blob import Blob
 
 # Times a value's size. The longer ones are for Python layers that round to float32 inside.
 STEPS = 1e-6, 1e-4, 1e-2

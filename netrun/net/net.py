@@ -12,19 +12,19 @@ from netrun import randomness
 from netrun.backends import Backend, default_backend
 from netrun.errors import also, located, require
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.layer_types import make_layer
-from netrun.layer_types.python import Layer
+from netrun.layer_types.on_host.python import Layer
 from netrun.net import weight_files
-from netrun.net.batching import Arrays, batches, in_batches
-from netrun.net.blob import Blob
 from netrun.net.callbacks import Hook
 from netrun.net.copying import Blueprint, Contents
 from netrun.net.core import Core, Recipe
-from netrun.net.executor import Executor, Reduction
-from netrun.net.parameters import Parameters
-from netrun.net.wiring import Maker, Wiring
+from netrun.net.definition.wiring import Maker, Wiring
+from netrun.net.forward_all import Arrays, batches, in_batches
+from netrun.net.runtime.blob import Blob
+from netrun.net.runtime.executor import Executor, Reduction
+from netrun.net.runtime.parameters import Parameters
 
 T = TypeVar("T")
 

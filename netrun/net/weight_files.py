@@ -5,11 +5,11 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from netrun.errors import FileError, located, suggestion
-from netrun.formats import blobs, caffemodel, hdf5_snapshots
 from netrun.formats.files import PathLike
+from netrun.formats.weights import blobs, caffemodel, hdf5_snapshots
 from netrun.logs import log
-from netrun.net.blob import Blob
 from netrun.net.core import Core
+from netrun.net.runtime.blob import Blob
 
 MOST_HINTS = 20  # each takes a search through all the names
 

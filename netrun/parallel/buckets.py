@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from netrun.backends.reference import Arrays, Call, in_turn
 from netrun.net import Net
-from netrun.net.parameters import Parameter
+from netrun.net.runtime.parameters import Parameter
 from netrun.parallel.sums import HostSums
 from netrun.plan.graph import Array, Node
 

@@ -5,9 +5,9 @@ import math
 from netrun.data.batches import Share
 from netrun.errors import located, require
 from netrun.formats import schema
-from netrun.layer_types.host import HDF5Output, HostLayer
-from netrun.layer_types.inputs import MemoryData
-from netrun.layer_types.source import Source
+from netrun.layer_types.data.inputs import MemoryData
+from netrun.layer_types.data.source import Source
+from netrun.layer_types.on_host.host import HDF5Output, HostLayer
 from netrun.net import Net
 
 

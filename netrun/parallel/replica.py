@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from netrun.formats.solverstate import Carried
+from netrun.formats.weights.solverstate import Carried
 from netrun.net import Net
 from netrun.parallel.buckets import Buckets
 from netrun.parallel.division import divide

@@ -6,7 +6,7 @@ from netrun import __version__, logs
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu
 from netrun.formats.schema import LayerParameter, SolverParameter
 from netrun.layer_types import LayerType
-from netrun.layer_types.python import BlobVec, Layer
+from netrun.layer_types.on_host.python import BlobVec, Layer
 from netrun.net import Blob, Net
 from netrun.pycaffe.ranks import (
     NCCL,

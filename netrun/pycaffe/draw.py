@@ -10,10 +10,10 @@ from typing import Any
 from netrun.errors import DefinitionError, also, require, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
+from netrun.formats.definitions.upgrade import upgrade_net
 from netrun.formats.files import PathLike
 from netrun.formats.outputs import write_whole
 from netrun.formats.schema import Message
-from netrun.formats.upgrade import upgrade_net
 from netrun.pycaffe import graphviz
 from netrun.pycaffe.exports import on_request
 from netrun.pycaffe.graphviz import choose_color_by_layertype as choose_color_by_layertype

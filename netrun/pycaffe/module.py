@@ -12,13 +12,13 @@ import numpy as np
 from netrun.backends import backend_on, default_backend
 from netrun.errors import NetrunError, require, shape_text, suggestion
 from netrun.formats import schema
-from netrun.formats.prototxt import NetDefinition
+from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.layer_types import LayerType
-from netrun.layer_types.python import Layer
+from netrun.layer_types.on_host.python import Layer
 from netrun.net import Blob, Net
 from netrun.net.copying import backend_maker
 from netrun.net.gradient_check import check_layer
-from netrun.net.tensor import Tensor
+from netrun.net.runtime.synced_array import Tensor
 from netrun.plan.graph import Array, Shape
 from netrun.pycaffe.fields import layer_message
 

@@ -4,7 +4,7 @@ import time
 
 from netrun.backends.mode import synchronize
 from netrun.errors import require
-from netrun.net.executor import Reduction
+from netrun.net.runtime.executor import Reduction
 from netrun.parallel.local import LocalTeam, new_uid
 from netrun.parallel.team import set_solver_count, set_solver_rank, solver_count, solver_rank
 from netrun.solver import Solver

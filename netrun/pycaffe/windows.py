@@ -4,7 +4,7 @@ from netrun.formats.schema import Message
 from netrun.layer_types import LayerType
 from netrun.layer_types.convolution import WINDOW_DEFAULTS, Convolution, Im2col
 from netrun.layer_types.pooling import Pooling
-from netrun.layer_types.windows import per_axis
+from netrun.layer_types.window_options import per_axis
 from netrun.plan.graph import Shape
 
 

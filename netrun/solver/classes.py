@@ -6,9 +6,9 @@ from pathlib import Path
 
 from netrun.data.database import CLASSES
 from netrun.errors import DataError, FileError
-from netrun.formats import lists
+from netrun.formats.datasets import lists
 from netrun.formats.files import resolve
-from netrun.net.wiring import chosen_layers
+from netrun.net.definition.wiring import chosen_layers
 from netrun.solver.settings import NetChoice
 
 

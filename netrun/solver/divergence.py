@@ -4,7 +4,7 @@ import math
 
 from netrun.errors import DivergenceError
 from netrun.net import Net
-from netrun.net.report import Report
+from netrun.net.runtime.pass_result import Report
 
 
 def finite_loss(net: Net, report: Report, iteration: int, newest: bool) -> float:

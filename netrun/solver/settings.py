@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, SolverDefinition, read_net
 from netrun.formats.files import resolve
-from netrun.formats.prototxt import NetDefinition, SolverDefinition, read_net
 from netrun.formats.schema import Message
 from netrun.plan.ops import Rule
 from netrun.solver.schedule import POLICIES

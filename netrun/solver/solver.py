@@ -16,27 +16,27 @@ from netrun import randomness
 from netrun.backends import Backend, default_backend
 from netrun.errors import require
 from netrun.formats import schema
-from netrun.formats.caffemodel import read_weights
+from netrun.formats.definitions.prototxt import SolverDefinition, read_solver
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.schema import Message
-from netrun.layer_types.source import Source
+from netrun.formats.weights.caffemodel import read_weights
+from netrun.layer_types.data.source import Source
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.executor import Reduction
-from netrun.net.report import Report
+from netrun.net.runtime.executor import Reduction
+from netrun.net.runtime.pass_result import Report
 from netrun.parallel.replica import Replica
 from netrun.parallel.team import Team
 from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.attributes import FixedList, ReadOnly, Setting
 from netrun.solver.caffe_log import CaffeLog
+from netrun.solver.checkpoints.experiment import Experiment
+from netrun.solver.checkpoints.saving import Saver
+from netrun.solver.checkpoints.snapshots import SnapshotFiles
 from netrun.solver.classes import require_same_classes
 from netrun.solver.divergence import finite_loss
 from netrun.solver.events import Listener, Scores
-from netrun.solver.experiment import Experiment
-from netrun.solver.saving import Saver
-from netrun.solver.snapshots import SnapshotFiles
 from netrun.solver.testing import score
 from netrun.solver.training import Training
 

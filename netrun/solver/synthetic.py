@@ -1,12 +1,12 @@
 """Training on made-up data."""
 
-from netrun.formats.prototxt import SolverDefinition
+from netrun.formats.definitions.prototxt import SolverDefinition
 from netrun.logs import log
-from netrun.net.data_shapes import InputShapes
-from netrun.net.synthetic import with_synthetic_data
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.synthetic_data import with_synthetic_data
 from netrun.solver import settings
+from netrun.solver.checkpoints.snapshots import SnapshotFiles
 from netrun.solver.settings import NetChoice
-from netrun.solver.snapshots import SnapshotFiles
 
 
 def synthetic_nets(solver: SolverDefinition, input_shapes: InputShapes) -> list[NetChoice]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from netrun.layer_types.inputs import MemoryData
-from netrun.layer_types.source import Source
+from netrun.layer_types.data.inputs import MemoryData
+from netrun.layer_types.data.source import Source
 from netrun.net import Net
 from netrun.parallel.division import stretch
 from netrun.parallel.team import Team

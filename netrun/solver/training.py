@@ -7,9 +7,9 @@ import numpy as np
 
 from netrun import randomness
 from netrun.errors import require
-from netrun.formats.blobs import Floats
-from netrun.formats.prototxt import SolverDefinition
-from netrun.layer_types.source import Source
+from netrun.formats.definitions.prototxt import SolverDefinition
+from netrun.formats.weights.blobs import Floats
+from netrun.layer_types.data.source import Source
 from netrun.net import Net
 from netrun.parallel.replica import Replica
 from netrun.plan.ops import Rule

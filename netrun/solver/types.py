@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
+from netrun.formats.definitions.prototxt import read_solver
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_solver
 from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.solver import Solver

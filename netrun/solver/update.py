@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from netrun.formats.schema import Message
-from netrun.net.parameters import Parameters
-from netrun.net.short_weights import ShortWeights
+from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.short_weights import ShortWeights
 from netrun.plan import ops
 from netrun.plan.graph import Array, Node, Value
 from netrun.plan.layout import plain

@@ -10,35 +10,40 @@ from pathlib import Path
 import numpy as np
 from google.protobuf import text_format
 
-from netrun.convert import loading, minerva, rules, sources, weights  # noqa: F401 (the rules register themselves)
-from netrun.convert.axes import Axes
+from netrun.convert import file_kinds, loading, minerva, rules  # noqa: F401 (the rules register themselves)
+from netrun.convert.blob_layout import Layout
 from netrun.convert.check import Expected, MismatchError, sample_inputs, worst
-from netrun.convert.embedded import read_embedded, require_unambiguous
+from netrun.convert.embedded_net import read_embedded, require_unambiguous
 from netrun.convert.export import export, objection
 from netrun.convert.fold import fold
+from netrun.convert.free_axes import Axes
 from netrun.convert.from_onnx import Importer
-from netrun.convert.layout import Layout
 from netrun.convert.model import Model
-from netrun.convert.target import Target
-from netrun.convert.to_onnx import OnnxTarget
-from netrun.convert.to_torch import TorchTarget
-from netrun.convert.weights import Weights
+from netrun.convert.targets.to_onnx import OnnxTarget
+from netrun.convert.targets.to_torch import TorchTarget
+from netrun.convert.targets.vocabulary import Target
 from netrun.errors import FileError, NetrunError, require, shape_text
-from netrun.formats import blobs, caffemodel, schema
+from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike, accessing
 from netrun.formats.outputs import writing_together
-from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.formats.schema import Message
-from netrun.formats.solverstate import SolverState, read_state
+from netrun.formats.weights import (
+    blobs,
+    caffemodel,
+    named_arrays,
+)
+from netrun.formats.weights.named_arrays import Weights
+from netrun.formats.weights.solverstate import SolverState, read_state
 from netrun.logs import log
-from netrun.net.data_shapes import InputShapes
-from netrun.net.deploy import Deployment, deploy_net
-from netrun.workflows import mean
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.deploy import Deployment, deploy_net
+from netrun.workflows.datasets import mean
 
 _READERS: dict[str, Callable[[Path], Weights]] = {
     "caffemodel": caffemodel.read_weights,
-    "npz": weights.read_npz,
-    "safetensors": weights.read_safetensors,
+    "npz": named_arrays.read_npz,
+    "safetensors": named_arrays.read_safetensors,
 }
 
 
@@ -66,7 +71,7 @@ class Conversion:
 
 def convert(files: Sequence[PathLike], output: PathLike, options: Options | None = None) -> Conversion:
     """Convert a net, its weights, both, an ONNX model or a mean file. The result is checked before it appears."""
-    job = _Job(sources.by_kind(files), Path(output), options or Options())
+    job = _Job(file_kinds.by_kind(files), Path(output), options or Options())
     job.run()
     return job.result
 
@@ -74,8 +79,10 @@ def convert(files: Sequence[PathLike], output: PathLike, options: Options | None
 class _Job:
     def __init__(self, files: dict[str, Path], output: Path, options: Options) -> None:
         self.files, self.output, self.options, self.result = files, output, options, Conversion()
-        self.to = options.to or sources.SUFFIXES.get(output.suffix.lower(), "")
-        require(self.to, f"the suffix of {output} names no format; use --to, or one of {', '.join(sources.SUFFIXES)}")
+        self.to = options.to or file_kinds.SUFFIXES.get(output.suffix.lower(), "")
+        require(
+            self.to, f"the suffix of {output} names no format; use --to, or one of {', '.join(file_kinds.SUFFIXES)}"
+        )
         require(output.name not in ("", ".."), f"give the output a name of its own, not {output}")
 
     def run(self) -> None:
@@ -124,9 +131,9 @@ class _Job:
 
     @functools.cached_property
     def weights_kind(self) -> str | None:
-        if self.state and not self.files.keys() & set(sources.WEIGHTS):
+        if self.state and not self.files.keys() & set(file_kinds.WEIGHTS):
             self.files["caffemodel"] = self.state.weights
-        return next((kind for kind in sources.WEIGHTS if kind in self.files), None)
+        return next((kind for kind in file_kinds.WEIGHTS if kind in self.files), None)
 
     @property
     def weights_name(self) -> str:
@@ -229,15 +236,15 @@ class _Job:
             defined = "prototxt" in self.files or (self.weights_kind == self.to == "caffemodel")
             net = self.definition.message if defined and self.to == "caffemodel" else None
             arrays = self.fitted_weights()
-            expected = weights.fingerprints(arrays)
+            expected = named_arrays.fingerprints(arrays)
             if self.to == "minerva":
                 read = self.write_minerva(path, arrays)
             else:
                 read = _READERS[self.to]
                 if net:
-                    weights.write_caffemodel(path, arrays, net.name, net.layer)
+                    named_arrays.write_caffemodel(path, arrays, net.name, net.layer)
                 else:
-                    getattr(weights, f"write_{self.to}")(path, arrays)
+                    getattr(named_arrays, f"write_{self.to}")(path, arrays)
             del arrays
             self.same(expected, read(path))
 
@@ -246,7 +253,7 @@ class _Job:
         history = minerva.history_by_layer(layout, arrays, state, self.files["solverstate"]) if state else {}
         minerva.write_snapshot(folder, layout, arrays, history)
         shapes = {name: [blob.values.shape for blob in own if blob] for name, own in arrays.items()}
-        self.same(weights.fingerprints(history), minerva.read_snapshot(folder, layout, shapes, momentum=True))
+        self.same(named_arrays.fingerprints(history), minerva.read_snapshot(folder, layout, shapes, momentum=True))
         return functools.partial(minerva.read_snapshot, layout=layout, shapes=shapes)
 
     def import_momentum(self) -> None:
@@ -257,13 +264,13 @@ class _Job:
             arrays, net = self.fitted_weights(), self.definition.message
             by_layer = minerva.read_snapshot(folder, self.layout, minerva.shapes_of(self.layout, folder), momentum=True)
             history = minerva.history_in_order(self.layout, by_layer, folder)
-            weights.write_caffemodel(weights_path, arrays, net.name, net.layer)
+            named_arrays.write_caffemodel(weights_path, arrays, net.name, net.layer)
             state = schema.StoredState(iter=iteration, learned_net=str(self.result.files[1]))
             for blob in history:
                 blobs.store(state.history.add(), blob.values)
             state_path.write_bytes(state.SerializeToString())
-            self.same(weights.fingerprints({"history": history}), {"history": read_state(state_path).history})
-            self.same(weights.fingerprints(arrays), caffemodel.read_weights(weights_path))
+            self.same(named_arrays.fingerprints({"history": history}), {"history": read_state(state_path).history})
+            self.same(named_arrays.fingerprints(arrays), caffemodel.read_weights(weights_path))
 
     def convert_mean(self) -> None:
         [(kind, source)] = self.files.items()
@@ -271,13 +278,13 @@ class _Job:
         with self.staged() as (path,):
             path.write_bytes(mean.as_npy(image) if self.to == "npy" else mean.as_blob(image))
             self.same(
-                weights.fingerprints({"mean": [weights.stored(image)]}),
-                {"mean": [weights.stored(_read_mean(path, self.to))]},
+                named_arrays.fingerprints({"mean": [named_arrays.stored(image)]}),
+                {"mean": [named_arrays.stored(_read_mean(path, self.to))]},
             )
         self.result.notes.append(f"The mean is {shape_text(image.shape)}")
 
     def same(self, expected: dict[str, tuple[tuple[int, ...], int]], arrays: Weights) -> None:
-        got = weights.fingerprints(arrays)
+        got = named_arrays.fingerprints(arrays)
         for name in expected | got:
             if expected.get(name) != got.get(name):
                 raise MismatchError(f"the array {name!r} does not read back as it was; nothing was written")
@@ -292,7 +299,7 @@ def _write_net(path: Path, net: Message) -> None:
 
 def _write_pair(net_path: Path, weights_path: Path, net: Message, arrays: Weights) -> None:
     _write_net(net_path, net)
-    weights.write_caffemodel(weights_path, arrays, net.name, net.layer)
+    named_arrays.write_caffemodel(weights_path, arrays, net.name, net.layer)
 
 
 def _load_pair(net_path: Path, weights_path: Path) -> Model:
@@ -301,7 +308,11 @@ def _load_pair(net_path: Path, weights_path: Path) -> Model:
 
 
 def _read_mean(path: Path, kind: str) -> blobs.Floats:
-    image = blobs.read_mean(path) if kind == "binaryproto" else weights.numbers(weights.load_numpy(path), str(path))
+    image = (
+        blobs.read_mean(path)
+        if kind == "binaryproto"
+        else named_arrays.numbers(named_arrays.load_numpy(path), str(path))
+    )
     shape = (
         image.shape[1:]
         if image.ndim == 4 and len(image) == 1

@@ -6,7 +6,7 @@ from importlib import resources
 from pathlib import Path
 
 from netrun.data.database import write_database
-from netrun.formats import datum, mnist
+from netrun.formats.datasets import datum, mnist
 from netrun.formats.files import accessing
 from netrun.formats.outputs import write_output
 

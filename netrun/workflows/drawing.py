@@ -8,15 +8,15 @@ from netrun.formats.files import PathLike
 from netrun.formats.outputs import write_output
 from netrun.formats.schema import Message
 from netrun.logs import log
-from netrun.net.data_shapes import InputShapes, by_name
-from netrun.net.deploy import judges
-from netrun.net.outline import Outline
-from netrun.net.wiring import chosen_layers
+from netrun.net.definition.data_shapes import InputShapes, by_name
+from netrun.net.definition.deploy import judges
+from netrun.net.definition.outline import Outline
+from netrun.net.definition.wiring import chosen_layers
 from netrun.plan.graph import Shape
 from netrun.pycaffe import graphviz
 from netrun.pycaffe.windows import window_sizes
-from netrun.workflows.inspected import inspected
-from netrun.workflows.text import printable
+from netrun.workflows.presentation.text import printable
+from netrun.workflows.summary.choose_net import inspected
 
 LONGEST = 80  # characters of a name
 STYLE = """\

@@ -10,14 +10,15 @@ from numpy.typing import NDArray
 
 from netrun.data.database import new_database
 from netrun.errors import require
-from netrun.formats import datum, outputs
+from netrun.formats import outputs
 from netrun.formats.arrays import Append, hdf5_writer, npy_writer
+from netrun.formats.datasets import datum
+from netrun.formats.definitions.prototxt import read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_net
-from netrun.layer_types.source import Source, stop_after_one_pass
+from netrun.layer_types.data.source import Source, stop_after_one_pass
 from netrun.workflows.evaluate import trained_net
-from netrun.workflows.inputs import named_files
-from netrun.workflows.progress import Progress, silent
+from netrun.workflows.input_files import named_files
+from netrun.workflows.presentation.progress import Progress, silent
 
 
 @contextmanager

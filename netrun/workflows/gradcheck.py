@@ -10,14 +10,15 @@ import numpy as np
 from netrun.backends import Backend
 from netrun.errors import DataError, FileError, require, suggestion
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.logs import log
-from netrun.net import Net, data_shapes
-from netrun.net.data_shapes import InputShapes
+from netrun.net import Net
+from netrun.net.definition import data_shapes
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.synthetic_data import with_synthetic_data
+from netrun.net.definition.wiring import Wired, chosen_layers
 from netrun.net.gradient_check import SAMPLES, TOLERANCE, Finding, check_layer
-from netrun.net.synthetic import with_synthetic_data
-from netrun.net.wiring import Wired, chosen_layers
 
 BATCH_SIZE = 2
 

@@ -13,8 +13,8 @@ from netrun.errors import require
 from netrun.extras import extra
 from netrun.formats.files import PathLike
 from netrun.formats.metrics import LOSS, RATE, Curves, read_curves
-from netrun.workflows.figures import new_figure
-from netrun.workflows.text import printable
+from netrun.workflows.presentation.figures import new_figure
+from netrun.workflows.presentation.text import printable
 
 LOSS_PANEL, ACCURACY_PANEL, RATE_PANEL = "Loss", "Accuracy", "Learning rate"
 PANELS_ACROSS = 3

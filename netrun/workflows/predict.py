@@ -11,16 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import DataError, FileError, located, require, shape_text, suggestion
-from netrun.formats import lists
+from netrun.formats.datasets import lists
+from netrun.formats.definitions.prototxt import read_label_map, read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_label_map, read_net
 from netrun.formats.schema import Message
-from netrun.layer_types.source import stop_after_one_pass
-from netrun.net.data_shapes import InputShapes
-from netrun.net.deploy import Deployment, deploy_net
-from netrun.net.outline import Outline, Outlined
+from netrun.layer_types.data.source import stop_after_one_pass
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.deploy import Deployment, deploy_net
+from netrun.net.definition.outline import Outline, Outlined
 from netrun.plan.graph import Shape
-from netrun.workflows.photos import Overrides, PhotoLayer, Photos, Recipe, image_files, photo_net, recipe_for
+from netrun.workflows.image_files import Overrides, PhotoLayer, Photos, Recipe, image_files, photo_net, recipe_for
 
 BATCH_VALUES, MOST_IMAGES = 2**23, 256  # in a batch's largest blob; in a batch
 

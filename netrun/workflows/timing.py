@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 
 from netrun.backends import Backend, default_backend
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_net
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.data_shapes import InputShapes
-from netrun.net.executor import Executor, Stage
-from netrun.net.segment import Segment
-from netrun.net.synthetic import with_synthetic_data
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.synthetic_data import with_synthetic_data
+from netrun.net.runtime.executor import Executor, Stage
+from netrun.net.runtime.planned_stage import Segment
 from netrun.plan.cost import flops
 from netrun.plan.graph import Node
 

@@ -8,21 +8,21 @@ from netrun.backends import set_device, set_mode_cpu, set_mode_gpu, use_gpu
 from netrun.backends.cuda import driver
 from netrun.errors import DeviceError, require, shape_text
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import SolverDefinition, read_solver
 from netrun.formats.files import PathLike
 from netrun.formats.outputs import clear_drafts
-from netrun.formats.prototxt import SolverDefinition, read_solver
 from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.data_shapes import InputShapes
+from netrun.net.definition.data_shapes import InputShapes
 from netrun.parallel.division import own_batch
+from netrun.parallel.run import Rank
 from netrun.parallel.signals import EFFECTS, handled
 from netrun.parallel.team import Team
 from netrun.solver import Solver, settings
-from netrun.solver.snapshots import AmbiguousResumeError
+from netrun.solver.checkpoints.snapshots import AmbiguousResumeError
 from netrun.solver.synthetic import synthetic_nets
-from netrun.workflows.mistakes import likely_mistakes
-from netrun.workflows.ranks import Rank
+from netrun.workflows.summary.lint import likely_mistakes
 
 ALONE = Rank(Team(), 0, None, False, EFFECTS)
 

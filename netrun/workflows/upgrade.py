@@ -10,12 +10,12 @@ from google.protobuf import text_format
 
 from netrun.errors import FileError, located
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import read_as_written
+from netrun.formats.definitions.upgrade import upgrade_net, upgrade_solver
 from netrun.formats.files import PathLike, accessing, read_binary, read_bytes
-from netrun.formats.hdf5_snapshots import is_hdf5
 from netrun.formats.outputs import Earlier, check, write_output, write_whole, writing
-from netrun.formats.prototxt import read_as_written
 from netrun.formats.schema import Message
-from netrun.formats.upgrade import upgrade_net, upgrade_solver
+from netrun.formats.weights.hdf5_snapshots import is_hdf5
 
 _NOT_TEXT = re.compile(rb"[\0-\x08\x0e-\x1f]")  # the tags of a binary net's layers are among these bytes
 

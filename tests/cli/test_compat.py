@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from netrun.pycaffe.io import array_to_blobproto
-from netrun.workflows.caffe_root import write_root
+from netrun.workflows.caffe_shim.caffe_root import write_root
 from tests.helpers import build, data, pool, project, source, write
 
 NETRUN = [sys.executable, "-m", "netrun"]

@@ -12,8 +12,8 @@ from click.testing import CliRunner
 from netrun import NetrunError
 from netrun.cli import netrun
 from netrun.data.database import open_database
-from netrun.formats import datum
-from netrun.formats.blobs import read_mean
+from netrun.formats.datasets import datum
+from netrun.formats.weights.blobs import read_mean
 from tests.cli.test_commands import on_terminal
 from tests.helpers import build, data, database, dense, layer, write
 

@@ -10,8 +10,9 @@ import safetensors.numpy
 import netrun
 from netrun.backends import Backend
 from netrun.errors import DefinitionError, FileError, NetrunError
-from netrun.formats import blobs, schema
-from netrun.formats.caffemodel import read_weights
+from netrun.formats import schema
+from netrun.formats.weights import blobs
+from netrun.formats.weights.caffemodel import read_weights
 from tests.convert.runners import assert_same, convert, drawn, execute, forward, loaded, saved
 from tests.helpers import conv, dense, in_place, layer, norm, pool, source, weights, write
 

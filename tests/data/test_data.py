@@ -12,7 +12,9 @@ import netrun
 from netrun import NetrunError
 from netrun.data.batches import Place
 from netrun.data.database import open_database, write_database
-from netrun.formats import blobs, datum, schema
+from netrun.formats import schema
+from netrun.formats.datasets import datum
+from netrun.formats.weights import blobs
 from tests.helpers import Poisoned, build, data, database, dense, exact, layer, write
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (7, 3, 9, 11)).astype(np.uint8)

@@ -12,7 +12,7 @@ from netrun.data import threads
 from netrun.data.batches import Place
 from netrun.data.database import write_database
 from netrun.data.images import ImageBatcher, Images
-from netrun.formats import datum, images
+from netrun.formats.datasets import datum, images
 from tests.helpers import assert_close, build, data, exact
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from netrun import NetrunError
 from netrun.data.database import write_database
-from netrun.formats import datum, images
+from netrun.formats.datasets import datum, images
 from tests.helpers import build, data, exact, layer, write
 
 RGB = cv2.resize(np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8), (48, 32))

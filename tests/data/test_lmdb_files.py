@@ -12,7 +12,8 @@ import pytest
 
 from netrun import NetrunError
 from netrun.data.database import open_database
-from netrun.formats import datum, hdf5_files, leveldb
+from netrun.formats import hdf5_files
+from netrun.formats.datasets import datum, leveldb
 from tests.helpers import build, data, layer, write
 
 ENGINES = [{}, {"lib_version": 1}] if int(lmdb.__version__.split(".")[0]) >= 3 else [{}]

@@ -9,7 +9,8 @@ import pytest
 
 import netrun
 from netrun import NetrunError
-from netrun.formats import blobs, schema
+from netrun.formats import schema
+from netrun.formats.weights import blobs
 from netrun.workflows.evaluate import evaluate
 from tests.helpers import build, dense, layer, weights, write
 

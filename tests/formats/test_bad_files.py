@@ -11,8 +11,10 @@ import pytest
 
 import netrun
 from netrun import NetrunError
-from netrun.formats import blobs, caffemodel, limits, prototxt, schema
-from netrun.net.outline import Outline
+from netrun.formats import limits, schema
+from netrun.formats.definitions import prototxt
+from netrun.formats.weights import blobs, caffemodel
+from netrun.net.definition.outline import Outline
 from tests.helpers import build, conv, exact, layer, norm, source, write
 from tests.layer_types.test_gradients import CASES
 

@@ -8,8 +8,10 @@ from google.protobuf import descriptor_pb2
 
 import netrun
 from netrun import NetrunError
-from netrun.formats import blobs, caffemodel, prototxt, schema
+from netrun.formats import schema
+from netrun.formats.definitions import prototxt
 from netrun.formats.outputs import write_whole
+from netrun.formats.weights import blobs, caffemodel
 from tests.helpers import build, conv, dense, in_place, layer, norm, pool, source, write
 
 ROOT = Path(__file__).parents[2]

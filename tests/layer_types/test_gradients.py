@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from netrun.formats import blobs, schema
+from netrun.formats import schema
+from netrun.formats.weights import blobs
 from netrun.layer_types import LayerType
 from netrun.net.gradient_check import Probe
 from tests.helpers import RANDOM, build, conv, dense, exact, in_place, layer, norm, pool, source

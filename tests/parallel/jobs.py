@@ -11,10 +11,10 @@ from pathlib import Path
 
 import netrun
 from netrun.parallel import buckets
+from netrun.parallel.run import Devices, on_ranks
 from netrun.solver import Listener
-from netrun.workflows.ranks import Devices, on_ranks
 from netrun.workflows.train import prepare
-from tests.backends import stand_in
+from tests.backends.cuda import stand_in
 from tests.helpers import weights
 
 

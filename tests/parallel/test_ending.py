@@ -11,8 +11,8 @@ import pytest
 
 import netrun
 from netrun import NetrunError
+from netrun.parallel.run import Devices, on_ranks
 from netrun.parallel.team import Team
-from netrun.workflows.ranks import Devices, on_ranks
 from tests.helpers import data, dense, layer, project, write
 from tests.parallel.support import NETRUN, call, environment, mpiexec, training
 

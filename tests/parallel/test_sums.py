@@ -9,12 +9,12 @@ import pytest
 import netrun
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.data.batches import Share
-from netrun.layer_types.source import Source
+from netrun.layer_types.data.source import Source
 from netrun.parallel import buckets, local
 from netrun.parallel.division import stretch
 from netrun.parallel.local import LocalTeam, new_uid
 from netrun.parallel.team import Team
-from tests.backends import stand_in
+from tests.backends.cuda import stand_in
 from tests.conftest import REAL_GPU
 from tests.helpers import assert_close, build, data, database, project, weights
 

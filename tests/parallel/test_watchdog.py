@@ -16,9 +16,9 @@ from netrun.backends.cuda import driver
 from netrun.backends.cuda.device import Device
 from netrun.parallel import communicator
 from netrun.parallel.communicator import Communicator
+from netrun.parallel.run import Devices, on_ranks
 from netrun.parallel.sums import NcclSums
 from netrun.parallel.team import RankLostError, Team
-from netrun.workflows.ranks import Devices, on_ranks
 from netrun.workflows.train import prepare
 from tests.helpers import project
 from tests.parallel.support import call, mpiexec

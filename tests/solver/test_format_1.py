@@ -7,7 +7,7 @@ import pytest
 
 import netrun
 from netrun.data.database import open_database
-from netrun.formats import datum, lists
+from netrun.formats.datasets import datum, lists
 from netrun.formats.metrics import read_curves
 from netrun.solver.metrics import Metrics
 from netrun.workflows.train import prepare

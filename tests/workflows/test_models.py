@@ -7,13 +7,13 @@ import pytest
 from click.testing import CliRunner
 
 import netrun
-from netrun.cli.model_commands import models, vocabulary
+from netrun.cli.commands.model import models, vocabulary
 from netrun.errors import NetrunError
-from netrun.formats import mnist
-from netrun.formats.prototxt import read_net, read_solver
-from netrun.net.deploy import deploy_net
-from netrun.net.outline import Outline
-from netrun.net.synthetic import with_synthetic_data
+from netrun.formats.datasets import mnist
+from netrun.formats.definitions.prototxt import read_net, read_solver
+from netrun.net.definition.deploy import deploy_net
+from netrun.net.definition.outline import Outline
+from netrun.net.definition.synthetic_data import with_synthetic_data
 from netrun.solver import Solver, settings
 from netrun.workflows import demo
 from netrun.workflows.evaluate import evaluate

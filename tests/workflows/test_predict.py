@@ -9,9 +9,10 @@ from click.testing import CliRunner
 import netrun
 from netrun import NetrunError
 from netrun.cli.group import netrun as command
-from netrun.formats import blobs, schema
-from netrun.workflows.dataset import Conversion, build_dataset
-from netrun.workflows.photos import Overrides
+from netrun.formats import schema
+from netrun.formats.weights import blobs
+from netrun.workflows.datasets.dataset import Conversion, build_dataset
+from netrun.workflows.image_files import Overrides
 from netrun.workflows.predict import predict
 from tests.helpers import build, conv, data, dense, in_place, layer, source, write
 

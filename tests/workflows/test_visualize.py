@@ -8,7 +8,7 @@ from click.testing import CliRunner
 import netrun
 from netrun.cli import netrun as command
 from netrun.errors import NetrunError
-from netrun.workflows.photos import Overrides
+from netrun.workflows.image_files import Overrides
 from netrun.workflows.visualize.activations import Activations, Subject
 from netrun.workflows.visualize.filters import filter_picture
 from netrun.workflows.visualize.heat_maps import heat, over_pixels

@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from netrun.data.database import write_database
-from netrun.formats import datum
+from netrun.formats.datasets import datum
 
 SIZES = {"small": (64, 32, 28), "large": (32, 256, 227)}  # batch, stored side, crop
 

@@ -9,8 +9,8 @@ import click
 import numpy as np
 from benchmark.jobs import Job, Rows, measure_in_turn, prototxt_of
 
-from netrun.formats.prototxt import read_net
-from netrun.net.deploy import deploy_net
+from netrun.formats.definitions.prototxt import read_net
+from netrun.net.definition.deploy import deploy_net
 from netrun.workflows.convert import Options, convert
 
 NETS = "alexnet", "googlenet", "resnet50", "vgg16"

@@ -7,9 +7,10 @@ from benchmark.jobs import Job
 from google.protobuf import text_format
 
 from netrun.data.database import write_database
-from netrun.formats import datum, schema
-from netrun.formats.prototxt import read_net
-from netrun.workflows.mean import as_blob
+from netrun.formats import schema
+from netrun.formats.datasets import datum
+from netrun.formats.definitions.prototxt import read_net
+from netrun.workflows.datasets.mean import as_blob
 
 STORED_SIDES = {28: 32, 32: 40}  # by the side of the crop; any other is cut from 256
 

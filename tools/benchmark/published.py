@@ -5,8 +5,8 @@ from pathlib import Path
 from benchmark.jobs import Job
 from google.protobuf import text_format
 
-from netrun.formats.prototxt import read_net
-from netrun.net.deploy import deploy_net
+from netrun.formats.definitions.prototxt import read_net
+from netrun.net.definition.deploy import deploy_net
 from netrun.workflows.convert import Options, convert
 
 BATCH = 8

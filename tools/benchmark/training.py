@@ -11,7 +11,7 @@ import click
 from benchmark.jobs import ROOT, Job, Rows, measure, prototxt_of
 from benchmark.published import with_published_net
 
-from netrun.formats.prototxt import read_net
+from netrun.formats.definitions.prototxt import read_net
 
 GPU_BATCHES = json.loads((ROOT / "tools/benchmark/gpu_batches.json").read_text())
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from clock import FEWEST_TIMINGS, WARM_UP_STEPS
 
-from netrun.workflows.ranks import Devices, on_ranks
+from netrun.parallel.run import Devices, on_ranks
 
 
 def netrun_steps(job, team):

@@ -5,28 +5,26 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.backends.cpu import (  # noqa: F401 (each registers its ops)
+from netrun.backends.cpu.binding import Binder, round_up, tuned
+from netrun.backends.cpu.conv import convolution
+from netrun.backends.cpu.jit.machine import LINE, VECTORS
+from netrun.backends.cpu.kernels import (  # noqa: F401 (each registers its ops)
+    batch_norm,
     broadcasts,
-    channels,
-    convolution,
     elementwise,
-    gemm,
+    gather,
+    im2col,
     images,
-    lookup,
     lrn,
-    matrices,
+    lstm,
     movement,
-    packing,
-    pooling,
-    recurrent,
     resampling,
-    scores,
-    unfold,
+    softmax,
     update,
 )
-from netrun.backends.cpu.binding import Binder, round_up, tuned
-from netrun.backends.cpu.machine import LINE, VECTORS
-from netrun.backends.cpu.pool import Job, Pool, address
+from netrun.backends.cpu.matmul import gemm, matrices, packing  # noqa: F401 (each registers its ops)
+from netrun.backends.cpu.pooling import methods  # noqa: F401 (each registers its ops)
+from netrun.backends.cpu.thread_pool import Job, Pool, address
 from netrun.backends.host_cores import usable_cores
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend

@@ -6,9 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from netrun.backends.cpu.machine import LINE
-from netrun.backends.cpu.pool import Launch, address
-from netrun.backends.cpu.simd import Output
+from netrun.backends.cpu.jit.machine import LINE
+from netrun.backends.cpu.jit.simd import Output
+from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import Registry, finish_of
 from netrun.plan.graph import Node, Value

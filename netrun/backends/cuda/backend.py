@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.backends.cuda import (  # noqa: F401 (each registers its ops)
-    bfloat16,
-    channels,
-    convolution,
-    covariance,
-    elementwise,
-    lookup,
-    movement,
-    scores,
-    update,
-    windows,
-)
+from netrun.backends.cuda import bfloat16
 from netrun.backends.cuda.autotune import Tuner, has_plan
 from netrun.backends.cuda.binding import Binder, tuned
 from netrun.backends.cuda.cudnn_plans import WORTH_COMPILING
 from netrun.backends.cuda.device import OutOfMemoryError, open_device
+from netrun.backends.cuda.lowering import (  # noqa: F401 (each registers its ops)
+    channels,
+    convolution,
+    covariance,
+    elementwise,
+    gather,
+    movement,
+    pooling,
+    scores,
+    update,
+)
 from netrun.backends.cuda.options import chosen
 from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Arrays, Call, in_turn

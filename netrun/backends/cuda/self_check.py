@@ -1,7 +1,7 @@
 """Tries a kind of GPU and its libraries before their first use, and remembers what failed.
 
 The trials run in a child process, since a CUDA fault spoils the process that meets it. They train nets, so they are in
-workflows/gpu_trials.py, above this package.
+workflows/gpu_check/trials.py, above this package.
 """
 
 import functools
@@ -21,7 +21,7 @@ from netrun.backends.cuda.options import CHECKED, Notes
 from netrun.errors import DeviceError
 from netrun.logs import log
 
-TRIALS = "netrun.workflows.gpu_trials"
+TRIALS = "netrun.workflows.gpu_check.trials"
 SECONDS = 300  # after which a child is taken to hang
 PACKAGE = Path(__file__).parents[2]
 

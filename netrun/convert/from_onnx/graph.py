@@ -12,8 +12,8 @@ from netrun.errors import FileError, NetrunError, located, require, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.files import accessing, read_bytes
-from netrun.net import data_shapes
-from netrun.net.data_shapes import InputShapes
+from netrun.net.definition import data_shapes
+from netrun.net.definition.data_shapes import InputShapes
 
 LARGE = 2**12  # values of a constant that is fed to ONNX Runtime, which then makes no copy of it
 

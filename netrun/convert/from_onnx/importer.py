@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from netrun.convert.check import Agreement, Expected
 from netrun.convert.from_onnx.graph import Graph
 from netrun.convert.model import Model, require_convertible
-from netrun.convert.target import Names
+from netrun.convert.targets.vocabulary import Names
 from netrun.errors import DefinitionError, FileError, require
 from netrun.extras import extra
 from netrun.formats import schema
-from netrun.formats.blobs import StoredArray
-from netrun.net.data_shapes import InputShapes, input_layer
+from netrun.formats.weights.blobs import StoredArray
+from netrun.net.definition.data_shapes import InputShapes, input_layer
 from netrun.plan.graph import Shape
 
 Operator = Callable[..., str | Sequence[str]]  # from the Node, the blob of each output

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 from netrun.convert.export import Site, exports
 from netrun.convert.model import Affine, Weight
-from netrun.convert.target import Operand, Target, Term
+from netrun.convert.targets.vocabulary import Operand, Target, Term
 from netrun.formats import schema
 from netrun.layer_types.base import axis_of
 from netrun.plan import ops

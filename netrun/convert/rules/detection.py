@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from netrun.convert.export import Site, exports
-from netrun.convert.target import Operand, Suppression, Term
+from netrun.convert.targets.vocabulary import Operand, Suppression, Term
 from netrun.errors import require
 
 

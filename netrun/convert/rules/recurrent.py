@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from netrun.convert.export import Site, exports
 from netrun.convert.model import Weight
-from netrun.convert.target import Target, Term
+from netrun.convert.targets.vocabulary import Target, Term
 
 
 def _lstm_step(

@@ -4,7 +4,7 @@ import itertools
 from typing import Any
 
 from netrun.convert.export import Site, exports
-from netrun.convert.target import Size, Term
+from netrun.convert.targets.vocabulary import Size, Term
 from netrun.plan import ops
 from netrun.plan.graph import Node
 

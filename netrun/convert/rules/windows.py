@@ -6,7 +6,7 @@ import numpy as np
 
 from netrun.convert.export import Site, exports
 from netrun.convert.model import Weight
-from netrun.convert.target import Pool, Term
+from netrun.convert.targets.vocabulary import Pool, Term
 from netrun.errors import require
 from netrun.formats import schema
 from netrun.plan import ops

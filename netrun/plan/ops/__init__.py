@@ -1,7 +1,6 @@
 """The ops. Each class holds an op's attributes, its definition in array code, and its gradient rule."""
 
 from netrun.plan.ops.averages import AverageMoments, CenterLoss, CenterStep
-from netrun.plan.ops.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from netrun.plan.ops.elementwise import (
     Dropout,
     Fill,
@@ -30,20 +29,8 @@ from netrun.plan.ops.functions import (
     Swish,
     Threshold,
 )
-from netrun.plan.ops.images import PrepareImages
 from netrun.plan.ops.indexing import Gather, GatherGradient, Tile, TileGradient, TopK, Unfold, UnfoldGradient
 from netrun.plan.ops.linear import BroadcastScale, MatrixProduct, ProductSum
-from netrun.plan.ops.losses import (
-    Contrastive,
-    ContrastiveGradient,
-    InfogainLoss,
-    InfogainLossGradient,
-    MultinomialLoss,
-    MultinomialLossGradient,
-    NegateLabelled,
-    SigmoidCrossEntropy,
-    SigmoidCrossEntropyGradient,
-)
 from netrun.plan.ops.movement import Concat, Copy, Reorder, Slice, StopGradient
 from netrun.plan.ops.normalization import (
     LRN,
@@ -55,7 +42,22 @@ from netrun.plan.ops.normalization import (
     StoredMoments,
     UpdateMoments,
 )
-from netrun.plan.ops.pooling import (
+from netrun.plan.ops.objectives.losses import (
+    Contrastive,
+    ContrastiveGradient,
+    InfogainLoss,
+    InfogainLossGradient,
+    MultinomialLoss,
+    MultinomialLossGradient,
+    NegateLabelled,
+    SigmoidCrossEntropy,
+    SigmoidCrossEntropyGradient,
+)
+from netrun.plan.ops.objectives.scores import Accuracy, Labelled, LogLoss, LogLossGradient, Softmax, SoftmaxGradient
+from netrun.plan.ops.recurrent import LSTMStep, LSTMStepGradient
+from netrun.plan.ops.spatial.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
+from netrun.plan.ops.spatial.images import PrepareImages
+from netrun.plan.ops.spatial.pooling import (
     AveragePool,
     AveragePoolGradient,
     ExpectedPool,
@@ -64,13 +66,11 @@ from netrun.plan.ops.pooling import (
     MaxPoolPositions,
     StochasticPool,
 )
-from netrun.plan.ops.recurrent import LSTMStep, LSTMStepGradient
-from netrun.plan.ops.regions import RegionBins, RegionMax, RegionMaxGradient, RegionMean, RegionMeanGradient
-from netrun.plan.ops.resampling import Interpolate, Unpool, UnpoolGradient
-from netrun.plan.ops.scores import Accuracy, Labelled, LogLoss, LogLossGradient, Softmax, SoftmaxGradient
+from netrun.plan.ops.spatial.regions import RegionBins, RegionMax, RegionMaxGradient, RegionMean, RegionMeanGradient
+from netrun.plan.ops.spatial.resampling import Interpolate, Unpool, UnpoolGradient
+from netrun.plan.ops.spatial.windows import Windows
 from netrun.plan.ops.transposition import Transpose
 from netrun.plan.ops.update import Rule, SumOfSquares, Update
-from netrun.plan.ops.windows import Windows
 
 __all__ = [
     "ELU",

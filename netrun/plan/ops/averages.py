@@ -6,8 +6,8 @@ from typing import Any
 from netrun.plan.graph import Array, Node, Op, Tape, Value
 from netrun.plan.ops.elementwise import Sum
 from netrun.plan.ops.linear import BroadcastScale
+from netrun.plan.ops.objectives.scores import Labelled
 from netrun.plan.ops.scatter import add_to_rows
-from netrun.plan.ops.scores import Labelled
 
 
 @dataclass(frozen=True)

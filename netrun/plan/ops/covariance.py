@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from netrun.plan.graph import Array, Node, Op, Tape, Value
-from netrun.plan.ops.convolution import Convolution, ConvolutionWeightGradient
 from netrun.plan.ops.linear import MatrixProduct
 from netrun.plan.ops.normalization import ChannelSums
+from netrun.plan.ops.spatial.convolution import Convolution, ConvolutionWeightGradient
 
 # The rounding of a a' hides a variance below this share of what uncorrelated inputs would give.
 LEAST_VARIANCE = 2.0**-9

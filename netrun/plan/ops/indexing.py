@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from netrun.plan.graph import Array, Node, Op, Tape, Value
+from netrun.plan.ops.objectives.scores import Labelled
 from netrun.plan.ops.scatter import add_to_rows
-from netrun.plan.ops.scores import Labelled
-from netrun.plan.ops.windows import Windows
+from netrun.plan.ops.spatial.windows import Windows
 
 
 class Gather(Labelled):

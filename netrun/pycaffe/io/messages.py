@@ -8,9 +8,10 @@ from google.protobuf.message import DecodeError
 from numpy.typing import ArrayLike, NDArray
 
 from netrun.errors import DataError, also, located, require, shape_text
-from netrun.formats import blobs, schema
-from netrun.formats.datum import decode
+from netrun.formats import schema
+from netrun.formats.datasets.datum import decode
 from netrun.formats.schema import Message
+from netrun.formats.weights import blobs
 from netrun.pycaffe.proto import caffe_pb2
 
 

@@ -10,17 +10,17 @@ from numpy.typing import NDArray
 
 from netrun.errors import DataError, located, require, shape_text, suggestion
 from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import NetDefinition, read_net
 from netrun.formats.schema import Message
-from netrun.layer_types.images import ImageSource
-from netrun.layer_types.source import Source, stop_after_one_pass
+from netrun.layer_types.data.images import ImageSource
+from netrun.layer_types.data.source import Source, stop_after_one_pass
 from netrun.net import Net
-from netrun.net.data_shapes import InputShapes
-from netrun.net.deploy import deploy_net
-from netrun.net.outline import Outline
-from netrun.net.wiring import chosen_layers
-from netrun.workflows.photos import Overrides, Photos, image_files, photo_net, recipe_for
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.deploy import deploy_net
+from netrun.net.definition.outline import Outline
+from netrun.net.definition.wiring import chosen_layers
+from netrun.workflows.image_files import Overrides, Photos, image_files, photo_net, recipe_for
 from netrun.workflows.visualize.receptive import receptive_fields
 
 

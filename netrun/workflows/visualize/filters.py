@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from netrun.errors import FileError, require, shape_text
 from netrun.formats import schema
-from netrun.formats.caffemodel import read_weights
+from netrun.formats.definitions.prototxt import read_net
 from netrun.formats.files import PathLike
-from netrun.formats.prototxt import read_net
-from netrun.net.data_shapes import InputShapes
-from netrun.net.outline import Outline
-from netrun.workflows.figures import new_figure
+from netrun.formats.weights.caffemodel import read_weights
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.outline import Outline
+from netrun.workflows.presentation.figures import new_figure
 from netrun.workflows.visualize.activations import named_layer
 from netrun.workflows.visualize.sheets import Picture, draw_numbered, picture, tiled
 

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.formats.files import PathLike
-from netrun.workflows.figures import new_figure
-from netrun.workflows.progress import Progress, silent
+from netrun.workflows.presentation.figures import new_figure
+from netrun.workflows.presentation.progress import Progress, silent
 from netrun.workflows.visualize.activations import Activations, Subject
 from netrun.workflows.visualize.receptive import Field
 from netrun.workflows.visualize.sheets import Picture, draw_numbered, picture, tiled

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.workflows.text import printable
+from netrun.workflows.presentation.text import printable
 
 Picture = NDArray[np.floating[Any]]
 

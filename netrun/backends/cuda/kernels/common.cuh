@@ -151,7 +151,7 @@ INLINE void add_to_stored(STORED, unsigned c, float mean, float variance) {
   if (c == 0) *weight = *weight * decay + 1.f;
 }
 
-// A label's class. Otherwise IGNORED, or WRONG if it is no class; see Labelled in plan/ops/scores.py.
+// A label's class. Otherwise IGNORED, or WRONG if it is no class; see Labelled in plan/ops/objectives/scores.py.
 enum { IGNORED = -1, WRONG = -2 };
 
 INLINE int class_of(float label, float ignore_label, unsigned classes) {

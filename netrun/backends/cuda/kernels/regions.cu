@@ -1,4 +1,4 @@
-// Pooling over the bins of regions, in float; see plan/ops/regions.py. V is 1, and a thread has one value of the result.
+// Pooling over the bins of regions, in float; see plan/ops/spatial/regions.py. V is 1, and a thread has one value of the result.
 // VARIANT is 1 for the maximum. It is 0 for the mean, where x has a channel for each channel of the result and each bin.
 
 #define REGIONS                                                                                                    \

@@ -1,0 +1,1 @@
+"""Convolution on the CPU: a file for each method."""

@@ -1,0 +1,180 @@
+"""Convolution and its gradients: chooses a method by shape, and holds the direct ones."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up, tuned
+from netrun.backends.cpu.conv import depthwise, winograd
+from netrun.backends.cpu.conv.conv3d import Planar, W, X, Y, in_slices
+from netrun.backends.cpu.conv.geometry import Geometry
+from netrun.backends.cpu.conv.narrow_groups import launch_merging
+from netrun.backends.cpu.jit.machine import LANES
+from netrun.backends.cpu.jit.simd import Output
+from netrun.backends.cpu.kernels.movement import launch_padding
+from netrun.backends.cpu.matmul.gemm import Product, launch_product
+from netrun.backends.cpu.offset_tables import Grid
+from netrun.backends.cpu.pooling import stencil
+from netrun.backends.cpu.pooling.stencil_code import FILTER, SUM
+from netrun.backends.cpu.thread_pool import Launch
+from netrun.backends.tuning import (
+    all_channels_last,
+)
+from netrun.plan import ops
+from netrun.plan.graph import Node, Order, Shape
+
+COLUMN_FLOATS = 1 << 20  # how much of an input gradient's per-tap products to hold at once, if an image is less
+MOST_COLUMN_FLOATS = 1 << 23  # an image that has more takes some of the taps at a time
+
+
+def filter_order(shape: Shape) -> Order:
+    """Taps, inputs, outputs: the matrix that the windows are multiplied by."""
+    return *range(2, len(shape)), 1, 0
+
+
+def _orders(node: Node) -> list[Order | None]:
+    orders, slot = all_channels_last(node), -1 if isinstance(node.op, ops.ConvolutionWeightGradient) else 1
+    orders[slot] = filter_order(node.output.shape)
+    return orders
+
+
+@tuned(
+    ops.Convolution,
+    ops.ConvolutionInputGradient,
+    ops.ConvolutionWeightGradient,
+    applies=lambda node: len(node.op.windows.kernel) <= 3,
+    orders=_orders,
+)
+def convolution(op: Any, binder: Binder) -> Launches:
+    planar, roles = _PASSES[type(op)]
+    values = dict(zip(roles, [*binder.node.inputs[:2], binder.node.output], strict=True))
+    g, (first, second, bias, *_) = Geometry.of(op, values[X], values[Y]), [*binder.inputs, 0]
+    if len(g.windows.kernel) == 3:
+        yield from in_slices(binder, g, planar, roles, bias)
+        return
+    merged, y, taps = g.merged(), binder.output, g.windows.taps
+    if merged is not g:
+        weights = binder.temporary(taps * merged.group_inputs * g.outputs)
+        if roles[2] == W:
+            yield from planar(binder, merged, first, second, Output(weights))
+            yield launch_merging(binder, values[W].shape, taps, g.groups, weights, y, splitting=True)
+            return
+        yield launch_merging(binder, values[W].shape, taps, g.groups, second, Output(weights))
+        second = weights
+    yield from _forward(binder, merged, first, second, y, bias) if bias else planar(binder, merged, first, second, y)
+
+
+def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
+    if g.depthwise:
+        yield stencil.launch_stencil(binder, FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias)
+    elif tile := winograd.best_tile(g):
+        yield from winograd.forward(binder, g, tile, x, weights, bias, y)
+    else:
+        yield from direct(binder, g, x, weights, bias, y, g.outputs)
+
+
+def direct(
+    binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, y_step: int, packed: bool = False
+) -> Launches:
+    """`y_step` is the distance between y's pixels."""
+    padding, x, pixels, taps = _windows(binder, g, x)
+    yield from padding
+    columns = g.group_outputs
+    steps, group = ((0, 0), taps.points * round_up(columns, LANES)) if packed else ((g.outputs, 1), columns)
+    groups = g.groups, g.group_inputs, group, columns
+    yield from launch_product(
+        binder, Product(x, pixels, taps, weights, *steps, columns, y, y_step, bias, *groups), y_step == g.outputs
+    )
+
+
+def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
+    if tile := winograd.best_tile(g):
+        yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
+        return
+    padding, x, pixels, taps = _windows(binder, g, x)
+    yield from padding
+    if g.depthwise:
+        yield from depthwise.weight_gradient(binder, g.inputs, x, pixels, taps, dy, dw)
+    else:
+        groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
+        yield from launch_product(
+            binder, Product(x, taps, pixels, dy, g.outputs, 1, g.group_outputs, dw, g.outputs, 0, *groups)
+        )
+
+
+def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
+    w = g.windows
+    if g.depthwise:
+        yield stencil.launch_stencil(binder, FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights)
+    elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
+        yield from _tap_products(binder, g, g.images, dy, weights, dx)
+    elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed())):
+        yield from winograd.input_gradient(binder, g, tile, dy, weights, dx)
+    else:
+        yield from _overlapping_products(binder, g, dy, weights, dx)
+
+
+def _overlapping_products(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
+    """An input gradient that multiplies first, and then adds up where the windows overlap.
+
+    No product is spent on padding or on a stride's gaps.
+    """
+    pixels, size = math.prod(g.windows.outputs), math.prod(g.windows.inputs) * g.inputs
+    pieces = list(_kernel_pieces(g.windows, max(1, MOST_COLUMN_FLOATS // (pixels * g.inputs))))
+    per_image = pixels * pieces[0][1].taps * g.inputs
+    batch = ceil_div(g.images, ceil_div(g.images, max(1, COLUMN_FLOATS // per_image)))
+    products = binder.temporary(batch * per_image)
+    for first, (tap, w) in itertools.product(range(0, g.images, batch), pieces):
+        images, part = min(batch, g.images - first), dx.moved(first * size)
+        part = part._replace(addend=part.address) if tap else part
+        part = part._replace(relu=0, gate=0) if tap + w.taps < g.windows.taps else part
+        operands = dy + first * pixels * g.outputs, weights + tap * g.group_inputs * g.outputs
+        with binder.reusing():
+            yield from _tap_products(binder, replace(g, windows=w), images, *operands, Output(products))
+        yield stencil.launch_stencil(binder, SUM, w, images, g.inputs, products, part, backward=True, per_tap=True)
+
+
+def _kernel_pieces(w: ops.Windows, most: int) -> Iterator[tuple[int, ops.Windows]]:
+    """The kernel cut into stretches of at most this many taps: each one's first tap, and its own windows."""
+    (height, width), rows, columns = w.kernel, max(1, most // w.kernel[1]), min(most, w.kernel[1])
+    for top, left in itertools.product(range(0, height, rows), range(0, width, columns)):
+        kernel = min(rows, height - top), min(columns, width - left)
+        pad = w.pad[0] - top * w.dilation[0], w.pad[1] - left * w.dilation[1]
+        yield top * width + left, replace(w, kernel=kernel, pad=pad)
+
+
+_PASSES: dict[Any, tuple[Planar, tuple[int, int, int]]] = {
+    ops.Convolution: (_forward, (X, W, Y)),
+    ops.ConvolutionWeightGradient: (_weight_gradient, (X, Y, W)),
+    ops.ConvolutionInputGradient: (_input_gradient, (Y, W, X)),
+}
+
+
+def _tap_products(binder: Binder, g: Geometry, images: int, dy: int, weights: int, y: Output) -> Launches:
+    """y[pixel, tap, input] = the sum over outputs of dy[pixel, output] * weights[tap, input, output]"""
+    pixels, taps = images * math.prod(g.windows.outputs), g.windows.taps
+    rows, depth = Grid((pixels,), (g.outputs,)), Grid((g.group_outputs,), (1,))
+    width = taps * g.inputs
+    if g.groups == 1:
+        yield from launch_product(binder, Product(dy, rows, depth, weights, 1, g.outputs, width, y, width))
+        return
+    groups = g.groups, g.group_outputs, g.group_outputs, g.group_inputs
+    for tap in range(taps):
+        matrix, part = weights + tap * g.group_inputs * g.outputs, y.moved(tap * g.inputs)
+        product = Product(dy, rows, depth, matrix, 1, g.outputs, g.group_inputs, part, width, 0, *groups)
+        yield from launch_product(binder, product, may_split=False)
+
+
+def _windows(binder: Binder, g: Geometry, x: int) -> tuple[list[Launch], int, Grid, Grid]:
+    """The launches that pad x if it needs that, its address then, each window's offset, and those within a window."""
+    w, padding = g.windows, []
+    height, width = w.padded
+    if w.padded != w.inputs:
+        source, x = x, binder.temporary(g.images * height * width * g.inputs)
+        padding.append(launch_padding(binder, w, g.images, g.inputs, source, x))
+    row = width * g.inputs
+    pixels = Grid((g.images, *w.outputs), (height * row, w.stride[0] * row, w.stride[1] * g.inputs))
+    taps = Grid((*w.kernel, g.group_inputs), (w.dilation[0] * row, w.dilation[1] * g.inputs, 1))
+    return padding, x, pixels, taps

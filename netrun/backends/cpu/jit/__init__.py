@@ -1,0 +1,1 @@
+"""What turns the kernels' Python into machine code: vector types, Numba's compiler and its cache."""

@@ -1,0 +1,269 @@
+"""Vector registers as values inside Numba functions, and raw memory to load them from.
+
+Floats, doubles and uint32 words take arithmetic and comparisons, with their own kind or with scalars. Where a function
+takes a `count`, it touches only that many lanes of memory, or all of them if `count` is more.
+"""
+
+import operator
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+from numba.extending import lower_builtin, models, register_model, type_callable
+
+from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit.codegen import AS_GIVEN, INT, Builder, Register, primitive
+from netrun.backends.cpu.jit.machine import LANES
+
+Vector = Any
+
+
+class Output(NamedTuple):
+    """Where a result goes, and its epilogue. The addend and the gate are laid out as the result is."""
+
+    address: int
+    addend: int = 0
+    relu: int = 0
+    gate: int = 0
+
+    def moved(self, distance: int) -> "Output":
+        addend, gate = (operand and operand + distance for operand in (self.addend, self.gate))
+        return Output(self.address + distance, addend, self.relu, gate)
+
+
+class VectorType(types.Type):
+    def __init__(self, name: str, lane: Any) -> None:
+        super().__init__(name)
+        self.lane = lane
+
+
+floats, words = VectorType("floats", types.float32), VectorType("words", types.uint32)
+doubles, flags = VectorType("doubles", types.float64), VectorType("flags", types.boolean)
+
+
+@register_model(VectorType)
+def _model(manager: Any, kind: VectorType) -> Any:
+    registers = {floats: c.FLOATS, doubles: c.DOUBLES, words: c.WORDS, flags: c.FLAGS}
+    return models.PrimitiveModel(manager, kind, registers[kind])
+
+
+def _define(name: str, on_floats: str, on_words: str) -> None:
+    """Give vectors a Python operator. The instructions are IRBuilder's methods, or else comparisons."""
+    compares = not on_words.isidentifier()
+
+    def vector_among(*kinds: Any) -> Any:
+        return next((kind for kind in kinds if isinstance(kind, VectorType)), None)
+
+    def typer(x: Any, y: Any) -> Any:
+        kind = vector_among(x, y)
+        return flags if kind and compares else kind
+
+    def generate(context: Any, builder: Builder, signature: Any, operands: Any) -> Register:
+        kind = vector_among(*signature.args)
+        x, y = (
+            operand if given == kind else c.broadcast(builder, context.cast(builder, operand, given, kind.lane))
+            for operand, given in zip(operands, signature.args, strict=True)
+        )
+        if compares:
+            return builder.fcmp_ordered(on_floats, x, y) if kind != words else builder.icmp_unsigned(on_words, x, y)
+        if kind != words:
+            return getattr(builder, on_floats)(x, y, flags=["contract"])
+        return getattr(builder, on_words)(x, y)
+
+    for function in [getattr(operator, name)] + ([] if compares else [getattr(operator, "i" + name.strip("_"))]):
+        type_callable(function)(lambda _: typer)
+        for pair in (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType):
+            lower_builtin(function, *pair)(generate)
+
+
+for _operator in [
+    ("add", "fadd", "add"),
+    ("sub", "fsub", "sub"),
+    ("mul", "fmul", "mul"),
+    ("truediv", "fdiv", "udiv"),
+    ("and_", "", "and_"),
+    ("or_", "", "or_"),
+    ("xor", "", "xor"),
+    ("lshift", "", "shl"),
+    ("rshift", "", "lshr"),
+    ("lt", "<", "<"),
+    ("le", "<=", "<="),
+    ("gt", ">", ">"),
+    ("eq", "==", "=="),
+]:
+    _define(*_operator)
+
+
+@primitive(floats, INT, INT)
+def load(builder: Builder, address: Register, count: Register) -> Register:
+    return c.load(builder, address, count)
+
+
+@primitive(types.void, INT, floats, INT)
+def store(builder: Builder, address: Register, value: Register, count: Register) -> None:
+    c.store(builder, address, value, count)
+
+
+@primitive(types.void, AS_GIVEN, INT, floats, INT)
+def finish(builder: Builder, output: list[Register], place: Register, value: Register, count: Register) -> None:
+    """Store into an Output, through its epilogue."""
+    c.store_finished(builder, output, [(place, value, count)])
+
+
+@primitive(types.void, INT)
+def prefetch(builder: Builder, address: Register) -> None:
+    c.prefetch(builder, address)
+
+
+@primitive(floats, INT, INT)
+def load_bytes(builder: Builder, address: Register, count: Register) -> Register:
+    """Unsigned bytes as floats. The address counts bytes."""
+    return builder.uitofp(c.load(builder, address, count, c.BYTES), c.FLOATS)
+
+
+@primitive(words, INT, INT)
+def load_low_bytes(builder: Builder, address: Register, count: Register) -> Register:
+    """Unsigned bytes as words. The address counts bytes."""
+    return builder.zext(c.load(builder, address, count, c.BYTES), c.WORDS)
+
+
+@primitive(types.void, INT, words, INT)
+def store_low_bytes(builder: Builder, address: Register, value: Register, count: Register) -> None:
+    c.store(builder, address, builder.trunc(value, c.BYTES), count)
+
+
+@primitive(doubles, floats)
+def widen(builder: Builder, x: Register) -> Register:
+    """As doubles, in which a long sum loses nothing."""
+    return builder.fpext(x, c.DOUBLES)
+
+
+@primitive(floats, doubles)
+def narrow(builder: Builder, x: Register) -> Register:
+    return builder.fptrunc(x, c.FLOATS)
+
+
+@primitive(doubles, INT)
+def load_doubles(builder: Builder, address: Register) -> Register:
+    """A whole vector, which takes the room of 2 * LANES floats. The address counts floats."""
+    return builder.load(c.pointer(builder, address, c.DOUBLES), align=4)
+
+
+@primitive(types.void, INT, doubles)
+def store_doubles(builder: Builder, address: Register, value: Register) -> None:
+    builder.store(value, c.pointer(builder, address, c.DOUBLES), align=4)
+
+
+@primitive(types.float32, INT)
+def get(builder: Builder, address: Register) -> Register:
+    return builder.load(c.pointer(builder, address))
+
+
+@primitive(types.void, INT, types.float32)
+def put(builder: Builder, address: Register, value: Register) -> None:
+    builder.store(value, c.pointer(builder, address))
+
+
+@primitive(types.uint8, INT)
+def get_byte(builder: Builder, address: Register) -> Register:
+    return builder.load(c.pointer(builder, address, c.I8, 1))
+
+
+@primitive(INT, INT)
+def get_word(builder: Builder, address: Register) -> Register:
+    """A uint32."""
+    return builder.zext(builder.load(c.pointer(builder, address, c.I32)), c.I64)
+
+
+@primitive(INT, INT)
+def entry(builder: Builder, address: Register) -> Register:
+    """An int64."""
+    return c.entry(builder, address)
+
+
+@primitive(types.void, INT, INT)
+def put_entry(builder: Builder, address: Register, value: Register) -> None:
+    builder.store(value, c.pointer(builder, address, c.I64, 8))
+
+
+@primitive(floats, types.float32)
+def splat(builder: Builder, scalar: Register) -> Register:
+    return c.broadcast(builder, scalar)
+
+
+@primitive(words)
+def lane_numbers(builder: Builder) -> Register:
+    return ir.Constant(c.WORDS, list(range(LANES)))
+
+
+@primitive(floats, flags, floats, floats)
+def where(builder: Builder, condition: Register, x: Register, y: Register) -> Register:
+    return builder.select(condition, x, y)
+
+
+@primitive(floats, floats)
+def sqrt(builder: Builder, x: Register) -> Register:
+    return c.call(builder, f"llvm.sqrt.v{LANES}f32", c.FLOATS, x)
+
+
+@primitive(words, floats)
+def to_bits(builder: Builder, x: Register) -> Register:
+    return builder.bitcast(x, c.WORDS)
+
+
+@primitive(floats, words)
+def from_bits(builder: Builder, x: Register) -> Register:
+    return builder.bitcast(x, c.FLOATS)
+
+
+def _across_lanes(builder: Builder, x: Register, combine: Any) -> Register:
+    for shift in range(LANES.bit_length() - 1):
+        x = combine(x, builder.shuffle_vector(x, x, ir.Constant(c.WORDS, [i ^ 1 << shift for i in range(LANES)])))
+    return x
+
+
+@primitive(floats, floats)
+def total(builder: Builder, x: Register) -> Register:
+    """The sum of the lanes, in every lane."""
+    return _across_lanes(builder, x, builder.fadd)
+
+
+@primitive(floats, floats)
+def largest(builder: Builder, x: Register) -> Register:
+    """The largest lane, in every lane."""
+    return _across_lanes(builder, x, lambda a, b: builder.select(builder.fcmp_ordered(">", a, b), a, b))
+
+
+@primitive(types.void, INT, INT, INT, INT, INT, INT)
+def transpose_block(
+    builder: Builder,
+    source: Register,
+    source_step: Register,
+    rows: Register,
+    columns: Register,
+    target: Register,
+    target_step: Register,
+) -> None:
+    """target[j * target_step + i] = source[i * source_step + j], for up to LANES rows i and columns j."""
+
+    def shuffled(block: list[Register]) -> list[Register]:
+        half = LANES // 2
+        zips = [ir.Constant(c.WORDS, [start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, half)]
+        for _ in range(LANES.bit_length() - 1):
+            block = [builder.shuffle_vector(block[i], block[i + half], lanes) for i in range(half) for lanes in zips]
+        return block
+
+    def within(index: int, limit: Register, count: Register) -> Register:
+        return builder.select(builder.icmp_signed("<", c.I64(index), limit), count, c.I64(0))
+
+    sources = [c.offset(builder, source, i, source_step) for i in range(LANES)]
+    targets = [c.offset(builder, target, j, target_step) for j in range(LANES)]
+    full = builder.and_(*(builder.icmp_signed(">=", side, c.I64(LANES)) for side in (rows, columns)))
+    with builder.if_else(full) as (whole, partial):
+        with whole:
+            for address, column in zip(targets, shuffled([c.load(builder, row) for row in sources]), strict=True):
+                c.store(builder, address, column)
+        with partial:
+            block = [c.load(builder, row, within(i, rows, columns)) for i, row in enumerate(sources)]
+            for j, column in enumerate(shuffled(block)):
+                c.store(builder, targets[j], column, within(j, columns, rows))

@@ -1,0 +1,1 @@
+"""The CPU's other kernels: a file for each family of ops."""

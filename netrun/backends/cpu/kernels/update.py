@@ -1,0 +1,109 @@
+"""The solver's update, in one pass over the parameters."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
+from netrun.backends.cpu.jit.compiler import Kernel, unpack
+from netrun.backends.cpu.jit.machine import LANES
+from netrun.backends.cpu.jit.simd import get, load, narrow, splat, sqrt, store, total, where, widen
+from netrun.backends.cpu.matmul.gemm import launch_total
+from netrun.backends.cpu.thread_pool import Launch
+from netrun.backends.tuning import (
+    all_plain,
+)
+from netrun.plan import ops
+from netrun.plan.ops import Rule
+
+SQUARES_PER_TASK = 1 << 16
+
+
+class _Update(NamedTuple):
+    rate: int
+    loss: int
+    squares: int
+    multipliers: int
+    weights: int
+    gradient: int
+    history: int
+    second_history: int
+    rule: int
+    factor: float
+    clip: float
+    l1: int
+    momentum: float
+    momentum2: float
+    delta: float
+    leave_update: int
+    block: int
+    blocks: int
+    each: int
+
+
+@tuned(ops.Update, orders=all_plain, epilogue=False)
+def update(op: ops.Update, binder: Binder) -> Launches:
+    blocks = binder.node.inputs[3].shape[0]
+    block = binder.node.inputs[4].size // blocks
+    each, tasks = binder.share(blocks, 3 * block)
+    settings = dataclasses.astuple(op)
+    yield Launch(_update, _Update._make([*binder.inputs, *settings, block, blocks, each]), tasks)
+
+
+@Kernel
+def _update(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Update, arguments)
+    norm = math.sqrt(get(p.squares)) if p.squares else p.clip
+    factor = splat(p.factor * p.clip / norm if norm > p.clip else p.factor)
+    for block in range(task * p.each, min((task + 1) * p.each, p.blocks) if math.isfinite(get(p.loss)) else 0):
+        lr_mult, decay = get(p.multipliers + 2 * block), get(p.multipliers + 2 * block + 1)
+        rate = get(p.rate) * lr_mult
+        for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
+            weights = load(p.weights + i, LANES)
+            decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
+            g, past, m = load(p.gradient + i, LANES) * factor + decayed * decay, load(p.history + i, LANES), p.momentum
+            if p.rule <= Rule.Nesterov:
+                first = past * m + g * rate
+                update = first if p.rule == Rule.SGD else first * (1 + m) - past * m
+            elif p.rule == Rule.Adam:
+                first = past * m + g * (1 - m)
+                second = load(p.second_history + i, LANES) * p.momentum2 + g * g * (1 - p.momentum2)
+                store(p.second_history + i, second, LANES)
+                update = first * rate / (sqrt(second) + p.delta)
+            elif p.rule == Rule.AdaDelta:
+                first, second = past * m + g * g * (1 - m), load(p.second_history + i, LANES)
+                move = g * sqrt((second + p.delta) / (first + p.delta))
+                store(p.second_history + i, second * m + move * move * (1 - m), LANES)
+                update = move * rate
+            else:
+                first = past + g * g if p.rule == Rule.AdaGrad else past * m + g * g * (1 - m)
+                update = g * rate / (sqrt(first) + p.delta)
+            store(p.history + i, first, LANES)
+            store(p.weights + i, weights - update, LANES)
+            if p.leave_update:
+                store(p.gradient + i, update, LANES)
+
+
+class _Squares(NamedTuple):
+    x: int
+    size: int
+    parts: int
+
+
+@tuned(ops.SumOfSquares)
+def sum_of_squares(op: ops.SumOfSquares, binder: Binder) -> Launches:
+    size = binder.node.inputs[0].size
+    tasks = ceil_div(size, SQUARES_PER_TASK)
+    parts = binder.temporary(tasks)
+    yield Launch(_squares, _Squares(binder.inputs[0], size, parts), tasks)
+    yield launch_total(binder, parts, tasks, 1, binder.output)
+
+
+@Kernel
+def _squares(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Squares, arguments)
+    sums = widen(splat(0))
+    for i in range(task * SQUARES_PER_TASK, min((task + 1) * SQUARES_PER_TASK, p.size), LANES):
+        x = load(p.x + i, p.size - i)
+        sums += widen(x * x)
+    store(p.parts + task, total(narrow(sums)), 1)

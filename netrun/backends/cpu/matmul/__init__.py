@@ -1,0 +1,1 @@
+"""Matrix products on the CPU, which convolutions come down to as well."""

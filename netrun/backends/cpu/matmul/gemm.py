@@ -1,0 +1,246 @@
+"""Blocks a product for the caches and splits it among threads. The right operand is packed a panel at a time."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
+from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, unpack
+from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL, ROW_UNIT
+from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, narrow, splat, store, transpose_block, widen
+from netrun.backends.cpu.matmul.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
+from netrun.backends.cpu.offset_tables import Grid, Offsets, look_up, multiples
+from netrun.backends.cpu.thread_pool import Launch
+
+# A task's blocks of the three operands together stay in the second-level cache.
+DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
+TASK_WORK = 500_000  # the fewest multiplications worth a task
+SPLIT_DEPTH = 1024  # the least depth that pays for summing a partial result
+
+
+@dataclass(frozen=True)
+class Product:
+    """For each group g: y[g * y_group + i * y_row + j] = bias[g * columns + j] + the sum over d of
+
+    a[g * a_group + a_rows[i] + a_depth[d]] * b[g * b_group + d * b_depth + j * b_column].
+
+    One of b_depth and b_column is 1, unless `launch_packing` has made b; then both are 0.
+    """
+
+    a: int
+    a_rows: Grid
+    a_depth: Grid
+    b: int
+    b_depth: int
+    b_column: int
+    columns: int
+    y: Output
+    y_row: int
+    bias: int = 0
+    groups: int = 1
+    a_group: int = 0
+    b_group: int = 0
+    y_group: int = 0
+
+
+class _Blocks(NamedTuple):
+    multiply: int
+    a: int
+    a_rows: Offsets
+    a_depth: Offsets
+    a_group: int
+    b: int
+    b_depth: int
+    b_column: int
+    b_group: int
+    bias: int
+    y: Output
+    y_rows: int  # for one block
+    y_row: int
+    y_group: int
+    y_split: int
+    rows: int
+    depth: int
+    columns: int
+    groups: int
+    row_block: int
+    depth_block: int
+    column_block: int
+    split_depth: int
+    fetching: Fetching
+
+
+def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launches:
+    """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
+    rows, depth = p.a_rows.points, p.a_depth.points
+    if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
+        row_block, column_block, split_depth = *_divide_packed(rows, depth, p.columns, p.groups, binder.threads), depth
+    else:
+        row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
+    depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, _deepest(p))), LINE)
+    splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
+    y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
+    lines = ceil_div(min(p.columns, PANEL), LINE)
+    if not p.b_column:
+        fetching = fetch_evenly(binder, min(rows, row_block), depth_block, p.columns)
+    elif p.b_column == 1:
+        fetching = Fetching(multiples(binder, depth_block, p.b_depth), LINE, lines)
+    else:
+        table = Grid((LINE, depth_block // LINE), (p.b_column, LINE)).table(binder)
+        fetching = Fetching(table, LINE * p.b_column, lines)
+    binder.need_scratch(depth_block * (PANEL + 2) + 2 * row_block)
+    left = p.a, p.a_rows.offsets(binder), p.a_depth.offsets(binder), p.a_group
+    right = p.b, p.b_depth, p.b_column, p.b_group, p.bias
+    result = y, multiples(binder, row_block, p.y_row), p.y_row, p.y_group, size
+    sizes = rows, depth, p.columns, p.groups, row_block, depth_block, column_block, split_depth
+    blocks = _Blocks(multiply.address, *(left + right + result + sizes), fetching)
+    yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
+    if splits > 1:
+        yield launch_total(binder, y.address, splits, size, p.y)
+
+
+def _deepest(p: Product) -> int:
+    if p.b_column == 1 and p.a_rows.points <= ROW_UNIT // 2:
+        return LINE  # b is read once and is all the work, so few enough of its rows are in flight to stream
+    return DEPTH_BLOCK if p.a_depth.first_step == 1 else DEPTH_BLOCK // 2  # a strided row takes more cache
+
+
+def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_split: bool) -> tuple[int, int, int]:
+    """The rows, columns and depth of one task."""
+    row_units, panels = ceil_div(rows, ROW_UNIT), ceil_div(columns, PANEL)
+    row_blocks, splits = ceil_div(rows, ROW_BLOCK), 1
+    column_blocks = min(panels, ceil_div(ceil_div(rows, row_blocks) * columns, RESULT_BLOCK))
+    wanted = min(4 * threads, ceil_div(groups * rows * depth * round_up(columns, LANES), TASK_WORK))
+
+    def lacking() -> int:
+        return ceil_div(wanted, groups * row_blocks * column_blocks * splits)
+
+    if threads > 1:
+        splits = max(1, min(lacking(), depth // SPLIT_DEPTH)) if may_split else 1
+        column_blocks = min(panels, column_blocks * lacking())
+        row_blocks = min(row_units, row_blocks * lacking())
+    return (
+        ceil_div(row_units, row_blocks) * ROW_UNIT,
+        ceil_div(panels, column_blocks) * PANEL,
+        ceil_div(depth, splits),
+    )
+
+
+def _divide_packed(rows: int, depth: int, columns: int, groups: int, threads: int) -> tuple[int, int]:
+    """With nothing to pack, tasks can be small. A thread's tasks read the rows that it wrote in the layer before."""
+    height, panels = tile_height(columns), ceil_div(columns, PANEL)
+    row_blocks = ceil_div(rows, max(ROW_BLOCK // 2, min(ROW_BLOCK, DEPTH_BLOCK * ROW_BLOCK // depth)))
+    wanted = min(4 * threads, groups * rows * depth * round_up(columns, LANES) // TASK_WORK)
+    if wanted > 1 and (rows > columns or groups * panels * row_blocks < wanted):
+        row_blocks = round_up(max(row_blocks, wanted // (groups * panels)), min(threads, wanted))
+    row_block = round_up(ceil_div(rows, row_blocks), height)
+    return row_block, PANEL * ceil_div(TASK_WORK, row_block * depth * PANEL)
+
+
+@inline
+def pack_panel(source: int, depth_step: int, column_step: int, depth: int, columns: int, panel: int) -> None:
+    width = -(-columns // LANES) * LANES
+    if column_step == 1:
+        for d in range(depth):
+            for j in range(0, columns, LANES):
+                store(panel + d * width + j, load(source + d * depth_step + j, columns - j), LANES)
+    else:
+        for j in range(0, columns, LANES):
+            for d in range(0, depth, LANES):
+                at = source + j * column_step + d
+                transpose_block(at, column_step, columns - j, depth - d, panel + d * width + j, width)
+
+
+@inline
+def shifted(operand: int, distance: int) -> int:
+    """An optional operand's address, moved if it is there."""
+    return operand + distance if operand else 0
+
+
+@Kernel
+def _product(arguments: int, task: int, scratch: int) -> None:
+    p = unpack(_Blocks, arguments)
+    task, column_block = divmod(task, -(-p.columns // p.column_block))
+    task, row_block = divmod(task, -(-p.rows // p.row_block))
+    split, group = divmod(task, p.groups)
+    row, left, top = row_block * p.row_block, column_block * p.column_block, split * p.split_depth
+    rows = min(p.row_block, p.rows - row)
+    right, bottom = min(left + p.column_block, p.columns), min(top + p.split_depth, p.depth)
+    a, b = p.a + group * p.a_group, p.b + group * p.b_group
+    room = scratch + p.depth_block * PANEL
+    a_rows = look_up(p.a_rows, row, rows, room + 2 * p.depth_block)
+    for d in range(top, bottom, p.depth_block):
+        depth = min(p.depth_block, bottom - d)
+        left_operand = (a, a_rows, rows, look_up(p.a_depth, d, depth, room), depth)
+        for j in range(left, right, PANEL):
+            columns, panel = min(PANEL, right - j), scratch
+            next_d, next_j = (d, j + PANEL) if j + PANEL < right else (d + depth, left)
+            if p.b_column:
+                pack_panel(b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_column, depth, columns, panel)
+                ahead = b + next_d * p.b_depth + next_j * p.b_column if next_d < bottom else 0
+            else:
+                if next_d == bottom:  # this thread's next task, most likely
+                    next_d, next_j = top, right if right < p.columns else 0
+                panel, ahead = (
+                    b + in_panels(d, p.depth, j, p.columns),
+                    b + in_panels(next_d, p.depth, next_j, p.columns),
+                )
+            at = split * p.y_split + group * p.y_group + row * p.y_row + j
+            y, last = p.y.address + at, d + depth == bottom
+            bias = shifted(p.bias, group * p.columns + j) if d + depth == p.depth else 0
+            addend = shifted(p.y.addend, at) if d == top else y
+            relu, gate = p.y.relu if last else 0, shifted(p.y.gate, at) if last else 0
+            result = (p.y_rows, y, addend, relu, gate)
+            invoke(p.multiply, (*left_operand, panel, columns, bias, *result, ahead, *p.fetching[:]))
+
+
+class _Packing(NamedTuple):
+    b: int
+    b_depth: int
+    b_column: int
+    packed: int
+    depth: int
+    columns: int
+
+
+def launch_packing(b: int, b_depth: int, b_column: int, depth: int, columns: int, groups: int, packed: int) -> Launch:
+    """The groups' columns follow one another in b. A packed group is depth x columns rounded up to whole vectors."""
+    return Launch(_pack, _Packing(b, b_depth, b_column, packed, depth, columns), groups * ceil_div(columns, PANEL))
+
+
+@Kernel
+def _pack(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Packing, arguments)
+    group, panel = divmod(task, -(-p.columns // PANEL))
+    left, width = panel * PANEL, -(-p.columns // LANES) * LANES
+    source, target = p.b + (group * p.columns + left) * p.b_column, p.packed + (group * width + left) * p.depth
+    pack_panel(source, p.b_depth, p.b_column, p.depth, min(PANEL, p.columns - left), target)
+
+
+class _Parts(NamedTuple):
+    first: int
+    parts: int
+    size: int
+    y: Output
+    each: int
+
+
+def launch_total(binder: Binder, parts: int, count: int, size: int, y: Output) -> Launch:
+    """y = the sum of `count` arrays of `size` floats that follow one another."""
+    each, tasks = binder.share(ceil_div(size, LINE), LINE * count)
+    return Launch(_total, _Parts(parts, count, size, y, each * LINE), tasks)
+
+
+@inline
+def sum_of_parts(first: int, parts: int, step: int, count: int) -> Vector:
+    """The sum of vectors that lie `step` apart, rounded once."""
+    total = widen(splat(0))
+    for part in range(parts):
+        total += widen(load(first + part * step, count))
+    return narrow(total)
+
+
+@Kernel
+def _total(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Parts, arguments)
+    for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
+        finish(p.y, i, sum_of_parts(p.first + i, p.parts, p.size, p.size - i), p.size - i)

@@ -1,0 +1,94 @@
+"""Convolutions and products whose weights are transformed and packed for the microkernel ahead of time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from netrun.backends.cpu.binding import Binder, Launches, round_up, tuned
+from netrun.backends.cpu.conv import convolution, winograd
+from netrun.backends.cpu.conv.geometry import Geometry
+from netrun.backends.cpu.conv.narrow_groups import launch_merging, merged_together
+from netrun.backends.cpu.jit.machine import LANES
+from netrun.backends.cpu.jit.simd import Output
+from netrun.backends.cpu.matmul import matrices
+from netrun.backends.cpu.matmul.gemm import launch_packing
+from netrun.backends.tuning import all_plain
+from netrun.plan import ops
+from netrun.plan.graph import Node, Op, Value
+
+
+@dataclass(frozen=True)
+class PackFilters(Op):
+    """It names no image's size, so plans for many sizes share its result."""
+
+    groups: int
+    tile: int  # Winograd's m, or 0
+
+
+@dataclass(frozen=True)
+class PackedConvolution(ops.Convolution):
+    tile: int
+
+
+@dataclass(frozen=True)
+class PackMatrix(Op):
+    steps: tuple[int, int]
+    depth: int
+    columns: int
+
+
+class PackedProduct(ops.MatrixProduct):
+    pass
+
+
+def packed(node: Node) -> Sequence[Node]:
+    op = node.op
+    packing: Op
+    if isinstance(op, ops.MatrixProduct) and not matrices.is_dots(op):
+        packing, size = PackMatrix(matrices.b_steps(op), op.depth, op.columns), op.depth * round_up(op.columns, LANES)
+        op = PackedProduct(**vars(op))
+    elif isinstance(op, ops.Convolution) and len(op.windows.kernel) <= 2:
+        g = Geometry.of(op, node.inputs[0], node.output).merged()
+        if g.depthwise:
+            return [node]
+        tile = winograd.best_tile(g, packed=True)
+        size = winograd.filter_size(g, tile) if tile else g.windows.taps * g.inputs * round_up(g.group_outputs, LANES)
+        packing, op = PackFilters(op.groups, tile), PackedConvolution(op.windows, op.groups, tile)
+    else:
+        return [node]
+    (x, weights, bias), copy = node.inputs, Value((size,))
+    return [Node(packing, (weights,), (copy,), node.layer), replace(node, op=op, inputs=(x, copy, bias))]
+
+
+@tuned(PackFilters, orders=lambda node: [convolution.filter_order(node.inputs[0].shape), None], epilogue=False)
+def pack_filters(op: PackFilters, binder: Binder) -> Launches:
+    [value], [weights], filters = binder.node.inputs, binder.inputs, binder.output.address
+    outputs, inputs, *kernel = value.shape
+    taps, together = value.size // (outputs * inputs), merged_together(op.groups, outputs // op.groups)
+    if together > 1:
+        source, weights = weights, binder.temporary(together * value.size)
+        yield launch_merging(binder, value.shape, taps, op.groups, source, Output(weights))
+    groups, inputs = op.groups // together, inputs * together
+    if op.tile:
+        yield winograd.launch_filters(op.tile, kernel[0], groups, inputs, outputs // groups, weights, filters)
+    else:
+        yield launch_packing(weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
+
+
+@tuned(PackedConvolution)
+def packed_convolution(op: PackedConvolution, binder: Binder) -> Launches:
+    node, (x, filters, bias) = binder.node, binder.inputs
+    g, y = Geometry.of(op, node.inputs[0], node.output).merged(), binder.arrays[node.output]
+    step = y.strides[3] // y.itemsize if y.ndim == 4 and y.strides[1] == y.itemsize < y.strides[3] else g.outputs
+    if op.tile:
+        return [winograd.launch_filtering(binder, g, op.tile, x, filters, bias, binder.output, step)]
+    return convolution.direct(binder, g, x, filters, bias, binder.output, step, packed=True)
+
+
+@tuned(PackMatrix, orders=all_plain, epilogue=False)
+def pack_matrix(op: PackMatrix, binder: Binder) -> Launches:
+    yield launch_packing(binder.inputs[0], *op.steps, op.depth, op.columns, 1, binder.output.address)
+
+
+@tuned(PackedProduct, orders=all_plain)
+def packed_product(op: PackedProduct, binder: Binder) -> Launches:
+    return matrices.launch_matrices(op, binder, (0, 0))

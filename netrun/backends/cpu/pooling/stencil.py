@@ -1,0 +1,158 @@
+"""One kernel for every op in which a pixel combines, channel by channel, a few pixels of another image.
+
+Pooling, depthwise convolution and their gradients differ only in which pixels those are, which a table
+for each axis tells, and in how they are combined.
+"""
+
+import functools
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from netrun.backends.cpu.binding import Binder, ceil_div
+from netrun.backends.cpu.jit.compiler import Kernel, unpack
+from netrun.backends.cpu.jit.machine import AHEAD
+from netrun.backends.cpu.jit.simd import Output, entry
+from netrun.backends.cpu.offset_tables import Table, shared
+from netrun.backends.cpu.pooling.stencil_code import FILTER, LENGTH, MAXIMUM, PLACE, RUN, WINNER, emit_run
+from netrun.backends.cpu.thread_pool import Launch
+from netrun.plan.ops import Windows
+
+WIDEST_SLIDING = 7  # taps in a row; each size and stride is a kernel of its own
+
+
+def alike_rows(w: Windows) -> int:
+    """The last row of windows that does not jut out of the padding. Those before it have the same areas."""
+    return min(max((w.inputs[0] + 2 * w.pad[0] - w.kernel[0]) // w.stride[0], 0), w.outputs[0] - 1)
+
+
+@shared
+def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int) -> Table:
+    """For each row, or each run of columns: its first place, its length, how many sources that place has, and then
+    each one's (offset, tap, window). A backward run's places lie a stride apart.
+
+    Windows are numbered from the row that `alike_rows` gives.
+    """
+    stride, taps = w.stride[axis], np.arange(w.kernel[axis])
+    reach = taps * w.dilation[axis] - w.pad[axis]
+    # A tap is present at the places from its start to before its stop; backward, at every stride-th of them.
+    if backward:
+        count, step, starts, stops = w.inputs[axis], stride, reach, reach + w.outputs[axis] * stride
+    else:
+        count, step, starts, stops = w.outputs[axis], 1, -(reach // stride), -((reach - w.inputs[axis]) // stride)
+    runs = np.array(_runs(count, step, {*starts.tolist(), *stops.tolist()}, _longest_run(w))) if axis else None
+    places = np.arange(count)[:, None] if runs is None else runs[:, :1]
+    sources = windows = (places - reach) // stride if backward else places
+    present = (places >= starts) & (places < stops)
+    if backward:
+        present &= (places - reach) % stride == 0
+    else:
+        sources = places * stride + reach
+    if axis == 0:
+        taps, windows = taps * w.kernel[1], np.maximum(windows - alike_rows(w), 0) * w.outputs[1]
+    table = np.empty((len(places), 1 + len(taps), 3), np.int64)
+    table[:, 0, :1], table[:, 0, 1], table[:, 0, 2] = places, 1 if runs is None else runs[:, 1], present.sum(1)
+    table[:, 1:, 0], table[:, 1:, 1], table[:, 1:, 2] = sources * pixel_step + taps * tap_step, taps, windows
+    table[:, 1:] = table[np.arange(len(places))[:, None], 1 + np.argsort(~present, 1, kind="stable")]
+    return np.ascontiguousarray(table[:, : 1 + max(table[:, 0, 2].max(), 1)]).reshape(len(table), -1)
+
+
+def _longest_run(w: Windows) -> int:
+    """In pixels. It grows with a wide window, so that the table of runs does not."""
+    return RUN * ceil_div(w.kernel[1], WIDEST_SLIDING)
+
+
+def _runs(count: int, step: int, changes: set[int], longest: int) -> list[tuple[int, int]]:
+    """The first place and the length of each run of places `step` apart. None crosses a change among its places."""
+    runs: list[tuple[int, int]] = []
+    for residue in range(min(step, count)):
+        edges = sorted(place for place in changes if residue < place < count and place % step == residue)
+        for start, stop in itertools.pairwise([residue, *edges, count]):
+            runs += (
+                (first, min(longest, ceil_div(stop - first, step))) for first in range(start, stop, longest * step)
+            )
+    return sorted(runs)
+
+
+@shared
+def _sliding_runs(width: int, stride: int, pad: int) -> Table:
+    firsts = [*range(0, width - RUN, RUN), width - RUN]
+    return np.array([(first, RUN, 0, first * stride - pad) for first in firsts], np.int64)
+
+
+class _Arguments(NamedTuple):
+    x: int
+    x_image: int
+    x_step: int  # between the pixels of a run
+    y_step: int
+    ahead: int
+    limit: int  # see emit_run
+    extra: int
+    bias: int
+    y: Output
+    channels: int
+    height: int
+    width: int
+    runs: int  # in a row
+    pieces: int
+    each: int
+    row_links: int
+    row_step: int
+    column_links: int
+    column_step: int
+
+
+def launch_stencil(
+    binder: Binder,
+    mode: int,
+    windows: Windows,
+    images: int,
+    channels: int,
+    x: int,
+    y: Output,
+    *,
+    backward: bool = False,
+    per_tap: bool = False,
+    extra: int = 0,
+    bias: int = 0,
+) -> Launch:
+    """From the windows' inputs to their outputs, or `backward`. With `per_tap`, a source pixel has a value for each."""
+    source, (height, width) = (windows.outputs, windows.inputs) if backward else (windows.inputs, windows.outputs)
+    pixel, tap = (channels * windows.taps, channels) if per_tap else (channels, 0)
+    size, stride, pad = windows.kernel[1], windows.stride[1], windows.pad[1]
+    # A row's last run overlaps the one before it, so its pixels must not add to what is there.
+    slides = mode in (FILTER, MAXIMUM, WINNER) and width >= RUN and windows.dilation[1] == 1 and y.addend != y.address
+    if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward:
+        kernel, limit = _kernel(mode, -size if backward else size, stride), source[1]
+        columns = _sliding_runs(width, stride, size - 1 - pad if backward else pad)
+    else:
+        kernel, limit = _kernel(mode, 0, 0), size if per_tap else 1 if backward else stride
+        columns = _links(windows, 1, backward, pixel, tap)
+    rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * len(columns)
+    x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
+    each, tasks = binder.share(pieces, _longest_run(windows) * channels * windows.taps // 4)
+    arguments = _Arguments(
+        *(x, source[0] * source[1] * pixel, x_step, y_step, max(AHEAD, RUN * x_step), limit, extra, bias, y),
+        *(channels, height, width, len(columns), pieces, each),
+        *(binder.keep(rows), rows.shape[1], binder.keep(columns), columns.shape[1]),
+    )
+    return Launch(kernel, arguments, tasks)
+
+
+@functools.cache
+def _kernel(mode: int, size: int, stride: int) -> Kernel:
+    def stencil(arguments: int, task: int, _: int) -> None:
+        p = unpack(_Arguments, arguments)
+        first, stop = task * p.each, min((task + 1) * p.each, p.pieces)
+        for row in range(first // p.runs, -(-stop // p.runs)):
+            image, down = row // p.height * p.x_image, p.row_links + row % p.height * p.row_step
+            for run in range(max(first - row * p.runs, 0), min(stop - row * p.runs, p.runs)):
+                across = p.column_links + run * p.column_step
+                start = (row * p.width + entry(across + PLACE)) * p.channels
+                for done in range(0, RUN if size else entry(across + LENGTH), RUN):
+                    source = (p.x, image + done * p.x_step, p.x_step, p.ahead, p.extra, p.bias)
+                    links, target = (down, across, done, p.channels), (start + done * p.y_step, p.y_step)
+                    emit_run(mode, size, stride, source, links, p.y, target, p.limit)
+
+    return Kernel(stencil, f"{mode}_{size}_{stride}".replace("-", "r"))

@@ -1,0 +1,261 @@
+"""Runs lists of kernel launches on several threads, without returning to Python between them.
+
+Each thread takes its own share of a launch's tasks and then steals from the others, so a thread that is asleep or
+descheduled delays nothing that it has not begun. No result depends on which thread ran a task.
+Each backend has a pool of its own, so separate nets run at once.
+"""
+
+import atexit
+import functools
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numpy.typing import NDArray
+
+from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit.codegen import INT, Builder, Register, primitive
+from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, pack, unpack
+from netrun.backends.cpu.jit.machine import X86
+from netrun.backends.cpu.jit.simd import entry
+
+APART = 16  # int64s between counters, which keeps them off each other's cache lines
+# A pool's words: the running job, how many there have been, whether the pool is gone, and the workers in the job.
+CURRENT, SERIAL, CLOSED, JOINED = 0, 1, 2, APART
+BUSY_SPINS = 256  # after these a waiting thread offers its core to others
+IDLE_SPINS = 4096  # after these, a millisecond or two, an idle worker goes to sleep
+IDLE_SECONDS = 5.0  # after sleeping this long a worker ends; the next job starts another
+FLUSH_DENORMALS = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits; Arm is not slowed by denormals
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    tasks: int
+
+
+class _Header(NamedTuple):
+    launches: int
+    table: int  # (function, arguments, tasks) for each launch
+    threads: int
+    counters: int  # for each launch: tasks done, then tasks taken from each thread's share
+    scratch: int
+    scratch_step: int
+
+
+def address(array: NDArray[Any]) -> int:
+    """Where the array starts, counted in its own elements."""
+    return array.__array_interface__["data"][0] // array.itemsize
+
+
+class Job:
+    """Launches that run one after another. `owners` are the arrays that their addresses point into."""
+
+    def __init__(self, launches: Sequence[Launch], pool: "Pool", scratch: NDArray[np.float32], owners: object) -> None:
+        threads = pool.threads
+        packed = [pack(launch.arguments) for launch in launches]
+        arguments = np.frombuffer(b"".join(packed), np.int64).copy()
+        starts = address(arguments) + np.cumsum([0, *map(len, packed)]) // 8
+        table = np.array([(each.kernel.address, at, each.tasks) for each, at in zip(launches, starts, strict=False)])
+        counters = np.zeros(len(launches) * (threads + 1) * APART, np.int64)
+        header = _Header(len(launches), address(table), threads, address(counters), address(scratch), scratch.shape[1])
+        self._header = np.array(header)
+        self._owners = arguments, table, counters, scratch, owners
+        self._pool, self._address = pool, address(self._header)
+        self._shared = any(launch.tasks > 1 for launch in launches)
+
+    def __call__(self) -> None:
+        self._pool.run(self._address, self._shared)
+
+
+class Pool:
+    """Runs one job at a time, on the calling thread and `threads` - 1 workers.
+
+    Workers start with the first job that has work for them, and end with the pool or after a long sleep.
+    """
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+        self._workers: dict[int, _Worker] = {}
+        self._reset()
+        _pools.add(self)
+        weakref.finalize(self, _dismiss, self._workers.values())
+
+    def _reset(self) -> None:
+        self._words = np.zeros(2 * APART, np.int64)
+        self._address = address(self._words)
+        self._turn = threading.Lock()
+        self._workers.clear()
+
+    def run(self, job: int, shared: bool) -> None:
+        """Run the job at this address; unless it is `shared`, no worker is woken for it."""
+        with self._turn:
+            if shared and self.threads > 1:
+                self._wake()
+            _lead.call(self._address, job)
+
+    def _wake(self) -> None:
+        _latest[0] = self._address
+        for number in range(1, self.threads):
+            worker = self._workers.get(number)
+            if worker is None or worker.ended:
+                try:
+                    worker = self._workers[number] = _Worker(self._words, number)
+                except RuntimeError:  # the system allows no more threads; those that there are do the job
+                    return
+            if worker.calls.empty():
+                worker.calls.put(True)
+
+
+class _Worker(threading.Thread):
+    """A thread that joins a pool's jobs. It does not keep the pool alive."""
+
+    def __init__(self, words: NDArray[np.int64], number: int) -> None:
+        super().__init__(name=f"netrun-{number}", daemon=True)
+        self.words, self.ended = words, False
+        self.calls: queue.SimpleQueue[bool] = queue.SimpleQueue()  # neither an interrupt nor a finalizer can jam this
+        self._follow = functools.partial(_follow.call, address(words), number, address(_latest))
+        self.start()
+
+    def run(self) -> None:
+        with suppress(queue.Empty):
+            while self.calls.get(timeout=IDLE_SECONDS):
+                self._follow()
+        self.ended = True
+
+
+_pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+_latest = np.zeros(1, np.int64)  # the pool that last woke its workers; the others' leave it the cores
+
+
+def _dismiss(workers: Iterable[_Worker]) -> None:
+    for worker in list(workers):
+        worker.words[CLOSED] = 1
+        worker.calls.put(False)
+
+
+@atexit.register
+def _end_workers() -> None:
+    """A worker must not be in compiled code when that is unloaded."""
+    workers = [thread for thread in threading.enumerate() if isinstance(thread, _Worker) and thread.is_alive()]
+    _dismiss(workers)
+    for worker in workers:
+        worker.join()
+
+
+def _forget_workers() -> None:
+    """A forked child has none of its parent's threads."""
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_workers)
+
+
+@primitive(INT, INT)
+def _read(builder: Builder, word: Register) -> Register:
+    return builder.load_atomic(c.pointer(builder, word, c.I64, 8), "seq_cst", 8)
+
+
+@primitive(types.void, INT, INT)
+def _write(builder: Builder, word: Register, value: Register) -> None:
+    builder.store_atomic(value, c.pointer(builder, word, c.I64, 8), "release", 8)
+
+
+@primitive(INT, INT, INT)
+def _add(builder: Builder, word: Register, amount: Register) -> Register:
+    """Returns the earlier value."""
+    return builder.atomic_rmw("add", c.pointer(builder, word, c.I64, 8), amount, "seq_cst")
+
+
+@primitive(types.void, INT)
+def _relax(builder: Builder, spins: Register) -> None:
+    with builder.if_else(builder.icmp_signed("<", spins, c.I64(BUSY_SPINS))) as (soon, late):
+        with soon:
+            if X86:
+                c.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+        with late:
+            c.call(builder, "sched_yield", c.I32)
+
+
+@primitive(INT, INT, INT)
+def _set_float_mode(builder: Builder, keep: Register, add: Register) -> Register:
+    """Sets the floating-point control word to (word & keep) | add, and returns what it was."""
+    if not X86:
+        return c.I64(0)
+    slot = cgutils.alloca_once(builder, c.I32)
+    c.call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), slot)
+    before = builder.zext(builder.load(slot), c.I64)
+    builder.store(builder.trunc(builder.or_(builder.and_(before, keep), add), c.I32), slot)
+    c.call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), slot)
+    return before
+
+
+@inline
+def _await(word: int, value: int) -> None:
+    spins = 0
+    while _read(word) != value:
+        _relax(spins)
+        spins += 1
+
+
+@inline
+def _work(header: int, thread: int) -> None:
+    job = unpack(_Header, header)
+    mode = _set_float_mode(-1, FLUSH_DENORMALS)
+    for launch in range(job.launches):
+        row, done = job.table + 3 * launch, job.counters + launch * (job.threads + 1) * APART
+        tasks = entry(row + 2)
+        for turn in range(job.threads):
+            if _read(done) == tasks:
+                break
+            owner = (thread + turn) % job.threads
+            first, stop = -(-tasks * owner // job.threads), -(-tasks * (owner + 1) // job.threads)
+            taken, finished = done + (owner + 1) * APART, 0
+            while first + _read(taken) < stop:
+                task = first + _add(taken, 1)
+                if task < stop:
+                    invoke(entry(row), (entry(row + 1), task, job.scratch + thread * job.scratch_step))
+                    finished += 1
+            if finished:
+                _add(done, finished)
+        _await(done, tasks)
+    _set_float_mode(0, mode)
+
+
+@Kernel
+def _lead(pool: int, header: int) -> None:
+    job = unpack(_Header, header)
+    for counter in range(job.launches * (job.threads + 1)):
+        _write(job.counters + counter * APART, 0)
+    _add(pool + CURRENT, header)
+    _add(pool + SERIAL, 1)
+    _work(header, 0)
+    _add(pool + CURRENT, -header)
+    _await(pool + JOINED, 0)  # whoever joins after this finds no job
+
+
+@Kernel
+def _follow(pool: int, thread: int, latest: int) -> None:
+    served, spins = 0, 0
+    while spins < IDLE_SPINS and not _read(pool + CLOSED):
+        serial = _read(pool + SERIAL)
+        if serial != served:
+            _add(pool + JOINED, 1)
+            header = _read(pool + CURRENT)
+            if header:
+                _work(header, thread)
+            _add(pool + JOINED, -1)
+            served, spins = serial, 0
+        elif _read(latest) != pool:
+            return
+        _relax(spins)
+        spins += 1

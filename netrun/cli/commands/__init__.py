@@ -1,0 +1,1 @@
+"""The commands. Every module here is imported, which registers its own."""

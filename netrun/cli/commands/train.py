@@ -1,0 +1,82 @@
+"""`netrun train`"""
+
+import functools
+import signal
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from netrun.cli.group import netrun
+from netrun.cli.options import flags, shape_flag
+from netrun.cli.options.flags import flag, one_of
+from netrun.extras import extra
+
+if TYPE_CHECKING:
+    from netrun.parallel.run import Rank
+
+EFFECT = click.Choice(["stop", "snapshot", "none"])
+
+
+@netrun.command()
+@click.argument("solver_file", metavar="[SOLVER]", required=False)
+@flag("solver", metavar="FILE", help="The solver's prototxt.")
+@flag("snapshot", metavar="FILE", help="A solverstate to resume from.")
+@flag("resume", is_flag=True, help="Go on from the newest whole snapshot, or start if there is none.")
+@flag("keep", type=click.IntRange(1), metavar="N", help="Keep only this run's newest N snapshots.")
+@flags.weights
+@flags.level
+@flags.stage
+@flag("tensorboard", is_flag=True, help="Also write TensorBoard events, in PREFIX_tensorboard/.")
+@flag("sigint_effect", type=EFFECT, default="stop", show_default=True, help="What Ctrl-C does.")
+@flag("sighup_effect", type=EFFECT, default="snapshot", show_default=True, help="What SIGHUP does.")
+@flag("gpu", metavar="NUMBERS", help="Run on these GPUs, such as 0 or 0,1, or on all.")
+@flag(
+    "workers", type=click.IntRange(1, 1024), metavar="N", help="Run in N processes on the CPU, each on its own cores."
+)
+@flag("split_batch", is_flag=True, help="Divide batch_size among the ranks. By default each takes that many.")
+@flags.precision_flag()
+@flags.threads_flag(help="On the CPU, in each rank. Default: its share of the cores allowed.")
+@shape_flag.synthetic
+def train(
+    solver_file: str | None,
+    solver: str | None,
+    sigint_effect: str,
+    sighup_effect: str,
+    gpu: str | None,
+    workers: int | None,
+    precision: str | None,
+    threads: int | None,
+    **options: Any,
+) -> None:
+    """Train a net, resume its training, or fine-tune it. Stopping always leaves a snapshot.
+
+    For several hosts, start it with an MPI launcher: mpiexec -n N netrun train ...
+    """
+    from netrun.parallel.run import Devices, on_ranks
+    from netrun.parallel.signals import EFFECTS
+
+    if options["tensorboard"]:
+        extra("tensorboard")  # before any rank starts, or net is built
+    # A rank that is killed cannot show the cursor that its progress bar hid. Only a terminal gets this.
+    click.get_current_context().call_on_close(lambda: click.echo("\x1b[?25h", nl=False, err=True))
+    on_ranks(
+        functools.partial(_train, solver_file=one_of("solver", solver_file, solver), **options),
+        Devices(flags.gpu_numbers(gpu) if gpu else (), workers, threads, precision),
+        {**EFFECTS, signal.SIGINT: sigint_effect, signal.SIGHUP: sighup_effect},
+    )
+
+
+def _train(rank: "Rank", tensorboard: bool, **options: Any) -> None:
+    from netrun.cli.output.display import choose_display
+    from netrun.solver.metrics import Metrics
+    from netrun.workflows.train import prepare, signals
+
+    with ExitStack() as stack:
+        display = None if rank.team.rank else stack.enter_context(choose_display())
+        solver = prepare(rank=rank, **options)
+        if display:
+            display.follow(solver)
+            solver.listeners.append(Metrics(solver, solver.snapshots.prefix, tensorboard))
+        with signals(solver, rank.effects):
+            solver.solve()

@@ -1,0 +1,43 @@
+"""The flags that say how image files are prepared for a net."""
+
+import math
+from typing import Any
+
+import click
+
+from netrun.cli.options import shape_flag
+from netrun.cli.options.flags import flag
+
+
+def _mean(text: str) -> str | list[float]:
+    try:
+        return list(map(_number, text.split(",")))
+    except click.BadParameter:
+        return text
+
+
+def _number(text: str) -> float:
+    try:
+        numerator, _, denominator = text.partition("/")
+        value = float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if not math.isfinite(value):
+        raise click.BadParameter(f"expected a number, such as 0.017 or 1/255, not {text!r}")
+    return value
+
+
+def _size(text: str) -> tuple[int, ...]:
+    size = shape_flag.sides(text)
+    if len(size) > 2 or max(size) > 2**15:
+        raise click.BadParameter(f"expected HEIGHT,WIDTH or the shorter side, of at most 32768, not {text!r}")
+    return size
+
+
+def preprocessing(command: Any) -> Any:
+    """The command's parameters `mean`, `scale`, `resize` and `rgb` are the fields of an Overrides."""
+    mean = flag("mean", type=_mean, metavar="FILE|B,G,R", help="To subtract: a .binaryproto, a .npy, or values.")
+    scale = flag("scale", type=_number, metavar="FACTOR", help="To multiply by after that, such as 1/255.")
+    resize = flag("resize", type=_size, metavar="H,W|SIDE", help="The size, or shorter side, to crop the centre from.")
+    rgb = flag("rgb", is_flag=True, help="The net takes RGB, not Caffe's BGR.")
+    return mean(scale(resize(rgb(command))))

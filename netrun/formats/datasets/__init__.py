@@ -1,0 +1,1 @@
+"""The files that hold data: databases, archives, lists and images."""

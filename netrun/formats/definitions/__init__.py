@@ -1,0 +1,1 @@
+"""The prototxt files that define nets and solvers."""

@@ -1,0 +1,1 @@
+"""The files that hold weights and a solver's state."""

@@ -1,0 +1,100 @@
+"""SSD's last layer, which turns predictions for its default boxes into a list of detections."""
+
+import math
+
+import numpy as np
+
+from netrun.errors import require, shape_text
+from netrun.formats import schema
+from netrun.formats.weights.blobs import Floats
+from netrun.layer_types.on_host.host import Blobs, HostLayer
+from netrun.logs import log
+
+
+class DetectionOutput(HostLayer):
+    """Moves the priors (the third bottom) by the first, scores them by the second, and suppresses overlapping ones.
+
+    The top is 1 x 1 x n x 7, with rows of (image, class, score, left, top, right, bottom) in the order of image,
+    class and falling score. If nothing is found, each image has a row of its index and then -1.
+    `clip` keeps boxes inside the image. A second top, samples x 1 x 1 x 1, has each image's number of boxes.
+    """
+
+    bottoms, tops = (3, 3), (1, 2)
+    options = ("detection_output_param", "transform_param")  # SSD reads the second only to draw its results
+
+    def setup(self) -> None:
+        p, nms = self.param, self.param.nms_param
+        require(p.num_classes, "num_classes is missing or zero")
+        require(nms.nms_threshold >= 0, "nms_threshold cannot be negative")
+        require(0 < nms.eta <= 1, "eta must be above 0 and at most 1")
+        self.code = schema.enum_name(p, "code_type")
+        self.threshold = p.confidence_threshold if p.HasField("confidence_threshold") else -math.inf
+        # The most that each class may offer, and that each image may keep.
+        self.top_k = nms.top_k if nms.HasField("top_k") and nms.top_k >= 0 else None
+        self.keep_top_k = p.keep_top_k if p.keep_top_k >= 0 else None
+        if p.save_output_param.output_directory or p.visualize:
+            log.info("The layer %r neither saves nor shows its detections; they are in its top", self.name)
+
+    def reshape(self, bottom: Blobs, top: Blobs) -> None:
+        offsets, scores, priors = (blob.shape for blob in bottom)
+        require(
+            len(priors) >= 3 and priors[1] == 2 and priors[2] % 4 == 0 and math.prod(priors[3:]) == 1 <= priors[0],
+            f"the third bottom must come from PriorBox layers, but it is {shape_text(priors)}",
+        )
+        count, classes = priors[2] // 4, self.param.num_classes
+        require(offsets and offsets[:1] == scores[:1], "the first two bottoms must have equally many samples")
+        for what, shape, each in (
+            ("offsets", offsets, 4 if self.param.share_location else 4 * classes),
+            ("scores", scores, classes),
+        ):
+            given = math.prod(shape[1:])
+            require(given == count * each, f"{count} priors need {count * each} {what}, {each} each, but got {given}")
+        top[0].reshape(1, 1, 1, 7)
+        for counts in top[1:]:
+            counts.reshape(offsets[0], 1, 1, 1)
+
+    def decode(self, offsets: Floats, priors: Floats, variances: Floats) -> Floats:
+        """Boxes, from arrays whose last axis has four values."""
+        offsets = offsets if self.param.variance_encoded_in_target else offsets * variances
+        if self.code == "CORNER":
+            return priors + offsets
+        sizes = priors[..., 2:] - priors[..., :2]
+        if self.code == "CORNER_SIZE":
+            return priors + offsets * np.tile(sizes, 2)
+        centres = (priors[..., :2] + priors[..., 2:]) / 2 + offsets[..., :2] * sizes
+        reach = np.exp(offsets[..., 2:]) * sizes / 2
+        return np.concatenate([centres - reach, centres + reach], -1)
+
+    def forward(self, bottom: Blobs, top: Blobs) -> None:
+        offsets, scores, priors = (blob.data for blob in bottom)
+        priors = priors[0].reshape(2, -1, 4)
+        with np.errstate(all="ignore"):
+            found = [self._detect(index, offsets[index], scores[index].ravel(), priors) for index in range(len(scores))]
+        rows = np.concatenate([np.empty((0, 7)), *found])
+        if not len(rows):
+            rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 6), -1)])
+        top[0].reshape(1, 1, *rows.shape)
+        top[0].data[...] = rows
+        for counts in top[1:]:
+            counts.data.flat = list(map(len, found))
+
+    def _detect(self, image: int, offsets: Floats, scores: Floats, priors: Floats) -> Floats:
+        from netrun.backends.cpu.kernels.nms import suppress  # Numba is slow to import
+
+        p, nms = self.param, self.param.nms_param
+        passing = scores > self.threshold
+        if 0 <= p.background_label_id < p.num_classes:
+            passing[p.background_label_id :: p.num_classes] = False
+        if self.top_k and np.count_nonzero(passing) > self.top_k * p.num_classes:  # selecting is quicker than sorting
+            table = scores.reshape(-1, p.num_classes)
+            by_class = np.negative(table.T, order="C")
+            passing &= ~(table < -np.partition(by_class, self.top_k - 1)[:, self.top_k - 1]).ravel()
+        ranked = np.flatnonzero(passing)
+        ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
+        places, classes = np.divmod(ranked, p.num_classes)
+        own = offsets.reshape(-1, 4).take(places if p.share_location else ranked, 0)
+        boxes = self.decode(own, *priors.take(places, 1))
+        boxes = boxes.clip(0, 1) if p.clip else boxes
+        kept = suppress(boxes, classes, nms.nms_threshold, nms.eta, self.top_k, self.keep_top_k)
+        kept = kept[np.argsort(classes[kept], kind="stable")]
+        return np.column_stack([np.full(len(kept), image), classes[kept], scores[ranked[kept]], boxes[kept]])

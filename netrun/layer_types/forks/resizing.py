@@ -1,0 +1,94 @@
+"""The forks' layers that change an image's size."""
+
+import math
+
+from netrun.errors import require, shape_text
+from netrun.layer_types.base import Builder, LayerType, require_axes, reshaped
+from netrun.layer_types.pixels import as_images, as_pixels
+from netrun.layer_types.shapes import sliced, tiled
+from netrun.layer_types.window_options import per_axis
+from netrun.plan import ops
+from netrun.plan.graph import Shape, Value
+
+
+class Upsample(LayerType):
+    """With one bottom, repeats each pixel `scale` times in both directions, as YOLO does.
+
+    With a MAX Pooling's second top as its second bottom, puts each value back at that position among zeros, as
+    SegNet does. The top is then upsample_h x upsample_w, or else `scale` times the bottom, less pad_out.
+    """
+
+    bottoms = (1, 2)
+    options = ("upsample_param",)
+
+    def setup(self) -> None:
+        p, self.unpools = self.param, len(self.definition.bottom) == 2
+        others = [field.name for field, _ in p.ListFields() if field.name != "scale"]
+        require(self.unpools or not others, f"{' and '.join(others)} would need a second bottom, the pooling's mask")
+        require(p.HasField("upsample_h") == p.HasField("upsample_w"), "give both upsample_h and upsample_w")
+        self.scales = per_axis(p, "scale", 2, 2 if self.unpools else 1)
+
+    def sides(self, sides: Shape) -> Shape:
+        """The top's height and width."""
+        p = self.param
+        if p.HasField("upsample_h"):
+            require(p.upsample_h and p.upsample_w, "upsample_h and upsample_w must be at least 1")
+            return p.upsample_h, p.upsample_w
+        return sides[0] * self.scales[0] - p.pad_out_h, sides[1] * self.scales[1] - p.pad_out_w
+
+    def emit(self, net: Builder, x: Value, mask: Value | None = None) -> Value:
+        require_axes(x, 4)
+        count, channels, height, width = x.shape
+        y = Value((count, channels, *self.sides((height, width))))
+        if mask is None:
+            rows = tiled(net, as_pixels(net, x), 1, self.scales[1])
+            rows = reshaped(net, rows, (count * height, y.shape[3] * channels))
+            return as_images(net, tiled(net, rows, 1, self.scales[0]), y.shape)
+        require(mask.shape == x.shape, f"the mask is {shape_text(mask.shape)}, but the bottom is {shape_text(x.shape)}")
+        blank = net.apply(ops.Fill(0.0, y.size), shape=(count * channels, math.prod(y.shape[2:])))
+        net.emit(ops.Unpool(1, None), [blank, x, mask], y, Value((2,)))
+        return y
+
+
+class Interp(LayerType):
+    """Resizes bilinearly, with the corner pixels aligned, after cropping by a negative pad_beg and pad_end.
+
+    The top is height x width, or as large as a second bottom, or else a side n becomes
+    (n - 1) // shrink_factor * zoom_factor + 1.
+    """
+
+    bottoms = (1, 2)
+    options = ("interp_param",)
+
+    def setup(self) -> None:
+        p = self.param
+        require(p.pad_beg <= 0 and p.pad_end <= 0, "pad_beg and pad_end cannot be above 0")
+        require(p.zoom_factor >= 1 and p.shrink_factor >= 1, "zoom_factor and shrink_factor must be at least 1")
+        factors, sized = sum(map(p.HasField, ("zoom_factor", "shrink_factor"))), p.HasField("height")
+        require(sized == p.HasField("width"), "give both height and width")
+        require(
+            bool(factors or sized) != (len(self.definition.bottom) == 2),
+            "give either height and width, a zoom_factor or shrink_factor, or a second bottom",
+        )
+        self.sized = sized and factors != 1  # as in PSPNet, a lone factor beats the size, but two do not
+
+    def sides(self, cropped: Shape) -> Shape:
+        """The top's height and width, where there is no second bottom."""
+        p = self.param
+        return (
+            (p.height, p.width)
+            if self.sized
+            else tuple((n - 1) // p.shrink_factor * p.zoom_factor + 1 for n in cropped)
+        )
+
+    def emit(self, net: Builder, x: Value, model: Value | None = None) -> Value:
+        require_axes(x, 4)
+        require_axes(model or x, 4)
+        start, end = -self.param.pad_beg, -self.param.pad_end
+        require(min(x.shape[2:]) > start + end, f"nothing is left of a bottom of {shape_text(x.shape)}")
+        for axis in (2, 3) if start + end else ():
+            x = sliced(net, x, axis, start, x.shape[axis] - end)
+        sides = model.shape[2:] if model else self.sides(x.shape[2:])
+        require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
+        x = net.apply(ops.Interpolate(3, x.shape[3], sides[1]), x, shape=x.shape[:3] + sides[1:])
+        return net.apply(ops.Interpolate(2, x.shape[2], sides[0]), x, shape=x.shape[:2] + sides)

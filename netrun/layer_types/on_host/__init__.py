@@ -1,0 +1,1 @@
+"""Layers that run as Python on the host, and not as ops."""

@@ -1,0 +1,88 @@
+"""Puts made-up data in place of a net's data layers, so that it runs anywhere."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+from netrun.errors import DefinitionError
+from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition
+from netrun.layer_types import LayerType
+from netrun.net.definition import data_shapes
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.deploy import judges
+from netrun.net.definition.outline import Outline
+from netrun.net.definition.wiring import chosen_layers
+from netrun.plan import ops
+from netrun.plan.graph import Shape, Value
+
+_MOVES = (ops.Copy, ops.Slice, ops.Concat, ops.Tile, ops.StopGradient, ops.Reorder)  # leave values as they are
+_CLASS_AXES = {"SoftmaxWithLoss": "softmax_param", "InfogainLoss": "infogain_loss_param", "Accuracy": "accuracy_param"}
+_ONE_A_SAMPLE = ("HingeLoss", "MultinomialLogisticLoss", "ContrastiveLoss")
+
+
+def with_synthetic_data(
+    definition: NetDefinition,
+    phase: int,
+    level: int = 0,
+    stages: Sequence[str] = (),
+    input_shapes: InputShapes | None = None,
+) -> NetDefinition:
+    """Values are from 0 to 1, except that labels and indices are whole numbers in the range that their readers take."""
+    definition = replace(definition, message=copy.deepcopy(definition.message))
+    specs = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
+    sources = [spec for spec in specs if data_shapes.brings_data(spec)]
+    for spec in sources:
+        if spec.type not in LayerType.types:  # a fork's; as little is known of it as of a Python layer
+            spec.type = "Python"
+    outline = Outline(definition, phase, level, stages, input_shapes)
+    known = _target_shapes(outline)
+    known.update((top, value.shape) for spec in sources for top in spec.top if (value := outline.made(top)))
+    for spec in sources:
+        for top in spec.top:
+            if top not in known:
+                raise DefinitionError(f"{definition.path}: {data_shapes.unknown_shape(top)}")
+        stand_in = schema.LayerParameter(
+            name=spec.name, type="SyntheticData", top=spec.top, include=spec.include, exclude=spec.exclude
+        )
+        for top in spec.top:
+            stand_in.dummy_data_param.shape.add(dim=known[top])
+            stand_in.dummy_data_param.data_filler.add(type="uniform")
+        spec.CopyFrom(stand_in)
+
+    outline = Outline(definition, phase, level, stages)
+    counts = _class_counts(outline)
+    for spec in sources:
+        for top, filler in zip(spec.top, spec.dummy_data_param.data_filler, strict=True):
+            if count := counts.get(outline.made(top)):
+                filler.type, filler.max = "uniform" if count > 1 else "constant", count
+    return definition
+
+
+def _target_shapes(outline: Outline) -> dict[str, Shape]:
+    """What the layers that score predictions need their targets to be."""
+    shapes = {}
+    for layer in outline.layers:
+        spec = layer.spec
+        if judges(spec) and len(spec.bottom) > 1 and layer.bottoms[0]:
+            shape = layer.bottoms[0]
+            if spec.type in _CLASS_AXES:
+                axis = getattr(spec, _CLASS_AXES[spec.type]).axis % len(shape)
+                shape = (*shape[:axis], 1, *shape[axis + 1 :])
+            shapes[spec.bottom[-1]] = shape[:1] if spec.type in _ONE_A_SAMPLE else shape
+    return shapes
+
+
+def _class_counts(outline: Outline) -> dict[Value | None, int]:
+    """For each value that ends up as labels: the fewest classes that a reader of it has."""
+    counts: dict[Value | None, int] = {}
+    for layer in outline.layers:
+        if layer.blobs is None and judges(layer.spec):  # its classes are not known, but 0 is always one
+            counts.update((outline.made(name), 1) for name in layer.wired.bottoms[1:])
+    for node in reversed([node for layer in outline.layers for node in layer.nodes]):
+        if isinstance(node.op, ops.Labelled | ops.Contrastive):
+            count = node.inputs[0].shape[node.op.axis] if isinstance(node.op, ops.Labelled) else 2
+            counts[node.inputs[-1]] = min(count, counts.get(node.inputs[-1], count))
+        elif isinstance(node.op, _MOVES) and (count := counts.get(node.output, 0)):
+            counts.update({value: min(count, counts.get(value, count)) for value in node.inputs})
+    return counts

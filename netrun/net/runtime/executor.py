@@ -1,0 +1,184 @@
+"""Runs a net's passes over its stages: planned segments, and the host layers between them."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from netrun.backends import Backend
+from netrun.errors import require, suggestion
+from netrun.layer_types.on_host.host import HostLayer
+from netrun.net.caffe_splits import list_layers
+from netrun.net.definition.gradient_flow import Flow
+from netrun.net.definition.wiring import Wired, Wiring
+from netrun.net.runtime.array_kinds import Alias, Overwritten
+from netrun.net.runtime.blob import Blob
+from netrun.net.runtime.bound_plan import Bind, Program
+from netrun.net.runtime.host_stage import HostStage
+from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.pass_result import Batch, Check, Report
+from netrun.net.runtime.planned_stage import Segment
+from netrun.net.runtime.synced_array import Tensor
+
+Stage = Segment | HostStage
+
+
+class Hooks(NamedTuple):
+    """Called with each layer's index. While there are any, a pass runs one layer at a time."""
+
+    before: list[Callable[[int], None]]
+    after: list[Callable[[int], None]]
+
+
+class Reduction:
+    """What scripts give as a hook to have gradients summed over the ranks. The solver does that without hooks."""
+
+
+class Executor:
+    def __init__(self, wiring: Wiring, backend: Backend, keep: Collection[str] | None, training: bool) -> None:
+        self.wiring, self.backend, self.parameters = wiring, backend, Parameters(backend)
+        self.all_layers = range(len(wiring.layers))
+        self.moment = (0, 0)  # (iteration, passes made in it): what makes one pass's random draws differ from another's
+        self.forward_hooks, self.backward_hooks = Hooks([], []), Hooks([], [])
+
+        weights = {
+            name: w for wired in wiring.layers for name, w in zip(wired.tops, wired.loss_weights, strict=True) if w
+        }
+        self.has_loss = bool(weights)
+        self.blobs: dict[str, Blob] = {}
+        for name in wiring.blobs:
+            values = self._values_of(name, lean=keep is not None)
+            self.blobs[name] = Blob(name, values, Tensor(backend, (), weights.get(name, 0)))
+        self.listed = list_layers(wiring)
+        bottoms = [listed.bottoms for listed in self.listed if listed.layers]
+        spans = list(itertools.starmap(range, itertools.pairwise([0, *wiring.stage_stops])))
+        if keep is not None:
+            for name in keep:
+                require(
+                    name in self.blobs, f"cannot keep {name!r}: the net has no such blob{suggestion(name, self.blobs)}"
+                )
+            crossing = itertools.chain.from_iterable(map(wiring.entering, spans))
+            for name in self.blobs.keys() - {*keep, *wiring.outputs, *crossing}:
+                self.blobs[name].kept = False
+
+        self.stages: list[Stage] = [
+            HostStage(wiring, self.parameters, span.start, self.blobs, bottoms[span.start])
+            if self._on_host(span.start)
+            else Segment(wiring, self.parameters, span, self.blobs, lean=keep is not None)
+            for span in spans
+        ]
+        self.parameters.allocate()
+        self.has_backward = keep is None or training or wiring.force_backward
+        self.flow = Flow(wiring, self.parameters) if self.has_backward else None
+        for stage in self.stages:
+            stage.flow = self.flow
+        self._sources = [(i, wired) for i, wired in enumerate(wiring.layers) if wired.tops and not wired.bottoms]
+
+    def forward(self, layers: range) -> Report:
+        """Parameters that Python holds must be synchronised around this, and around `backward`."""
+        moment, checks = self.moment, list[Check]()
+        self.moment = moment[0], moment[1] + 1
+        if self.wiring.staged:
+            self.backend.upload(self.parameters.loss_array, 0)
+        if self._plain(self.forward_hooks) and layers:
+            checks += self.stages[0].forward(layers, moment)
+        else:
+            pieces = self._pieces(layers, self.forward_hooks)
+            self._run(
+                layers, pieces, self.forward_hooks, lambda stage, piece: checks.extend(stage.forward(piece, moment))
+            )
+        batches = [
+            Batch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
+            for index, wired in self._sources
+            if index in layers and wired.layer.name_sample
+        ]
+        return Report(self.backend, self.parameters.loss_array, checks, batches)
+
+    def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> None:
+        """Unless `accumulate`, the parameters' gradients start from zero.
+
+        `bind` takes the place of the backend's, unless there are hooks, which may read and write any gradient.
+        """
+        require(self.flow, "a TEST net that is built with `keep` has no backward pass")
+        assert self.flow
+        if self._plain(self.backward_hooks) and layers and isinstance(only := self.stages[0], Segment):
+            only.backward(layers, accumulate, None, bind)
+            return
+        pieces, current = self._pieces(layers, self.backward_hooks), None
+        if self.wiring.staged:
+            current = set(self.flow.reached(layers.stop) if layers else ())
+        if not accumulate and (self.wiring.staged or len(pieces) > 1):
+            self.parameters.clear_gradients()
+            accumulate = True
+
+        def run(stage: Stage, piece: range) -> None:
+            if isinstance(stage, Segment) and not any(self.backward_hooks):
+                stage.backward(piece, accumulate, current, bind)
+            else:
+                stage.backward(piece, accumulate, current)
+
+        self._run(layers, pieces[::-1], self.backward_hooks, run)
+
+    def reshape(self) -> None:
+        for stage in self.stages:
+            stage.reshape()
+
+    def wired(self, layers: range) -> Sequence[Wired] | None:
+        """These layers, as `Parameters.enter` takes them."""
+        return None if layers == self.all_layers else self.wiring.layers[layers.start : layers.stop]
+
+    def programs(self) -> list[Program]:
+        return [stage.program() for stage in self.stages if isinstance(stage, Segment)]
+
+    def first_not_finite(self) -> str | None:
+        """The place of the first layer whose output in the last pass has a NaN or an infinity."""
+        return next(filter(None, (stage.first_not_finite() for stage in self.stages)), None)
+
+    def _values_of(self, name: str, lean: bool) -> Tensor:
+        """A new tensor of the kind that the blob needs."""
+        first, *later = self.wiring.blobs[name]
+        wired = self.wiring.layers[first]
+        if later and not wired.bottoms and not self._on_host(first):
+            return Overwritten(self.backend, ())
+        if wired.layer.shares_values and not (later or lean) and self.wiring.blobs[wired.bottoms[0]][-1] < first:
+            return Alias(self.blobs[wired.bottoms[0]].values)
+        return Tensor(self.backend, ())
+
+    def _plain(self, hooks: Hooks) -> bool:
+        """Whether no Python runs in the midst of a pass, which is then one segment's."""
+        return not (self.wiring.staged or hooks.before or hooks.after)
+
+    def _on_host(self, layer: int) -> bool:
+        return isinstance(self.wiring.layers[layer].layer, HostLayer)
+
+    def _pieces(self, layers: range, hooks: Hooks) -> list[tuple[Stage, range]]:
+        pieces: list[tuple[Stage, range]] = []
+        first, last = (bisect.bisect(self.wiring.stage_stops, index) for index in (layers.start, layers.stop - 1))
+        for stage in self.stages[first : last + 1] if layers else ():
+            shared = range(max(layers.start, stage.layers.start), min(layers.stop, stage.layers.stop))
+            if any(hooks):
+                if isinstance(stage, Segment):
+                    stage.unfuse()
+                pieces += ((stage, range(index, index + 1)) for index in shared)
+            else:
+                pieces.append((stage, shared))
+        return pieces
+
+    def _run(
+        self, layers: range, pieces: list[tuple[Stage, range]], hooks: Hooks, run: Callable[[Stage, range], None]
+    ) -> None:
+        """Where Python runs in the midst of a pass, the parameters are its own but while a segment uses them."""
+        parameters = self.parameters
+        parameters.leave(self.wired(layers))
+        try:
+            for stage, piece in pieces:
+                for hook in hooks.before:
+                    hook(piece.start)
+                used = self.wired(piece) if isinstance(stage, Segment) else ()
+                parameters.enter(used)
+                run(stage, piece)
+                parameters.leave(used)
+                for hook in hooks.after:
+                    hook(piece.start)
+        finally:
+            parameters.enter(self.wired(layers))

@@ -1,0 +1,246 @@
+"""A run of layers that is planned as one. It keeps a program for each set of shapes, over one arena."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from netrun.errors import DefinitionError, NetrunError, require
+from netrun.net.definition.gradient_flow import Flow
+from netrun.net.definition.trace import Trace
+from netrun.net.definition.wiring import Wiring
+from netrun.net.runtime.blob import Blob
+from netrun.net.runtime.bound_plan import Bind, Fed, Program
+from netrun.net.runtime.packed_weights import Prepared, recipes_of
+from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.pass_result import Check
+from netrun.net.runtime.tracer import Key, Traced, Tracer
+from netrun.plan.planner import make_plan
+
+# The least recently used programs are dropped, once there are more than this many of the largest size.
+MOST_PROGRAMS = 32
+MOST_NODES = 4096  # in all; a small net keeps more programs
+MOST_STATES = 64  # batch sizes for which recurrent layers keep a state, before the older ones start afresh
+GROWTH = 1.25  # of an arena on the host, where what is never touched takes no memory
+MOST_CUTS = 6  # each new one takes a new plan, so past this many every layer is cut off
+PATIENCE = 16  # whole passes in a row, after which the cuts are dropped; it doubles each time
+
+
+class Segment:
+    """Its state changes in an order that leaves it usable after an interrupt at any point."""
+
+    flow: Flow | None  # None if there is no backward pass
+
+    def __init__(
+        self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob], lean: bool
+    ) -> None:
+        self.layers, self._wiring, self._parameters, self._lean = layers, wiring, parameters, lean
+        self._backend, self._tracer = parameters.backend, Tracer(wiring, parameters, layers, blobs)
+        trace = self._tracer.first
+        self._blobs = {name: blobs[name] for name in trace.versions}
+        for name, default in trace.defaults.items():
+            blobs[name].values.default, blobs[name].kept = default, True
+        self._shape_blobs(trace)
+        self._traced = self._tracer.label(trace)
+        self._cuts: frozenset[int] = frozenset()
+        self._whole_passes, self._patience = 0, PATIENCE
+        self._programs: OrderedDict[Key, Program] = OrderedDict()
+        self._memory, self._prepared = self._backend.allocate(0), Prepared(parameters)
+        self._program: Program | None = None  # the one whose values are in the arena
+        self._lacking = set(layers)  # the layers whose forward results are not there
+        self.fed: Fed = {}
+
+    def forward(self, layers: range, moment: tuple[int, ...]) -> Sequence[Check]:
+        self._take_shapes(layers)
+        if layers != self.layers:
+            self._cut(self.layers if len(layers) == 1 and self._cuts else (layers.start, layers.stop))
+        elif self._cuts:
+            self._whole_passes += 1
+            if self._whole_passes > self._patience:
+                self._lacking, self._patience = set(self.layers), 2 * self._patience
+                self._replan(frozenset())
+        program = self.program()
+        bound = program.forward(layers)
+        program.feed(bound.feeding, moment, self.fed)
+        bound.run()
+        if self._lacking:
+            self._lacking.difference_update(layers)
+        return bound.checks
+
+    def backward(self, layers: range, accumulate: bool, current: set[str] | None, bind: Bind | None = None) -> None:
+        """`current` names the blobs whose diffs hold this pass's gradients, and is kept so. One stage needs none."""
+        assert self.flow
+        if layers != self.layers:
+            self.unfuse()  # gradients do not carry over from one plan to another, so this makes room for all passes
+        require(not (self._lean and self._lacking), "with `keep`, each backward pass needs a forward pass before it")
+        running = self._cover(layers, self.flow)
+        program = self.program()
+        if self._lacking and not self._lacking.isdisjoint(running):
+            self._restore(program, running.stop, self.flow)
+        if current is not None and layers.stop == self.layers.stop:
+            for name in self.flow.reached(layers.stop).intersection(self._blobs) - current:
+                self._blobs[name].tensor(diff=True).replace(0)
+        if self._lean:
+            self._lacking = set(self.layers)
+        if running:
+            program.backward(running, accumulate, bind).run()
+        if current is not None and layers.start == self.layers.start:
+            trace = program.trace
+            current.difference_update(trace.versions)
+            current.update(name for name, (_, value) in trace.inputs.items() if value in program.plan.gradients)
+
+    def reshape(self) -> None:
+        """Take up the inputs' shapes, and those of the batches that are about to be read."""
+        self._take_shapes(self.layers)
+        self._shape_blobs(self._traced.trace)
+
+    def resume(self, fed: Fed) -> None:
+        """Go on from the segment that this one is a copy of, once the blobs are as they were there."""
+        self.fed = fed
+        with suppress(NetrunError):  # the next forward pass reports shapes that do not fit
+            self._switch(self._tracer.choose(self.layers, self._traced, self._known_trace))
+
+    def unfuse(self) -> None:
+        """Let a pass start or stop at any layer."""
+        self._cut(self.layers)
+
+    def program(self) -> Program:
+        """The program for the shapes that were last taken up."""
+        if self._program is None:
+            key, trace, _ = self._traced
+            program = self._programs.get(key)
+            if program and program.trace is trace:
+                self._prepared.touch(program.recipes)
+            else:
+                program = self._programs[key] = self._plan(trace)
+            self._programs.move_to_end(key)
+            while self._holds_too_many():
+                self._programs.popitem(last=False)
+            if len(self._parameters.states) > MOST_STATES * len(trace.states) > 0:
+                self._drop_idle_states()
+            if self._cuts:  # a partial pass may read what nothing has written
+                self._backend.write(self._memory[: program.plan.size], 0)
+            program.load_constants()
+            self._program = program
+        return self._program
+
+    def first_not_finite(self) -> str | None:
+        return self.program().first_not_finite()
+
+    def _take_shapes(self, layers: range) -> None:
+        """For a forward pass of these layers."""
+        traced = self._tracer.choose(layers, self._traced, self._known_trace)
+        if traced is not self._traced:
+            remade = {top for wired in self._wiring.layers[layers.start : layers.stop] for top in wired.tops}
+            same_shapes = traced.key[1:] == self._traced.key[1:]
+            self._switch(traced, remade.difference(self._wiring.entering(layers)) if not same_shapes else ())
+        if layers == self.layers and self._shaped is not traced.trace:
+            self._shape_blobs(traced.trace)
+
+    def _known_trace(self, key: Key) -> Trace | None:
+        return program.trace if (program := self._programs.get(key)) else None
+
+    def _switch(self, traced: Traced, remade: Collection[str] = ()) -> None:
+        """Every blob keeps its values, unless it is about to be `remade`."""
+        self._vacate(remade)
+        if traced.generation != self._traced.generation:
+            self._forget()
+        self._traced = traced
+
+    def _cover(self, layers: range, flow: Flow) -> range:
+        """The part of a backward pass that has work to do, once the trace has that part."""
+        last, wired = self._traced, self._wiring.layers
+        if last.covers(layers) and last.generation == self._parameters.generation:
+            return layers
+        traced = last.trace.layers
+        needed = [*traced, *(index for index in layers if flow.runs[index] and wired[index].bottoms)]
+        wanted = range(min(needed), max(needed) + 1)
+        if wanted != traced or last.generation != self._parameters.generation:
+            wider = self._tracer.choose(wanted, last, self._known_trace)
+            if not self._tracer.fits(wider, traced):
+                raise DefinitionError(
+                    f"{wired[traced.start].place}: its bottoms were reshaped for the forward pass that started here, "
+                    "so they no longer fit the layers before it; end the backward pass here too"
+                )
+            self._switch(wider)
+        return range(max(layers.start, wanted.start), min(layers.stop, wanted.stop))
+
+    def _restore(self, program: Program, stop: int, flow: Flow) -> None:
+        """Before a backward pass of layers that have had no forward pass in this program: their blobs stand for it."""
+        trace, wired = program.trace, self._wiring.layers
+        lacking = self._lacking.intersection(range(trace.layers.start, stop))
+        overwriting = {layer for name in trace.inputs for layer, _ in trace.versions[name][1:] if wired[layer].bottoms}
+        for index in lacking & {*overwriting, *(layer for layer, _, _ in self._parameters.states)}:
+            require(not flow.runs[index], f"{wired[index].place}: its backward pass needs a forward pass before it")
+        self._parameters.enter([wired[index] for index in lacking])
+        program.restore(lacking, set(trace.layers) - self._lacking, self.fed)
+        self._lacking -= lacking
+
+    def _cut(self, cuts: Collection[int]) -> None:
+        """Let a pass start or stop before each of these layers."""
+        self._whole_passes, inner = 0, self.layers[1:]
+        if len(self._cuts) < len(inner) and not self._cuts.issuperset(wanted := [c for c in cuts if c in inner]):
+            require(not self._lean, "a net that is built with `keep` can only run whole passes")
+            self._replan(self._cuts.union(wanted if len(self._cuts) < MOST_CUTS else inner))
+
+    def _replan(self, cuts: frozenset[int]) -> None:
+        """Drop every program, but keep what the last forward pass left for a backward one."""
+        old, lacking = self._program, self._lacking
+        values = {id(array): value for value, array in old.arrays.items()} if old else {}
+        homes = {blob.values: values.get(id(blob.values.array)) for blob in self._blobs.values()}
+        self._vacate()
+        self._forget()
+        self._cuts = cuts
+        if old and not lacking.issuperset(old.trace.layers):
+            program = self.program()
+            program.take_over(old)
+            for tensor, value in homes.items():
+                if value in program.plan.lasting and value in program.arrays:
+                    tensor.array = program.arrays[value]
+            self._lacking = lacking
+
+    def _forget(self) -> None:
+        self._programs.clear()
+        self._memory, self._prepared = self._backend.allocate(0), Prepared(self._parameters)
+
+    def _holds_too_many(self) -> bool:
+        return len(self._programs) > MOST_PROGRAMS and (
+            len(self._programs) * len(self._traced.trace.nodes) > MOST_NODES
+            or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
+        )
+
+    def _drop_idle_states(self) -> None:
+        """Those of the shapes that no program has any longer."""
+        states = self._parameters.states
+        used = {id(array) for program in self._programs.values() for array in program.trace.states.values()}
+        for key in [key for key, array in states.items() if key[0] in self.layers and id(array) not in used]:
+            del states[key]
+
+    def _shape_blobs(self, trace: Trace) -> None:
+        for name, blob in self._blobs.items():
+            blob.values.reshape(trace.versions[name][-1].value.shape)
+        self._shaped = trace
+
+    def _vacate(self, remade: Collection[str] = ()) -> None:
+        own = set(map(id, self._program.arrays.values())) if self._program else ()
+        for name, blob in self._blobs.items():
+            for tensor in blob.values, blob.gradient:
+                if id(tensor.array) in own:
+                    tensor.vacate(keep=tensor.given or name not in remade)
+        self._program, self._lacking = None, set(self.layers)
+
+    def _plan(self, trace: Trace) -> Program:
+        kept = {name: blob for name, blob in self._blobs.items() if blob.kept and name in trace.versions}
+        plan = make_plan(trace.request(kept, self._cuts, self.flow, not self._lean), self._backend)
+        if plan.size > self._memory.size:
+            size = max(plan.size, int(GROWTH * self._memory.size) * (self._backend.xp is np))
+            self._programs.clear()
+            self._memory = self._backend.allocate(0)  # the old one is freed first
+            self._memory = self._backend.allocate(size)
+        recipes = recipes_of(plan)
+        if surplus := self._prepared.surplus(plan, recipes):
+            for key in [key for key, each in self._programs.items() if not surplus.isdisjoint(each.recipes.values())]:
+                del self._programs[key]
+            self._prepared.drop(surplus)
+        return Program(trace, plan, self._prepared, recipes, self._memory, kept)

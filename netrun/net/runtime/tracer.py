@@ -1,0 +1,86 @@
+"""Chooses the trace that a segment's next pass runs, from the shapes that its blobs have now."""
+
+from collections.abc import Callable, Hashable, Mapping
+from typing import NamedTuple
+
+from netrun.layer_types import LayerType
+from netrun.net.definition.trace import Trace
+from netrun.net.definition.wiring import Wiring
+from netrun.net.runtime.blob import Blob
+from netrun.net.runtime.parameters import Parameters
+from netrun.plan.graph import Shape
+
+# All that decides a trace: the parameters' generation, its first layer, the shapes that it takes, its sources' batches.
+Key = tuple[int, int, tuple[Shape, ...], tuple[Hashable, ...]]
+
+
+class Traced(NamedTuple):
+    key: Key
+    trace: Trace
+    batches: Mapping[int, Hashable]  # as in the key, by layer
+
+    @property
+    def generation(self) -> int:
+        return self.key[0]
+
+    def covers(self, layers: range) -> bool:
+        return self.trace.layers.start <= layers.start and layers.stop <= self.trace.layers.stop
+
+
+class Tracer:
+    """As in Caffe, a pass depends on the blobs that its layers read, whatever earlier or later layers make of them.
+
+    So a trace may start in the middle of the segment, and may end before a layer that would refuse its shapes.
+    """
+
+    def __init__(self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob]) -> None:
+        self._wiring, self._parameters, self._layers, self._blobs = wiring, parameters, layers, blobs
+        entering = wiring.entering(layers)
+        self.first = Trace(wiring, parameters, layers, {name: blobs[name].values.shape for name in entering})
+        self._inputs = list(self.first.inputs)
+        self._sources = {i: wiring.layers[i].layer for i in layers if not wiring.layers[i].bottoms}
+
+    def label(self, trace: Trace) -> Traced:
+        """A trace of the present shapes, with its key."""
+        names, sources = self._given(trace.layers.start)
+        key = self._key(trace.layers.start, names, sources)
+        return Traced(key, trace, dict(zip(sources, key[3], strict=True)))
+
+    def choose(self, layers: range, last: Traced, known: Callable[[Key], Trace | None]) -> Traced:
+        """A trace for a forward pass of these layers: the `last` one if it will do, else a `known` or a new one."""
+        if layers != self._layers and self.fits(last, layers):
+            return last
+        names, sources = self._given(layers.start)
+        key = self._key(layers.start, names, sources)
+        if key == last.key and (last.trace.layers == layers or last.covers(layers)):
+            return last
+        trace = known(key)
+        if not trace or trace.layers.stop < layers.stop:
+            shapes = dict(zip(names, key[2], strict=True))
+            onward = range(layers.start, self._layers.stop)
+            trace = Trace(self._wiring, self._parameters, onward, shapes, needed=layers.stop)
+        return Traced(key, trace, dict(zip(sources, key[3], strict=True)))
+
+    def fits(self, traced: Traced, layers: range) -> bool:
+        """Whether the trace has these layers, for the shapes that they would be given now."""
+        if traced.generation != self._parameters.generation or not traced.covers(layers):
+            return False
+        trace, wiring = traced.trace, self._wiring
+        given = {name: trace.held(name, layers.start) for name in wiring.entering(layers)}
+        for index in filter(self._sources.__contains__, layers):
+            if self._sources[index].upcoming() != traced.batches[index]:
+                return False
+            given |= {name: trace.inputs[name].value for name in wiring.layers[index].tops if name in trace.inputs}
+        return all(value and value.shape == self._blobs[name].shape for name, value in given.items())
+
+    def _given(self, start: int) -> tuple[list[str], Mapping[int, LayerType]]:
+        """The blobs that a trace from this layer on takes as they are, and its sources."""
+        if start == self._layers.start:
+            return self._inputs, self._sources
+        later = (name for name, (layer, _) in self.first.inputs.items() if layer >= start)
+        names = [*self._wiring.entering(range(start, self._layers.stop)), *later]
+        return names, {index: layer for index, layer in self._sources.items() if index >= start}
+
+    def _key(self, start: int, names: list[str], sources: Mapping[int, LayerType]) -> Key:
+        shapes, batches = [self._blobs[name].values.shape for name in names], [x.upcoming() for x in sources.values()]
+        return self._parameters.generation, start, tuple(shapes), tuple(batches)

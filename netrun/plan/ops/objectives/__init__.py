@@ -1,0 +1,1 @@
+"""Ops that compare a net's results with labels or targets."""

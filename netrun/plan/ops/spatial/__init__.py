@@ -1,0 +1,1 @@
+"""Ops over the planes of images."""

@@ -1,0 +1,1 @@
+"""What stands in for an installed Caffe, so that its scripts run unedited."""

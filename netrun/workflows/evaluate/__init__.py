@@ -1,0 +1,123 @@
+"""`netrun test`"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from netrun.data.images import ImageBatcher
+from netrun.data.multiview import EveryView
+from netrun.errors import DefinitionError, located, require
+from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, read_net
+from netrun.formats.files import PathLike
+from netrun.layer_types.data.source import Source, stop_after_one_pass
+from netrun.logs import log
+from netrun.net import Net
+from netrun.net.definition.wiring import chosen_layers
+from netrun.solver import Score, Scores, classes
+from netrun.solver.settings import NetChoice
+from netrun.workflows.evaluate.classification import Tally, find_head
+
+SEED = 0  # a test net may still draw, as for `mirror`, and should score the same every time
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: list[Score]
+    scored: str  # how much of the data
+    tally: Tally | None = None  # if the net is a classifier
+    views: int = 1  # that voted in the tally
+
+    @property
+    def loss(self) -> float:
+        return sum(score.value * score.loss_weight for score in self.scores)
+
+
+def log_batch(number: int, batches: int, net: Net) -> None:
+    if not number:
+        log.info("Running for %d iterations.", batches)
+    for score in Scores(net).add().means():
+        log.info("Batch %d, %s = %g", number, score.name, score.value)
+
+
+def trained_net(
+    model: NetDefinition,
+    weights: Sequence[PathLike],
+    level: int,
+    stages: Sequence[str],
+    allow_unfilled: bool,
+    keep: Sequence[str] = (),
+) -> Net:
+    net = Net(model, schema.TEST, None, level, stages, keep=keep, seed=SEED)
+    require(not net.inputs, f"{model.path} takes its input from a program; give it a data layer")
+    net.copy_from(*weights)
+    if not allow_unfilled:
+        net.require_filled()
+    log.info("Using %s", net.parameters.backend)
+    return net
+
+
+def evaluate(
+    model: PathLike,
+    weights: Sequence[PathLike],
+    iterations: int | None = None,
+    level: int = 0,
+    stages: Sequence[str] = (),
+    allow_unfilled: bool = False,
+    after_batch: Callable[[int, int, Net], None] = log_batch,
+    multiview: bool = False,
+    needs_classes: bool = False,
+    labels: PathLike | None = None,
+) -> Evaluation:
+    """The mean of each output over `iterations` batches, or else over exactly one pass through the data.
+
+    With `multiview`, every view of an image votes in the tally, and the outputs are those of the plain centre.
+    `labels` is a file of the classes' names, which the data must not contradict.
+    """
+    definition = read_net(model)
+    train, test = (NetChoice(definition, phase, level, list(stages)) for phase in (schema.TRAIN, schema.TEST))
+    classes.require_same_classes(train, [test])
+    head = find_head([definition.message.layer[i] for i in chosen_layers(definition, schema.TEST, level, stages)])
+    require(
+        head or not (multiview or needs_classes),
+        f"{model} does not show where its class scores and labels are; give its TEST phase an Accuracy layer",
+    )
+    if labels and head and (listed := dict(classes.class_lists(test)).get(head.labels)):
+        classes.require_same_numbers(Path(labels), listed)
+    net = trained_net(definition, weights, level, stages, allow_unfilled, [head.scores, head.labels] if head else ())
+    sources, scores, tally = net.wiring.of_type(Source), Scores(net), Tally(head) if head else None
+    with located(str(model)):
+        views = _show_every_view(sources) if multiview else 1
+        batches = iterations or stop_after_one_pass(sources)
+    scored = 0
+    for number in range(batches):
+        start, votes = sources[0].loader.place.position if sources else 0, []
+        for view in range(views):
+            net.executor.forward(net.executor.all_layers).wait()
+            if not view:
+                records = 1 if not sources else sources[0].loader.place.position - start or _upcoming(sources[0])
+                scores.add(weight=records)
+                scored += records
+                after_batch(number, batches, net)
+            if head:
+                votes.append(net.blobs[head.scores].values.read().copy())
+        if tally:
+            tally.add(votes, net.blobs[tally.head.labels].values.read())
+    amount = f"{scored} records of {sources[0].records}" if sources else f"{batches} batches"
+    return Evaluation(scores.means(), amount, tally, views)
+
+
+def _upcoming(source: Source) -> int:
+    return len(source.loader.peek().arrays[0])
+
+
+def _show_every_view(sources: Sequence[Source]) -> int:
+    """Returns the number of views."""
+    batcher = sources[0].loader.batcher if len(sources) == 1 else None
+    if not isinstance(batcher, ImageBatcher):
+        raise DefinitionError("--multiview needs the data to come from one Data or ImageData layer")
+    if not batcher.crop:
+        log.warning("The layer %r has no crop_size, so the only views are the image and its mirror", sources[0].name)
+    views = sources[0].loader.batcher = EveryView(batcher)
+    sources[0].skip_to(sources[0].loader.place.position)
+    return len(views.views)

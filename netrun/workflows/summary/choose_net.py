@@ -1,0 +1,63 @@
+"""Finds the nets that `summary` and `draw` are to look at."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from netrun.errors import FileError, require
+from netrun.formats import schema
+from netrun.formats.definitions.prototxt import NetDefinition, read_as_written, read_net, read_solver
+from netrun.formats.files import PathLike
+from netrun.net.definition.data_shapes import data_layers
+from netrun.net.definition.wiring import chosen_layers
+from netrun.solver import settings
+from netrun.solver.settings import NetChoice
+
+
+class Inspected(NamedTuple):
+    shown: NetChoice
+    train: NetChoice | None  # None for a deploy net
+    tests: list[NetChoice]  # that go with `train`
+    test_iters: list[int]  # known only from a solver
+    hdf5: bool = False  # whether that solver's snapshots are
+
+
+def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequence[str]) -> Inspected:
+    """From a net's file or a solver's. The phase is TRAIN unless the net has no data or no loss in it."""
+    try:
+        net = read_net(path)
+    except FileError:
+        if not isinstance(read_as_written(path), schema.SolverParameter):
+            raise
+        return _of_solver(path, phase, level, stages)
+    train, test = (NetChoice(net, each, level or 0, list(stages)) for each in (schema.TRAIN, schema.TEST))
+    trains = _has_loss(net) or "Input" not in _sources(train)
+    keeps_a_loss = _sources(train) == {"Input"} and _lacks_a_blob(train) and not _lacks_a_blob(test)  # but no labels
+    if not _sources(train) or not trains or keeps_a_loss:
+        return Inspected(train if phase == schema.TRAIN else test, None, [], [])
+    tests = [test] if _sources(test) and chosen_layers(*test) != chosen_layers(*train) else []
+    return Inspected(test if phase == schema.TEST else train, train, tests, [])
+
+
+def _of_solver(path: PathLike, phase: int | None, level: int | None, stages: Sequence[str]) -> Inspected:
+    solver = read_solver(path)
+    settings.check(solver, settings.rule_of(solver))
+    train, *tests = (
+        net._replace(level=net.level if level is None else level, stages=[*net.stages, *stages])
+        for net in settings.nets(solver)
+    )
+    require(phase != schema.TEST or tests, f"{path}: the solver has no test net")
+    hdf5 = schema.enum_name(solver.message, "snapshot_format") == "HDF5"
+    return Inspected(tests[0] if phase == schema.TEST else train, train, tests, solver.message.test_iter, hdf5)
+
+
+def _sources(net: NetChoice) -> set[str]:
+    return {spec.type for spec in data_layers([net.definition.message.layer[index] for index in chosen_layers(*net)])}
+
+
+def _lacks_a_blob(net: NetChoice) -> bool:
+    specs = [net.definition.message.layer[index] for index in chosen_layers(*net)]
+    return not {name for spec in specs for name in spec.bottom} <= {name for spec in specs for name in spec.top}
+
+
+def _has_loss(net: NetDefinition) -> bool:
+    return any(spec.type.endswith("Loss") or any(spec.loss_weight) for spec in net.message.layer)
