@@ -10,6 +10,7 @@ from netrun.backends.cuda.backend import CudaBackend
 from netrun.plan.ops.scatter import summed_by_row
 from netrun.workflows.train import prepare
 from tests.backends.cuda import stand_in
+from tests.backends.cuda.on_gpu import on_stand_in
 from tests.convert.runners import FORMATS, convert, execute, saved
 from tests.helpers import Poisoned, assert_close, build, conv, data, database, exact, layer, pool, run, source, write
 
@@ -84,6 +85,7 @@ def test_a_group_for_each_channel_takes_the_depthwise_kernels(kind, monkeypatch)
     assert depthwise.weight_gradient.called and not backend.untuned
 
 
+@on_stand_in
 @pytest.mark.parametrize("options", [None, ["nondeterministic"]])
 def test_a_gpu_refuses_cudnn_plans_that_do_not_repeat_unless_asked(options, gpu, monkeypatch):
     refusals = []
