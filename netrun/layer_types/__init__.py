@@ -3,9 +3,9 @@
 import importlib
 import pkgutil
 
-from netrun.layer_types.base import Builder, Context, LayerType, make_layer
+from netrun.layer_types.base import Builder, Context, LayerType, Role, describe_layer, make_layer, role_of, type_of
 
-__all__ = ["Builder", "Context", "LayerType", "make_layer"]
+__all__ = ["Builder", "Context", "LayerType", "Role", "describe_layer", "make_layer", "role_of", "type_of"]
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

@@ -1,5 +1,6 @@
 """What a type of layer is, and what it may ask of the net that it is in."""
 
+import enum
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from netrun import randomness
 from netrun.data.batches import Share
-from netrun.errors import DefinitionError, require, shape_text
+from netrun.errors import DefinitionError, NetrunError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.definitions.unknown_names import LAYER_TYPES, Unknown
 from netrun.formats.schema import Message
@@ -46,20 +47,53 @@ class Builder(Protocol):
 
 @dataclass(frozen=True)
 class Context:
-    path: Path  # of the file that defines the net
-    phase: int
-    seed: int  # the layer's own
+    """Where a layer stands: its net's file, its phase, and its own seed."""
+
+    path: Path = Path()
+    phase: int = schema.TEST
+    seed: int = 0
+
+
+class Role(enum.Enum):
+    """What a layer is for in its net."""
+
+    INPUT = enum.auto()  # the caller writes its tops, as in a deploy net
+    DATA = enum.auto()  # it brings batches: from files, from arrays, or made up
+    LOSS = enum.auto()  # it judges predictions, for training
+    SCORE = enum.auto()  # it judges predictions, only to report
+    COMPUTE = enum.auto()
+
+    @property
+    def brings_data(self) -> bool:
+        return self in (Role.INPUT, Role.DATA)
+
+    @property
+    def judges(self) -> bool:
+        return self in (Role.LOSS, Role.SCORE)
 
 
 class LayerType:
-    """A subclass is registered under its name. It executes nothing: it emits ops, anew for each set of shapes."""
+    """A type of layer, registered under its class's name. It executes nothing: it emits ops for each set of shapes.
+
+    Other code learns what a layer is from the facts below, and never from its type's name.
+    """
 
     bottoms: ClassVar[tuple[int, int]] = (1, 1)  # fewest and most
     tops: ClassVar[tuple[int, int]] = (1, 1)
     options: ClassVar[tuple[str, ...]] = ()  # the fields of its definition that it reads; `self.param` is the first
-    is_loss: ClassVar[bool] = False  # its first top has a weight of 1 by default, and needs no name
+    role = Role.COMPUTE
     shares_values: ClassVar[bool] = False  # its tops are its bottom's memory, so that an edit of one shows in all
+    opaque: ClassVar[bool] = False  # only code that is not netrun's can tell its tops' shapes and its weights
+    runs_user_code: ClassVar[bool] = False
+    filled_by_caller: ClassVar[bool] = False  # it has no data until a program gives it some
+    may_be_constant: ClassVar[bool] = False  # it is a net's data only if the net has no other
+    writes_files: ClassVar[bool] = False
+    discards: ClassVar[bool] = False  # it never looks at its bottoms' values
+    learns_by_gradient: ClassVar[bool] = True  # else its weights' diffs follow a rule of its own
+    gives_probabilities: ClassVar[bool] = False  # its top sums to 1 over the classes
+    gives_boxes: ClassVar[bool] = False  # its first top has rows of (image, class, score, left, top, right, bottom)
 
+    problem: NetrunError | None = None  # what `describe_layer` found wrong with its definition
     name_sample: Callable[[int], str] | None = None  # where a sample of the batch just fed came from
     share = Share()  # this rank's part of the batch
 
@@ -71,15 +105,30 @@ class LayerType:
 
     def __init__(self, definition: Message, context: Context) -> None:
         self.definition, self.context = definition, context
-        self.name, self.type = definition.name, definition.type
+        self.name, self.type, self.role = definition.name, definition.type, self.role_in(definition)
         self.param: Message = getattr(definition, self.options[0]) if self.options else None
         self.training = context.phase == schema.TRAIN
-        _check_count("bottom", len(definition.bottom), *self.bottoms)
-        _check_count("top", len(definition.top) or self.is_loss, *self.tops)
+
+    @classmethod
+    def role_in(cls, definition: Message) -> Role:
+        return cls.role
+
+    @property
+    def is_loss(self) -> bool:
+        """Whether its first top has a weight of 1 by default, and needs no name."""
+        return type(self).role is Role.LOSS
+
+    def check(self) -> None:
+        """Raise an error if the definition is wrong. No file is read."""
+        _check_count("bottom", len(self.definition.bottom), *self.bottoms)
+        _check_count("top", len(self.definition.top) or self.is_loss, *self.tops)
         self.setup()
 
     def setup(self) -> None:
-        """Check the options, and open what they name."""
+        """Check the options, without reading any file."""
+
+    def open(self) -> None:
+        """Read the files that the options name. Only a layer that is to run is opened, perhaps more than once."""
 
     def emit(self, net: Builder, /, *bottoms: Any) -> Value | Sequence[Value]:
         """Check the bottoms' shapes and return the tops. Any beyond those that the layer names are dropped."""
@@ -104,11 +153,61 @@ class LayerType:
         """Go on from the `progress` of the layer that this one is a copy of."""
 
 
+class Opaque(LayerType, abstract=True):
+    """A layer whose code netrun cannot see, so that its role is read from its bottoms, its weight and its name."""
+
+    bottoms = tops = (0, ANY)
+    opaque = True
+
+    @classmethod
+    def class_name(cls, definition: Message) -> str:
+        return definition.type
+
+    @classmethod
+    def role_in(cls, definition: Message) -> Role:
+        name = cls.class_name(definition)
+        if definition.top and not definition.bottom:
+            return Role.DATA
+        if "Loss" in name or any(definition.loss_weight):
+            return Role.LOSS
+        return Role.SCORE if "Accuracy" in name or "Evaluate" in name else Role.COMPUTE
+
+
+class UnknownLayer(Opaque, abstract=True):
+    """A stand-in for a layer of a type that netrun lacks, such as a fork's."""
+
+    options = tuple(schema.LayerParameter.DESCRIPTOR.fields_by_name)
+
+    def setup(self) -> None:
+        raise DefinitionError(str(Unknown(None, self.type)))
+
+
+def type_of(definition: Message) -> type[LayerType]:
+    """The class of a layer, which has the facts that do not depend on its options."""
+    return LayerType.types.get(definition.type, UnknownLayer)
+
+
+def role_of(definition: Message) -> Role:
+    """The role of a layer of any type, without building it."""
+    return type_of(definition).role_in(definition)
+
+
+def describe_layer(definition: Message, context: Context) -> LayerType:
+    """A layer to ask about, which has read no file. A fault in its definition is kept as its `problem`."""
+    layer = type_of(definition)(definition, context)
+    try:
+        layer.check()
+    except NetrunError as error:
+        layer.problem = error
+    return layer
+
+
 def make_layer(definition: Message, context: Context) -> LayerType:
-    kind = definition.type
-    if kind in LayerType.types:
-        return LayerType.types[kind](definition, context)
-    raise DefinitionError(str(Unknown(None, kind)))
+    """A layer whose options are checked."""
+    layer = type_of(definition)(definition, context)
+    layer.check()
+    layer.open()
+    return layer
 
 
 def _check_count(what: str, count: int, fewest: int, most: int) -> None:

@@ -1,14 +1,16 @@
 """Layers that compare predictions with labels or targets."""
 
+import functools
 import math
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
 from netrun.formats.files import resolve
-from netrun.formats.weights.blobs import read_blob
-from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
+from netrun.formats.schema import Message
+from netrun.formats.weights.blobs import Floats, read_blob
+from netrun.layer_types.base import Builder, LayerType, Role, axis_of, reshaped
 from netrun.plan import ops
-from netrun.plan.graph import Value
+from netrun.plan.graph import Shape, Value
 
 
 def _class_axis(scores: Value, labels: Value, axis: int) -> int:
@@ -22,9 +24,40 @@ def _class_axis(scores: Value, labels: Value, axis: int) -> int:
     return axis
 
 
-class Loss(LayerType, abstract=True):
+class Judge(LayerType, abstract=True):
+    """A layer that compares predictions, its first bottom, with targets, its last."""
+
     bottoms = (2, 2)
-    is_loss = True
+    role = Role.SCORE
+    scores_classes = False  # the first bottom has a score for each class, and the second has labels
+    label_per_sample = False  # the last bottom has one value for each sample
+
+    @property
+    def class_axis(self) -> int | None:
+        """The axis of the first bottom that has the classes. None if no one axis has."""
+        return None
+
+    @property
+    def ignore_label(self) -> int | None:
+        """The label that it leaves out, if any."""
+        return schema.optional(self.definition.loss_param, "ignore_label") if "loss_param" in self.options else None
+
+    def head(self) -> Message | None:
+        """The type and options of the layer that takes its place in a deploy net, if any does."""
+        return None
+
+    def target_shape(self, predictions: Shape) -> Shape:
+        """A shape that suits its last bottom."""
+        if self.class_axis is None:
+            return predictions[:1] if self.label_per_sample else predictions
+        axis = self.class_axis % len(predictions)
+        return *predictions[:axis], 1, *predictions[axis + 1 :]
+
+
+class Loss(Judge, abstract=True):
+    """A judge whose first top is minimised by training."""
+
+    role = Role.LOSS
 
     def divisor(self, predictions: int, batch: int, default: str = "VALID") -> int | None:
         """What loss_param says to divide by; None for the number of labels that are not ignored."""
@@ -32,10 +65,6 @@ class Loss(LayerType, abstract=True):
         mode = {None: default, True: "VALID", False: "BATCH_SIZE"}[schema.optional(p, "normalize")]
         mode = schema.enum_name(p, "normalization") if p.HasField("normalization") else mode
         return {"FULL": predictions, "VALID": None, "BATCH_SIZE": batch, "NONE": 1}[mode]
-
-    @property
-    def ignore_label(self) -> int | None:
-        return schema.optional(self.definition.loss_param, "ignore_label")
 
     def paired(self, net: Builder, x: Value, other: Value) -> Value:
         """The second bottom in the shape of the first."""
@@ -58,10 +87,24 @@ def _total(net: Builder, x: Value, factor: Value | None, divisor: int) -> Value:
     return net.apply(ops.Sum((1 / max(divisor, 1),)), net.apply(ops.ProductSum((x.size, 1, 1)), x, factor, shape=()))
 
 
-class SoftmaxWithLoss(Loss):
-    """The mean of -log(softmax(scores)[label]), as loss_param normalises it. A second top is the softmax."""
+class SoftmaxLoss(Loss, abstract=True):
+    """A loss that starts with a softmax along the `axis` of its options."""
 
     tops = (1, 2)
+    scores_classes = True
+
+    @property
+    def class_axis(self) -> int:
+        return self.param.axis
+
+    def head(self) -> Message:
+        options = {"axis": self.class_axis} if self.param.HasField("axis") else None
+        return schema.LayerParameter(type="Softmax", softmax_param=options)
+
+
+class SoftmaxWithLoss(SoftmaxLoss):
+    """The mean of -log(softmax(scores)[label]), as loss_param normalises it. A second top is the softmax."""
+
     options = ("softmax_param", "loss_param")
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
@@ -72,16 +115,19 @@ class SoftmaxWithLoss(Loss):
         return [loss, probabilities]
 
 
-class InfogainLoss(Loss):
+class InfogainLoss(SoftmaxLoss):
     """The mean of -H[label] . log(softmax(scores)). H is a third bottom, or is read from `source`."""
 
-    bottoms, tops = (2, 3), (1, 2)
+    bottoms = (2, 3)
     options = ("infogain_loss_param", "loss_param")
 
     def setup(self) -> None:
-        if len(self.definition.bottom) == 2:
-            require(self.param.source, "give the matrix as a third bottom, or in a source file")
-            self.matrix = read_blob(resolve(self.param.source, self.context.path), "blob (.binaryproto)")
+        given = len(self.definition.bottom) == 3 or self.param.source
+        require(given, "give the matrix as a third bottom, or in a source file")
+
+    @functools.cached_property
+    def matrix(self) -> Floats:
+        return read_blob(resolve(self.param.source, self.context.path), "blob (.binaryproto)")
 
     def emit(self, net: Builder, scores: Value, labels: Value, matrix: Value | None = None) -> list[Value]:
         axis, matrix = _class_axis(scores, labels, self.param.axis), matrix or net.constant(self.matrix)
@@ -96,6 +142,8 @@ class InfogainLoss(Loss):
 class MultinomialLogisticLoss(Loss):
     """The mean of -log(probabilities[label])"""
 
+    scores_classes = label_per_sample = True
+
     def emit(self, net: Builder, probabilities: Value, labels: Value) -> Value:
         loss = Value(())
         net.emit(ops.MultinomialLoss(1, None), [self.rows(net, probabilities, labels), labels], loss, Value((2,)))
@@ -109,6 +157,7 @@ class HingeLoss(Loss):
     """
 
     options = ("hinge_loss_param",)
+    scores_classes = label_per_sample = True
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> Value:
         rows = self.rows(net, scores, labels)
@@ -159,6 +208,7 @@ class CenterLoss(Loss):
     """Half the mean squared distance of the samples from their classes' centres, which are learned."""
 
     options = ("center_loss_param",)
+    label_per_sample, learns_by_gradient = True, False
 
     def emit(self, net: Builder, x: Value, labels: Value) -> Value:
         p, rows, loss = self.param, self.rows(net, x, labels), Value(())
@@ -174,6 +224,9 @@ class SigmoidCrossEntropyLoss(Loss):
 
     options = ("loss_param",)
 
+    def head(self) -> Message:
+        return schema.LayerParameter(type="Sigmoid")
+
     def emit(self, net: Builder, x: Value, targets: Value) -> Value:
         targets = self.paired(net, x, targets)
         op = ops.SigmoidCrossEntropy(self.ignore_label, self.divisor(x.size, x.shape[0], "BATCH_SIZE"))
@@ -185,6 +238,7 @@ class ContrastiveLoss(Loss):
 
     bottoms = (3, 3)
     options = ("contrastive_loss_param",)
+    label_per_sample = True
 
     def emit(self, net: Builder, first: Value, second: Value, similar: Value) -> Value:
         difference = self.rows(net, net.apply(ops.Sum((1.0, -1.0)), first, self.paired(net, first, second)), similar)
@@ -195,17 +249,26 @@ class ContrastiveLoss(Loss):
         return _total(net, losses, None, 2 * similar.size)
 
 
-class Accuracy(LayerType):
+class Accuracy(Judge):
     """The share of labels that are among the top_k scores. A second top has that share for each class."""
 
-    bottoms, tops = (2, 2), (1, 2)
+    tops = (1, 2)
     options = ("accuracy_param",)
+    scores_classes = True
+
+    @property
+    def class_axis(self) -> int:
+        return self.param.axis
+
+    @property
+    def ignore_label(self) -> int | None:
+        return schema.optional(self.param, "ignore_label")
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
         p, axis = self.param, _class_axis(scores, labels, self.param.axis)
         classes = scores.shape[axis]
         require(1 <= p.top_k <= classes, f"top_k must be from 1 to the number of classes ({classes}), not {p.top_k}")
         accuracy, by_class = Value(()), Value((classes,))
-        op = ops.Accuracy(axis, schema.optional(p, "ignore_label"), p.top_k)
+        op = ops.Accuracy(axis, self.ignore_label, p.top_k)
         net.emit(op, [scores, labels], accuracy, Value((2,)), by_class)
         return [accuracy, by_class]

@@ -169,10 +169,11 @@ class PhotoLayer(ImageSource, abstract=True):
         self._photos = photos
         super().__init__(definition, context)
 
-    def _read_mean(self) -> Floats | None:
+    @property
+    def mean(self) -> Floats | None:
         return self._photos.recipe.mean
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         return ImageBatcher(self._photos, self._photos.recipe.crop), PREFETCHED // 2
 
 
@@ -187,6 +188,10 @@ def photo_net(
     spec.transform_param.scale = photos.recipe.scale
 
     def make(spec: Message, context: Context) -> LayerType:
-        return PhotoLayer(spec, context, photos) if spec.type == PhotoLayer.__name__ else make_layer(spec, context)
+        if spec.type != PhotoLayer.__name__:
+            return make_layer(spec, context)
+        layer = PhotoLayer(spec, context, photos)
+        layer.check()
+        return layer
 
     return Net(replace(definition, message=net), schema.TEST, weights, keep=keep, seed=0, make=make)

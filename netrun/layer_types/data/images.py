@@ -40,10 +40,9 @@ class ImageSource(Source, abstract=True):
                 f"Caffe ignores {name} in a `layer`'s {self.options[0]}; move it to transform_param, or delete it",
             )
         self.scale = (self.transform if "scale" in self.moved else self.param).scale
-        self.mean = self._read_mean()
-        super().setup()
 
-    def _read_mean(self) -> Floats | None:
+    @functools.cached_property
+    def mean(self) -> Floats | None:
         transform = self.transform
         require(not (transform.mean_file and transform.mean_value), "give either mean_file or mean_value, not both")
         if transform.mean_file:
@@ -85,7 +84,7 @@ class Data(ImageSource):
 
     options = ("data_param", "transform_param")
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         p, transform = self.param, self.transform
         require(not (transform.force_color and transform.force_gray), "give either force_color or force_gray, not both")
         color = True if transform.force_color or p.force_encoded_color else False if transform.force_gray else None
@@ -97,7 +96,7 @@ class ImageData(ImageSource):
 
     options = ("image_data_param", "transform_param")
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         p = self.param
         require(bool(p.new_height) == bool(p.new_width), "give both new_height and new_width, or neither")
         size = p.new_height, p.new_width
@@ -120,7 +119,7 @@ class WindowData(ImageSource):
     options = ("window_data_param", "transform_param")
     moved = tuple(name for name in TRANSFORM_FIELDS if name != "scale")
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         p, side = self.param, self.transform.crop_size
         require(side, "transform_param has no crop_size, which is the size that the windows are warped to")
         require(2 * p.context_pad < side, f"a context_pad of {p.context_pad} leaves nothing of a crop_size of {side}")

@@ -15,7 +15,7 @@ from netrun.data.threads import in_parallel
 from netrun.errors import DataError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.schema import Message
-from netrun.layer_types.base import ANY, Builder, LayerType
+from netrun.layer_types.base import ANY, Builder, LayerType, Role
 from netrun.layer_types.data.source import PREFETCHED, Source
 from netrun.layer_types.fillers import check_filler, fill
 from netrun.plan.graph import Shape, Value
@@ -33,6 +33,7 @@ class Input(LayerType):
 
     bottoms, tops = (0, 0), (1, ANY)
     options = ("input_param",)
+    role, filled_by_caller = Role.INPUT, True
 
     def emit(self, net: Builder) -> list[Value]:
         given = [tuple(shape.dim) for shape in self.param.shape] or [()]
@@ -45,6 +46,7 @@ class DummyData(LayerType):
 
     bottoms, tops = (0, 0), (1, ANY)
     options = ("dummy_data_param",)
+    role, may_be_constant = Role.DATA, True
 
     def setup(self) -> None:
         p, tops = self.param, len(self.definition.top)
@@ -104,6 +106,7 @@ class MemoryData(LayerType):
 
     bottoms, tops = (0, 0), (2, 2)
     options = ("memory_data_param",)
+    role, filled_by_caller = Role.DATA, True
 
     def setup(self) -> None:
         p = self.param
@@ -152,7 +155,7 @@ class HDF5Data(Source):
     tops = (1, ANY)
     options = ("hdf5_data_param",)
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         require(not self.definition.HasField("transform_param"), "an HDF5Data layer takes no transform_param")
         self._batcher = batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
         # Once a lone file is in memory, handing a batch over from another thread costs more than making it.

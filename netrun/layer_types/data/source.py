@@ -1,5 +1,6 @@
 """What the layers that read a data set in order have in common."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from netrun.data.batches import Batcher
 from netrun.data.loader import Loader
 from netrun.errors import require
 from netrun.formats.files import resolve
-from netrun.layer_types.base import LayerType
+from netrun.layer_types.base import LayerType, Role
 from netrun.plan.graph import Value
 
 PREFETCHED = 4  # batches
@@ -22,16 +23,22 @@ class Source(LayerType, abstract=True):
     """Snapshots store its loader's place, and `netrun test` stops its loader after one pass."""
 
     bottoms = (0, 0)
+    role = Role.DATA
 
-    def setup(self) -> None:
+    def open(self) -> None:
+        self.loader  # noqa: B018
+
+    @functools.cached_property
+    def loader(self) -> Loader:
         require(self.param.source, f"{self.options[0]} has no source")
         require(self.param.batch_size, "batch_size is missing or zero")
-        batcher, depth = self.open(resolve(self.param.source, self.context.path))
-        self.loader = Loader(batcher, self.param.batch_size, depth, self.context.seed)
+        batcher, depth = self.batcher(resolve(self.param.source, self.context.path))
+        loader = Loader(batcher, self.param.batch_size, depth, self.context.seed)
         if most := getattr(self.param, "rand_skip", 0):
-            self.skip_to(randomness.derive(self.context.seed, "skip") % most)
+            loader.seek(batcher.place_at(randomness.derive(self.context.seed, "skip") % most), self.context.seed)
+        return loader
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         """What makes the batches, and how many to make ahead."""
         raise NotImplementedError
 

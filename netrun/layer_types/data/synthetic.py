@@ -15,6 +15,7 @@ from netrun.plan.graph import Value
 class SyntheticData(DummyData):
     """Like DummyData, but the same batch at every pass. Where a filler's max is above 1, it draws whole numbers."""
 
+    may_be_constant = False
     _batch: Sequence[NDArray[Any]] = ()
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:

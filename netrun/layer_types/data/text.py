@@ -43,7 +43,7 @@ class TextData(Source):
         p = definition.text_data_param
         return [(p.steps, p.batch_size)] * 3
 
-    def open(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self, source: Path) -> tuple[Batcher, int]:
         p = self.param
         require(0 < p.steps <= MOST_STEPS, f"steps must be from 1 to {MOST_STEPS:,}")
         return TextBatcher(source, vocabulary_of(p, self.context.path), p.steps, p.shuffle), 0

@@ -1,7 +1,7 @@
 """The restricted Boltzmann machine."""
 
 from netrun.errors import require, shape_text
-from netrun.layer_types.base import Builder, Drawing, reshaped
+from netrun.layer_types.base import Builder, Drawing, Role, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
 from netrun.plan.ops.objectives.boltzmann import Bernoulli, ContrastiveDivergence
@@ -15,7 +15,7 @@ class RBM(Drawing):
 
     bottoms, tops = (2, 2), (1, 2)
     options = ("rbm_param",)
-    is_loss = True
+    role, learns_by_gradient = Role.LOSS, False
 
     def emit(self, net: Builder, x: Value, visible_bias: Value) -> list[Value]:
         hidden = self.param.num_output

@@ -21,6 +21,7 @@ class DetectionOutput(HostLayer):
 
     bottoms, tops = (3, 3), (1, 2)
     options = ("detection_output_param", "transform_param")  # SSD reads the second only to draw its results
+    gives_boxes = True
 
     def setup(self) -> None:
         p, nms = self.param, self.param.nms_param

@@ -92,6 +92,7 @@ class HDF5Output(HostLayer):
 
     bottoms, tops = (2, 2), (0, 0)
     options = ("hdf5_output_param",)
+    writes_files = True
 
     def setup(self) -> None:
         require(self.param.file_name, "hdf5_output_param has no file_name")

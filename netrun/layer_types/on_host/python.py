@@ -1,4 +1,4 @@
-"""Layers that users write."""
+"""The Python layer, which runs a class that a user wrote for Caffe's Python interface."""
 
 import enum
 import importlib
@@ -9,7 +9,8 @@ from typing import Any
 from netrun import alias
 from netrun.errors import DefinitionError, require, suggestion
 from netrun.formats import schema
-from netrun.layer_types.base import ANY
+from netrun.formats.schema import Message
+from netrun.layer_types.base import Opaque
 from netrun.layer_types.on_host.host import Blobs, BlobVec, HostLayer
 from netrun.layer_types.on_host.layer_state import copyable
 
@@ -58,12 +59,16 @@ class Layer:
         raise DefinitionError(f"{self.__class__.__name__} has no backward method")
 
 
-class Python(HostLayer):
+class Python(HostLayer, Opaque):
     """An instance of the class `layer`, a subclass of netrun.Layer, from `module` on the Python path."""
 
-    bottoms = tops = (0, ANY)
     options = ("python_param",)
+    runs_user_code = True
     kind: type[Layer] | None = None  # given in place of the names in the definition
+
+    @classmethod
+    def class_name(cls, definition: Message) -> str:
+        return definition.python_param.layer
 
     def start(self, bottom: Blobs, top: Blobs, new_blob: Callable[[], Any]) -> None:
         kind = self.kind = self.kind or self._find_class()

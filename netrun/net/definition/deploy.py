@@ -13,7 +13,7 @@ from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.files import resolve
 from netrun.formats.schema import Message
 from netrun.formats.weights.blobs import Floats, read_mean
-from netrun.layer_types import LayerType
+from netrun.layer_types import role_of
 from netrun.net.definition import data_shapes
 from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.wiring import chosen_layers
@@ -146,10 +146,7 @@ def _input_shapes(spec: Message, path: Path, given: dict[str, Shape], wanted: se
 
 def judges(spec: Message) -> bool:
     """Whether the layer judges predictions. Forks and Python layers show that by a name or a weight."""
-    kind = LayerType.types.get(spec.type)
-    if spec.type == "Python":
-        return any(spec.loss_weight) or any(word in spec.python_param.layer for word in ("Loss", "Accuracy"))
-    return spec.type in _SCORERS or (kind.is_loss if kind else "Loss" in spec.type or any(spec.loss_weight))
+    return role_of(spec).judges
 
 
 def _weight(spec: Message) -> float:
