@@ -144,6 +144,7 @@ class Softmax(LayerType):
     """y = exp(x) / the sum of exp(x) along `axis`"""
 
     options = ("softmax_param",)
+    gives_probabilities = True
 
     def emit(self, net: Builder, x: Value) -> Value:
         return net.apply(ops.Softmax(axis_of(x, self.param.axis)), x)

@@ -120,6 +120,7 @@ class Silence(LayerType):
     """Reads its bottoms, so that they are not outputs."""
 
     bottoms, tops = (1, ANY), (0, 0)
+    discards = True
 
     def emit(self, net: Builder, *bottoms: Value) -> list[Value]:
         return []

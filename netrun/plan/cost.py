@@ -1,12 +1,15 @@
 """How much arithmetic a node does."""
 
 from netrun.plan import ops
+from netrun.plan.compounds import Compound, expanded
 from netrun.plan.graph import Node
 
 
 def flops(node: Node) -> int:
     """Of a product or convolution, by the direct method: two for each multiplication. Other nodes count as none."""
     op = node.op
+    if isinstance(op, Compound):
+        return sum(map(flops, expanded([node])))
     if isinstance(op, ops.MatrixProduct):
         return 2 * op.rows * op.depth * op.columns
     if isinstance(op, ops.Convolution):

@@ -42,6 +42,11 @@ class Op:
         """
         raise NotImplementedError
 
+    def output_shape(self, *inputs: Any) -> Shape:
+        """The shape of the first output for these values. By default it is the first input's."""
+        shape: Shape = inputs[0].shape
+        return shape
+
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         """Given the gradient of the first output, send each input its own. By default nothing flows back."""
 

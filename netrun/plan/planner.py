@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from netrun.plan import epilogues, fusion, memory, neighbours, repeats, sharing
+from netrun.plan.compounds import expanded
 from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
 from netrun.plan.graph import Node, Order, Value, read_by, written_by
@@ -69,7 +70,7 @@ def make_plan(request: Request, target: Target) -> Plan:
     cuts, seeded = request.cuts, [*request.seeds, *request.weights]
     # A blob's diff is the gradient of its first value, so in-place layers must not be merged with that one's producer.
     pinned = {*request.visible, *seeded, *(values[0] for values in request.visible_gradients if values)}
-    forward = fusion.fuse(request.nodes, fusion.scale_after_norm, pinned, cuts)
+    forward = fusion.fuse(expanded(request.nodes), fusion.scale_after_norm, pinned, cuts)
     if seeded:
         forward = forward if cuts else fusion.pool_before_relu(forward, pinned)
         forward = [*target.rewritten(forward, pinned, cuts)]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from netrun.plan.graph import Array, Node, Op, Order, Tape, Value
+from netrun.plan.graph import Array, Node, Op, Order, Shape, Tape, Value
 
 
 class Copy(Op):
@@ -34,9 +34,17 @@ class StopGradient(Op):
         return x
 
 
+def with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """The shape with another size along one axis."""
+    return *shape[:axis], size, *shape[axis + 1 :]
+
+
 @dataclass(frozen=True)
 class Concat(Op):
     axis: int
+
+    def output_shape(self, *parts: Value) -> Shape:
+        return with_size(parts[0].shape, self.axis, sum(part.shape[self.axis] for part in parts))
 
     def compute(self, xp: Any, *parts: Array) -> Array:
         return xp.concatenate(parts, self.axis)
@@ -54,6 +62,9 @@ class Slice(Op):
     axis: int
     start: int
     stop: int
+
+    def output_shape(self, *inputs: Value) -> Shape:
+        return with_size(inputs[0].shape, self.axis, self.stop - self.start)
 
     def compute(self, xp: Any, x: Array) -> Array:
         return x[(slice(None),) * self.axis + (slice(self.start, self.stop),)]

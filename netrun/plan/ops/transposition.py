@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from netrun.plan.graph import Array, Node, Op, Order, Tape, Value
+from netrun.plan.graph import Array, Node, Op, Order, Shape, Tape, Value
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,9 @@ class Transpose(Op):
     @property
     def inverse(self) -> Order:
         return tuple(map(self.order.index, range(len(self.order))))
+
+    def output_shape(self, *inputs: Value) -> Shape:
+        return tuple(inputs[0].shape[axis] for axis in self.order)
 
     def compute(self, xp: Any, x: Array) -> Array:
         return x.transpose(self.order)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from netrun import randomness
-from netrun.plan.graph import Array, Node, Op, Tape, Value
+from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
 from netrun.plan.ops.scatter import add_to_rows
 from netrun.plan.ops.spatial.windows import Windows
 
@@ -16,6 +16,9 @@ class _Pooling(Op):
     """Where they can, definitions take the rows and then the columns, so that a large window costs its side."""
 
     windows: Windows
+
+    def output_shape(self, *inputs: Value) -> Shape:
+        return inputs[0].shape[:2] + self.windows.outputs
 
     def sums(self, xp: Any, x: Array) -> Array:
         for windows in self.windows.separated():
