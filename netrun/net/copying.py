@@ -17,7 +17,7 @@ from netrun.layer_types import Context, LayerType
 from netrun.layer_types.on_host.python import Layer, Python
 from netrun.net.callbacks import Hook
 from netrun.net.core import Core, Recipe
-from netrun.net.definition.wiring import Maker
+from netrun.net.definition.wiring import Maker, NetChoice
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.host_stage import HostStage
 from netrun.net.runtime.planned_stage import Segment
@@ -45,7 +45,7 @@ class Blueprint(NamedTuple):
 
     @classmethod
     def of(cls, core: Core) -> "Blueprint":
-        definition, phase, level, stages, keep, seed, backend, make = core.recipe
+        (definition, phase, level, stages), keep, seed, backend, make = core.recipe
         classes = {layer.param.SerializeToString(): type(layer.instance) for layer in core.wiring.of_type(Python)}
         message, state = definition.message.SerializeToString(), (phase, level, stages, keep, seed)
         return cls(message, definition.path, definition.lines, state, backend_maker(backend), make, classes)
@@ -53,7 +53,8 @@ class Blueprint(NamedTuple):
     def build(self) -> Core:
         """A net whose weights are still to be filled."""
         definition = NetDefinition(schema.NetParameter.FromString(self.message), self.path, self.lines)
-        core = Core(Recipe(definition, *self.state, self.backend(), self._make_layer if self.classes else self.make))
+        choice, make = NetChoice(definition, *self.state[:3]), self._make_layer if self.classes else self.make
+        core = Core(Recipe(choice, *self.state[3:], self.backend(), make))
         core.recipe = core.recipe._replace(make=self.make)
         return core
 

@@ -13,12 +13,11 @@ from numpy.typing import ArrayLike
 from netrun.backends import Backend
 from netrun.errors import DefinitionError, NetrunError, also, require, shape_text, suggestion
 from netrun.formats import schema
-from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.layer_types.on_host.python import BlobVec, Layer, Python
 from netrun.logs import log
 from netrun.net.caffe_splits import Listed
 from netrun.net.callbacks import Callbacks
-from netrun.net.definition.wiring import Maker, Wiring
+from netrun.net.definition.wiring import Maker, NetChoice, Wiring
 from netrun.net.forward_all import Arrays
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.debug import debugging
@@ -31,10 +30,7 @@ from netrun.net.runtime.synced_array import Tensor
 class Recipe(NamedTuple):
     """What a net is built from."""
 
-    definition: NetDefinition
-    phase: int
-    level: int
-    stages: Sequence[str]
+    choice: NetChoice
     keep: Collection[str] | None
     seed: int
     backend: Backend
@@ -45,12 +41,12 @@ class Core:
     """Layers are counted as Caffe lists them, with its Split layers."""
 
     def __init__(self, recipe: Recipe) -> None:
-        definition, phase, level, stages, keep, seed, backend, make = self.recipe = recipe
-        self.wiring = Wiring(definition, phase, level, stages, seed, make)
+        choice, keep, seed, backend, make = self.recipe = recipe
+        self.wiring, training = Wiring(choice, seed, make), choice.phase == schema.TRAIN
         for warning in self.wiring.warnings:
             log.warning("%s", warning)
-        require_capacity(definition, self.wiring, backend, training=phase == schema.TRAIN, lean=keep is not None)
-        self.executor = Executor(self.wiring, backend, keep, training=phase == schema.TRAIN)
+        require_capacity(self.wiring, backend, training, lean=keep is not None)
+        self.executor = Executor(self.wiring, backend, keep, training)
         self.parameters, self.listed = self.executor.parameters, self.executor.listed
         self.names = [layer.name for layer in self.listed]
         self._indices = {name: index for index, name in reversed(list(enumerate(self.names)))}
@@ -103,7 +99,7 @@ class Core:
             if self._users.setdefault(process, thread) != thread:
                 first = False
                 raise NetrunError(
-                    f"{self.recipe.definition.path}: another thread is running this net, and the two would mix their "
+                    f"{self.wiring.definition.path}: another thread is running this net, and the two would mix their "
                     "data; give each thread a net of its own, built with `share=net` to use the same weights"
                 )
             if thread != self._caller:

@@ -20,7 +20,7 @@ from netrun.net import weight_files
 from netrun.net.callbacks import Hook
 from netrun.net.copying import Blueprint, Contents
 from netrun.net.core import Core, Recipe
-from netrun.net.definition.wiring import Maker, Wiring
+from netrun.net.definition.wiring import Maker, NetChoice, Wiring
 from netrun.net.forward_all import Arrays, batches, in_batches
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.executor import Executor, Reduction
@@ -73,9 +73,8 @@ class Net:
         phase, weights, level, stages = _by_position(phase, more, weights, level, stages)
         definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
         seed, keep = randomness.new_seed() if seed is None else seed, None if keep is None else list(keep)
-        core = Core(
-            Recipe(definition, phase, level, list(stages or ()), keep, seed, backend or default_backend(), make)
-        )
+        choice = NetChoice(definition, phase, level, list(stages or ()))
+        core = Core(Recipe(choice, keep, seed, backend or default_backend(), make))
         self.__core, self.__members = core, dict[object, Any]()
         weight_files.load_written(core)
         if share is not None:
@@ -109,11 +108,11 @@ class Net:
 
     @_member
     def path(self) -> Path:
-        return self.__core.recipe.definition.path
+        return self.__core.wiring.definition.path
 
     @_member
     def phase(self) -> int:
-        return self.__core.recipe.phase
+        return self.__core.recipe.choice.phase
 
     @_member
     def blobs(self) -> dict[str, Blob]:
@@ -207,6 +206,11 @@ class Net:
         with core.claimed():
             core.backward(first, last, outputs)
             return core.results([*results, *(diffs or ())], diff=True)
+
+    def run_batch(self) -> float:
+        """Run every layer forward and return the loss. Unlike `forward`, it copies no blob out of the net."""
+        with self.__core.claimed():
+            return self.__core.forward(0, len(self.__core.listed) - 1, {})
 
     def _forward(self, start: int, end: int) -> float:
         """By indices into `layers`. Returns the loss of the layers run."""

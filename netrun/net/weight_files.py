@@ -31,7 +31,7 @@ def load(core: Core, paths: Sequence[PathLike]) -> None:
         weights = caffemodel.read_weights(path)
         if not parameters.load(weights, str(path)) and parameters.by_layer:
             raise FileError(
-                f"{path} has weights for none of the layers of {core.recipe.definition.path}: "
+                f"{path} has weights for none of the layers of {core.wiring.definition.path}: "
                 f"it has {_some(weights) or 'no weights'}, and the net has {_some(parameters.by_layer)}"
             )
         unused += (name for name in weights if name not in parameters.by_layer)
@@ -75,7 +75,7 @@ def check_saveable(core: Core, diffs: bool, histories: int = 0) -> None:
     ):
         if 4 * count + around > caffemodel.SIZE_LIMIT:
             raise FileError(
-                f"{core.recipe.definition.path}: the {what} take {count / 2**28:.1f} GiB, "
+                f"{core.wiring.definition.path}: the {what} take {count / 2**28:.1f} GiB, "
                 f"but a {file} holds at most 2; use HDF5, as with snapshot_format: HDF5"
             )
 

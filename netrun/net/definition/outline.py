@@ -15,7 +15,7 @@ from netrun.layer_types.on_host.host import HostLayer
 from netrun.net.definition import data_shapes
 from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.trace import Trace, Version
-from netrun.net.definition.wiring import Wired, Wiring
+from netrun.net.definition.wiring import NetChoice, Wired, Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.parameters import Parameters
 from netrun.net.runtime.synced_array import Tensor
@@ -54,7 +54,7 @@ class Outline:
         wiring: Wiring | None = None,
     ) -> None:
         self.path, self._definition = definition.path, definition
-        self.wiring = wiring or Wiring(definition, phase, level, stages, 0, _make)
+        self.wiring = wiring or Wiring(NetChoice(definition, phase, level, stages), 0, _make)
         with located(str(self.path)):
             self._given = data_shapes.by_name(input_shapes, [wired.layer.definition for wired in self.wiring.layers])
         self.parameters = Parameters(_Dry())

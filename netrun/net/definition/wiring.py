@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from netrun import randomness
 from netrun.errors import DefinitionError, located, require, suggestion
+from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.schema import Message
 from netrun.layer_types import Context, LayerType, make_layer
@@ -21,6 +22,8 @@ NAMELESS = "(automatic)"  # the top of a loss that names none
 
 @dataclass(frozen=True)
 class Wired:
+    """A layer in its place in a net."""
+
     layer: LayerType
     place: str  # for messages
     label: str  # unique in the net, and the same in every run
@@ -29,35 +32,47 @@ class Wired:
     loss_weights: list[float]  # one for each top
 
 
+class NetChoice(NamedTuple):
+    """A net's file, with the phase, level and stages that choose among its layers."""
+
+    definition: NetDefinition
+    phase: int = schema.TEST
+    level: int = 0
+    stages: Sequence[str] = ()
+
+    def indices(self) -> list[int]:
+        """The places in the file of the layers whose rules put them in the net."""
+        definition, chosen = self.definition, []
+        state = self.phase, self.level, [*definition.message.state.stage, *self.stages]
+        for index, spec in enumerate(definition.message.layer):
+            if spec.include and spec.exclude:
+                raise DefinitionError(f"{definition.place(index)}: give either include or exclude rules, not both")
+            if any(_matches(rule, *state) for rule in spec.include or spec.exclude) == bool(spec.include):
+                chosen.append(index)
+        return chosen
+
+    def specs(self) -> list[Message]:
+        """The definitions of the layers whose rules put them in the net."""
+        return [self.definition.message.layer[index] for index in self.indices()]
+
+
 def chosen_layers(definition: NetDefinition, phase: int, level: int = 0, stages: Sequence[str] = ()) -> list[int]:
-    """The indices of the layers whose rules put them in the net."""
-    stages, chosen = [*definition.message.state.stage, *stages], []
-    for index, spec in enumerate(definition.message.layer):
-        if spec.include and spec.exclude:
-            raise DefinitionError(f"{definition.place(index)}: give either include or exclude rules, not both")
-        if any(_matches(rule, phase, level, stages) for rule in spec.include or spec.exclude) == bool(spec.include):
-            chosen.append(index)
-    return chosen
+    return NetChoice(definition, phase, level, stages).indices()
 
 
 class Wiring:
-    def __init__(
-        self,
-        definition: NetDefinition,
-        phase: int,
-        level: int,
-        stages: Sequence[str],
-        seed: int,
-        make: Maker = make_layer,
-    ) -> None:
-        net = definition.message
+    """The layers of a net, in order, and the blobs that join them."""
+
+    def __init__(self, choice: NetChoice, seed: int = 0, make: Maker = make_layer) -> None:
+        definition, phase, net = choice.definition, choice.phase, choice.definition.message
+        self.definition = definition
         self.name, self.force_backward, self.debug_info = net.name, net.force_backward, net.debug_info
         self.layers: list[Wired] = []
         self.blobs: dict[str, list[int]] = {}  # the layers that write each
         self._unused: set[str] = set()
         self._names: dict[str, int] = {}
         self.warnings: list[str] = []
-        self._make, self.chosen = make, chosen_layers(definition, phase, level, stages)
+        self._make, self.chosen = make, choice.indices()
         if make is make_layer:
             definition.require_known_types(self.chosen)
         for index in self.chosen:

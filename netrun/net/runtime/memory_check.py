@@ -8,14 +8,13 @@ import numpy as np
 from netrun.backends import Backend
 from netrun.backends.host_memory import require_memory
 from netrun.errors import NetrunError, located, shape_text
-from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.layer_types.data.source import Source
 from netrun.net.definition.outline import Outline
 from netrun.net.definition.wiring import Wiring
 from netrun.plan.graph import Shape
 
 
-def require_capacity(definition: NetDefinition, wiring: Wiring, backend: Backend, training: bool, lean: bool) -> None:
+def require_capacity(wiring: Wiring, backend: Backend, training: bool, lean: bool) -> None:
     """It counts only what is sure to be needed. `lean` is for a net with `keep`, which a solver or a command runs.
 
     Any other net's inputs may be given smaller shapes before its first pass, so its blobs do not count.
@@ -25,7 +24,7 @@ def require_capacity(definition: NetDefinition, wiring: Wiring, backend: Backend
     if backend.xp is not np or not (training or lean or sources):
         return
     given = {top: shape for source in sources for top, shape in _batch_shapes(source).items()}
-    outline = Outline(definition, input_shapes=dict(given.items()), wiring=wiring).check()
+    outline = Outline(wiring.definition, input_shapes=dict(given.items()), wiring=wiring).check()
     owned = outline.parameters.owned
     copies = 1 + training * (1 + lean)  # the weights, their gradients and a solver's history
     weights = sum(p.value.size * (copies if p.lr_mult else 1) for p in owned)
@@ -39,7 +38,7 @@ def require_capacity(definition: NetDefinition, wiring: Wiring, backend: Backend
         advice = f"the largest weights are {shape_text(largest.value.shape)}, in layer {largest.owner.layer.name!r}"
     else:
         advice = "lower batch_size" + ", and raise iter_size" * training
-    with located(str(definition.path)):
+    with located(str(wiring.definition.path)):
         require_memory((weights + blobs) * backend.real.itemsize, advice)
 
 

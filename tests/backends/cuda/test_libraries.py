@@ -17,7 +17,7 @@ from netrun.backends.formulas import Formula
 from netrun.formats.definitions.prototxt import read_net
 from netrun.net.definition.gradient_flow import Flow
 from netrun.net.definition.trace import Trace
-from netrun.net.definition.wiring import Wiring
+from netrun.net.definition.wiring import NetChoice, Wiring
 from netrun.net.runtime.parameters import Parameters
 from netrun.plan.planner import make_plan
 from netrun.plan.precision import PRODUCTS
@@ -80,7 +80,7 @@ def test_cudnn_has_h100_plans_for_the_benchmark(name, precision):
     definition.message.force_backward = True
     for shape in definition.message.layer[0].input_param.shape:
         shape.dim[0] = GPU_BATCHES[name]
-    wiring, parameters = Wiring(definition, netrun.TRAIN, 0, (), 0), Parameters(Backend())
+    wiring, parameters = Wiring(NetChoice(definition, netrun.TRAIN)), Parameters(Backend())
     trace = Trace(wiring, parameters, range(len(wiring.layers)), {})
     plan = make_plan(trace.request(["data"], frozenset(), Flow(wiring, parameters), repeatable=False), Backend())
     nodes = [node for node in plan.forward + plan.backward if isinstance(node.op, PRODUCTS)]
