@@ -8,7 +8,7 @@ from netrun.formats import schema
 from netrun.formats.files import resolve
 from netrun.formats.schema import Message
 from netrun.formats.weights.blobs import Floats, read_blob
-from netrun.layer_types.base import Builder, LayerType, Role, axis_of, reshaped
+from netrun.layer_types.base import Builder, Context, LayerType, Role, axis_of, describe_layer, reshaped, type_of
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
@@ -52,6 +52,12 @@ class Judge(LayerType, abstract=True):
             return predictions[:1] if self.label_per_sample else predictions
         axis = self.class_axis % len(predictions)
         return *predictions[:axis], 1, *predictions[axis + 1 :]
+
+
+def judge_of(definition: Message) -> Judge:
+    """The facts of a Judge for a layer of any type. One that is no Judge, such as a Python loss, has the defaults."""
+    layer = describe_layer(definition, Context()) if issubclass(type_of(definition), Judge) else None
+    return layer if isinstance(layer, Judge) else Judge(definition, Context())
 
 
 class Loss(Judge, abstract=True):

@@ -2,7 +2,7 @@
 
 from netrun.formats.definitions.prototxt import SolverDefinition
 from netrun.logs import log
-from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.synthetic_data import with_synthetic_data
 from netrun.solver import settings
 from netrun.solver.checkpoints.snapshots import SnapshotFiles

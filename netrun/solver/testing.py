@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from netrun.layer_types.data.inputs import MemoryData
 from netrun.layer_types.data.source import Source
 from netrun.net import Net
 from netrun.parallel.division import stretch
@@ -33,4 +32,5 @@ def score(net: Net, batches: int, iteration: int, team: Team, stopped: Callable[
 
 def _can_start_anywhere(net: Net) -> bool:
     """Whether no layer but those with a loader remembers the earlier batches."""
-    return not (net.wiring.staged or net.parameters.states or net.wiring.of_type(MemoryData))
+    others = (wired.layer for wired in net.wiring.layers if not isinstance(wired.layer, Source))
+    return not (net.wiring.staged or net.parameters.states or any(layer.progress() is not None for layer in others))

@@ -1,4 +1,4 @@
-"""`netrun features`"""
+"""Stores the values that a trained net's blobs take on its test data."""
 
 import itertools
 from collections.abc import Iterator, Sequence

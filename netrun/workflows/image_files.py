@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from netrun.data.batches import Batcher, Place
-from netrun.data.images import ImageBatcher, Images
-from netrun.errors import DataError, FileError, require, shape_text
+from netrun.data.image_transform import ImageTransform
+from netrun.data.images import Images
+from netrun.errors import DataError, DefinitionError, FileError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.datasets import images
 from netrun.formats.datasets.images import Image
@@ -21,8 +22,8 @@ from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.data.source import PREFETCHED
 from netrun.net import Net
-from netrun.net.definition import data_shapes
-from netrun.net.definition.deploy import Deployment, Preprocessing
+from netrun.net.definition.deploy import Deployment
+from netrun.net.definition.input_shapes import brings_data
 from netrun.plan.graph import Shape
 from netrun.workflows.datasets.dataset import images_under
 
@@ -38,24 +39,16 @@ class Overrides:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class ImageInput:
+    """How image files become a deploy net's input: the training net's transform, as the user has overridden it."""
+
     shape: Shape  # of a sample
-    size: Shape  # to resize to: height and width, or the shorter side, or () for no resizing
+    transform: ImageTransform
     mean: Floats | None
-    scale: float
     rgb: bool
 
-    @property
-    def crop(self) -> int:
-        return 0 if self.size == self.shape[1:] else self.shape[1]
 
-    def resized(self, height: int, width: int) -> Shape:
-        if len(self.size) == 1:
-            return tuple(round(side * self.size[0] / min(height, width)) for side in (height, width))
-        return self.size or (height, width)
-
-
-def recipe_for(deployment: Deployment, given: Overrides) -> Recipe:
+def recipe_for(deployment: Deployment, given: Overrides) -> ImageInput:
     inputs = deployment.inputs
     require(len(inputs) == 1, f"the net must have one input, the image, but it has {', '.join(map(repr, inputs))}")
     [(blob, shape)] = inputs.items()
@@ -63,13 +56,18 @@ def recipe_for(deployment: Deployment, given: Overrides) -> Recipe:
         len(shape) == 4 and shape[1] in (1, 3),
         f"the input {blob!r} is {shape_text(shape)}, not a batch of images with 1 or 3 channels",
     )
-    shape, trained = shape[1:], deployment.preprocessing.get(blob)
-    mean = trained.mean() if trained and given.mean is None else _given_mean(given.mean)
+    shape, trained = shape[1:], deployment.preprocessing.get(blob, ImageTransform())
+    mean = trained.read_mean() if given.mean is None else _given_mean(given.mean)
     whole = mean.shape[1:] if mean is not None and mean.size > len(mean) else None
-    if whole and mean is not None and trained and trained.layer.type == "WindowData":
+    if whole and mean is not None and trained.warps:
         top, left = ((side - trained.crop) // 2 for side in whole)
         mean, whole = mean[:, top : top + trained.crop, left : left + trained.crop], shape[1:]
-    size = given.resize or whole or (_record_size(trained) if trained and trained.crop else shape[1:])
+    size = given.resize or whole or (trained.size if trained.crop else shape[1:])
+    if size is None:
+        raise DefinitionError(
+            f"without the data of {blob!r}, nothing tells the size of the images that it is cropped from; "
+            "give it, as in --resize 256,256"
+        )
     if whole and mean is not None:
         require(
             mean.shape == (shape[0], *size),
@@ -80,23 +78,8 @@ def recipe_for(deployment: Deployment, given: Overrides) -> Recipe:
         f"the input's {shape_text(shape[1:])} is not a square that can be cropped from {shape_text(size)}"
         + ", the size of the mean; give --mean a value for each channel" * bool(whole),
     )
-    scale = given.scale if given.scale is not None else trained.scale if trained else 1
-    return Recipe(shape, tuple(size), mean, scale, given.rgb)
-
-
-def _record_size(trained: Preprocessing) -> Shape:
-    """What was done to the images before the layer cropped them."""
-    layer = trained.layer
-    if layer.type == "ImageData" and not layer.image_data_param.new_height:
-        return ()
-    sizes = {shape[1:] for shape in data_shapes.record_shapes(layer, trained.path)}
-    require(
-        sizes,
-        f"without the data of layer {layer.name!r}, nothing tells the size of the images that it crops; "
-        "give it, as in --resize 256,256",
-    )
-    shorter = set(map(min, sizes))
-    return sizes.pop() if len(sizes) == 1 else tuple(shorter) if len(shorter) == 1 else ()
+    scale, crop = trained.scale if given.scale is None else given.scale, 0 if size == shape[1:] else shape[1]
+    return ImageInput(shape, ImageTransform(shape[0] == 3, tuple(size), crop=crop, scale=scale), mean, given.rgb)
 
 
 def _given_mean(mean: str | Sequence[float] | None) -> Floats | None:
@@ -129,11 +112,11 @@ def image_files(given: Sequence[PathLike]) -> list[str]:
 
 
 class Photos(Images[int]):
-    """A file that cannot be used becomes a black image, so that the others of its batch go on."""
+    """The user's image files. One that cannot be used becomes a black image, so that its batch goes on."""
 
     encoded = True
 
-    def __init__(self, paths: Sequence[str], recipe: Recipe) -> None:
+    def __init__(self, paths: Sequence[str], recipe: ImageInput) -> None:
         self.paths, self.recipe = paths, recipe
         self.loaded: dict[int, Shape | DataError] = {}  # each file's height and width, or what is wrong with it
 
@@ -145,36 +128,38 @@ class Photos(Images[int]):
         return range(start.position, start.position + count), b""
 
     def load(self, record: int) -> tuple[Image, int]:
-        recipe = self.recipe
+        recipe, transform = self.recipe, self.recipe.transform
         if record < self.size:  # the loader reads ahead
             try:
                 image = images.decode(images.read(self.paths[record]), color=recipe.shape[0] == 3)
-                self.loaded[record], size = image.shape[1:], recipe.resized(*image.shape[1:])
-                if recipe.crop > min(size):
-                    raise DataError(f"it is {shape_text(size)}, too small for a crop_size of {recipe.crop}")
+                self.loaded[record], size = image.shape[1:], transform.resized(*image.shape[1:])
+                if transform.crop > min(size):
+                    raise DataError(f"it is {shape_text(size)}, too small for a crop_size of {transform.crop}")
                 image = image if size == image.shape[1:] else images.resize(image, *size)
                 return image[::-1] if recipe.rgb else image, 0
             except DataError as error:
                 self.loaded[record] = error
-        return np.zeros((recipe.shape[0], *recipe.resized(*recipe.shape[1:])), np.uint8), 0
+        return np.zeros((recipe.shape[0], *transform.resized(*recipe.shape[1:])), np.uint8), 0
 
     def name(self, record: int) -> str:
         return self.paths[record]
 
 
 class PhotoLayer(ImageSource, abstract=True):
-    options = ("image_data_param", "transform_param")
+    """The image layer that reads the user's files in place of a deploy net's Input."""
+
+    options = ("image_data_param",)
 
     def __init__(self, definition: Message, context: Context, photos: Photos) -> None:
-        self._photos = photos
         super().__init__(definition, context)
+        self.images, self.mean, self._transform = photos, photos.recipe.mean, photos.recipe.transform
 
     @property
-    def mean(self) -> Floats | None:
-        return self._photos.recipe.mean
+    def transform(self) -> ImageTransform:
+        return self._transform
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
-        return ImageBatcher(self._photos, self._photos.recipe.crop), PREFETCHED // 2
+    def batcher(self) -> tuple[Batcher, int]:
+        return super().batcher()[0], PREFETCHED // 2
 
 
 def photo_net(
@@ -182,16 +167,11 @@ def photo_net(
 ) -> Net:
     """The deploy net, with a PhotoLayer in place of its Input."""
     net = copy.deepcopy(definition.message)
-    [spec] = (spec for spec in net.layer if spec.type == "Input")
+    [spec] = filter(brings_data, net.layer)
     spec.CopyFrom(schema.LayerParameter(name=spec.name, type=PhotoLayer.__name__, top=spec.top))
-    spec.image_data_param.source, spec.image_data_param.batch_size = ".", batch_size
-    spec.transform_param.scale = photos.recipe.scale
+    spec.image_data_param.batch_size = batch_size
 
     def make(spec: Message, context: Context) -> LayerType:
-        if spec.type != PhotoLayer.__name__:
-            return make_layer(spec, context)
-        layer = PhotoLayer(spec, context, photos)
-        layer.check()
-        return layer
+        return PhotoLayer(spec, context, photos) if brings_data(spec) else make_layer(spec, context)
 
     return Net(replace(definition, message=net), schema.TEST, weights, keep=keep, seed=0, make=make)

@@ -1,4 +1,4 @@
-"""`netrun predict`"""
+"""Runs a trained net on image files, and gives each one's classes, boxes or raw outputs."""
 
 import math
 import re
@@ -14,13 +14,12 @@ from netrun.errors import DataError, FileError, located, require, shape_text, su
 from netrun.formats.datasets import lists
 from netrun.formats.definitions.prototxt import read_label_map, read_net
 from netrun.formats.files import PathLike
-from netrun.formats.schema import Message
 from netrun.layer_types.data.source import stop_after_one_pass
-from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.deploy import Deployment, deploy_net
+from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.outline import Outline, Outlined
 from netrun.plan.graph import Shape
-from netrun.workflows.image_files import Overrides, PhotoLayer, Photos, Recipe, image_files, photo_net, recipe_for
+from netrun.workflows.image_files import ImageInput, Overrides, PhotoLayer, Photos, image_files, photo_net, recipe_for
 
 BATCH_VALUES, MOST_IMAGES = 2**23, 256  # in a batch's largest blob; in a batch
 
@@ -84,7 +83,7 @@ def predict(
         raw or detects or _holds_classes(shape, batch_size),
         f"{model}: {kept[0]!r} is {shape_text(shape)}, which is neither classes nor boxes; --raw prints its values",
     )
-    names = _names(labels, makers[0].spec, math.prod(shape[1:])) if labels and not raw else {}
+    names = _names(labels, makers[0], math.prod(shape[1:])) if labels and not raw else {}
 
     def results() -> Iterator[Prediction]:
         for start in range(0, stop_after_one_pass(net.wiring.of_type(PhotoLayer)) * batch_size, batch_size):
@@ -108,7 +107,7 @@ def predict(
     return results()
 
 
-def _outline(deployment: Deployment, recipe: Recipe, batch_size: int) -> Outline:
+def _outline(deployment: Deployment, recipe: ImageInput, batch_size: int) -> Outline:
     return Outline(deployment.definition, input_shapes={0: (batch_size, *recipe.shape)})
 
 
@@ -117,19 +116,19 @@ def _batch_size(single: Outline) -> int:
     return min(max(BATCH_VALUES // largest, 1), MOST_IMAGES)
 
 
-def _takes_batches(deployment: Deployment, single: Outline, recipe: Recipe) -> bool:
+def _takes_batches(deployment: Deployment, single: Outline, recipe: ImageInput) -> bool:
     """Whether samples stay apart. Many published nets write a batch of 1 into a Reshape."""
     for one, two in zip(single.layers, _outline(deployment, recipe, 2).layers, strict=True):
         if one.spec.batch_norm_param.HasField("use_global_stats") and not one.spec.batch_norm_param.use_global_stats:
             return False
-        exempt = _detects(one) or one.spec.type == "PriorBox" or one.bottoms == two.bottoms != []
+        exempt = _detects(one) or one.wired.layer.discards or one.bottoms == two.bottoms != []
         if not exempt and any(not a or a[0] != 1 or b != (2, *a[1:]) for a, b in zip(one.tops, two.tops, strict=True)):
             return False
     return True
 
 
 def _detects(layer: Outlined) -> bool:
-    return layer.spec.type == "DetectionOutput"
+    return layer.wired.layer.gives_boxes
 
 
 def _holds_classes(shape: Shape | None, batch_size: int) -> bool:
@@ -140,10 +139,10 @@ def _result(outline: Outline) -> str:
     """The only output, or else the only one that is boxes or probabilities."""
     outputs = outline.wiring.outputs
     makers = {name: outline.layers[outline.wiring.blobs[name][-1]] for name in outputs}
-    likely = [
+    likely = [  # a second top is a count
         name
         for name, layer in makers.items()
-        if name == layer.wired.tops[0] and (_detects(layer) or layer.spec.type == "Softmax")  # a second top is a count
+        if name == layer.wired.tops[0] and (_detects(layer) or layer.wired.layer.gives_probabilities)
     ] or outputs
     require(
         len(likely) == 1,
@@ -152,12 +151,13 @@ def _result(outline: Outline) -> str:
     return likely[0]
 
 
-def _names(path: PathLike, maker: Message, classes: int) -> dict[int, str]:
+def _names(path: PathLike, maker: Outlined, classes: int) -> dict[int, str]:
     lines = lists.read_names(Path(path))
     if any(re.match(r"item\s*:?\s*\{", line) for line in lines):
         return read_label_map(path)
-    if maker.type == "DetectionOutput":
-        classes, background = maker.detection_output_param.num_classes, maker.detection_output_param.background_label_id
+    if _detects(maker):
+        options = maker.spec.detection_output_param
+        classes, background = options.num_classes, options.background_label_id
         if len(lines) == classes - 1 and background >= 0:
             lines.insert(background, "background")
     if len(lines) != classes:
@@ -179,10 +179,12 @@ def _classes(scores: NDArray[Any], top: int, names: dict[int, str]) -> list[Foun
     ]
 
 
-def _boxes(rows: NDArray[Any], threshold: float, size: Shape, recipe: Recipe, names: dict[int, str]) -> list[Found]:
+def _boxes(rows: NDArray[Any], threshold: float, size: Shape, recipe: ImageInput, names: dict[int, str]) -> list[Found]:
     rows = rows[rows[:, 1] >= threshold]
     rows = rows[np.argsort(-rows[:, 1], kind="stable")]
-    own, resized, seen = (np.tile(sides[::-1], 2) for sides in (size, recipe.resized(*size), recipe.shape[1:]))
+    own, resized, seen = (
+        np.tile(sides[::-1], 2) for sides in (size, recipe.transform.resized(*size), recipe.shape[1:])
+    )
     corners = np.clip((rows[:, 2:] * seen + (resized - seen) // 2) * own / resized, 0, own)
     return [
         Found(int(index), names.get(int(index)), score, tuple(box))

@@ -1,4 +1,4 @@
-"""`netrun train`"""
+"""Readies a solver for training: its device, its ranks, and the snapshot or weights that it starts from."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -14,7 +14,7 @@ from netrun.formats.outputs import clear_drafts
 from netrun.formats.schema import Message
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.input_shapes import InputShapes
 from netrun.parallel.division import own_batch
 from netrun.parallel.run import Rank
 from netrun.parallel.signals import EFFECTS, handled

@@ -1,29 +1,32 @@
 """Layers that read labelled images."""
 
 import functools
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.data.batches import Batcher
+from netrun.data.batches import Batcher, Place
 from netrun.data.database import DatabaseImages, open_database
 from netrun.data.image_list import ListedImages
+from netrun.data.image_transform import ImageTransform
 from netrun.data.images import ImageBatcher, Images
 from netrun.data.rcnn_windows import WindowBatcher, Windows
-from netrun.errors import require, shape_text
+from netrun.errors import NetrunError, require, shape_text
 from netrun.formats.definitions.upgrade import TRANSFORM_FIELDS
-from netrun.formats.files import resolve
-from netrun.formats.weights.blobs import Floats, read_mean
+from netrun.formats.weights.blobs import Floats
 from netrun.layer_types.base import Builder
+from netrun.layer_types.data.base import Guess, deployed_shape
 from netrun.layer_types.data.source import PREFETCHED, Source
 from netrun.logs import log
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Shape, Value
 
 MOST_PREFETCHED = 64  # batches
+SAMPLED = 8  # records that stand for a data set
 
 
 class ImageSource(Source, abstract=True):
@@ -33,21 +36,32 @@ class ImageSource(Source, abstract=True):
     moved: tuple[str, ...] = TRANSFORM_FIELDS  # the fields of `param` that Caffe reads from transform_param instead
 
     def setup(self) -> None:
-        self.transform = self.definition.transform_param
+        given = self.definition.transform_param
         for name in filter(self.param.HasField, self.moved):
             require(
-                self.transform.HasField(name) or getattr(self.param, name) == getattr(self.transform, name),
+                given.HasField(name) or getattr(self.param, name) == getattr(given, name),
                 f"Caffe ignores {name} in a `layer`'s {self.options[0]}; move it to transform_param, or delete it",
             )
-        self.scale = (self.transform if "scale" in self.moved else self.param).scale
+        require(not (given.mean_file and given.mean_value), "give either mean_file or mean_value, not both")
+
+    @property
+    def transform(self) -> ImageTransform:
+        """What its definition says is done to each image."""
+        p = self.definition.transform_param
+        mean = {"mean_file": p.mean_file, "mean_value": tuple(p.mean_value)}
+        return ImageTransform(crop=p.crop_size, mirror=p.mirror, scale=p.scale, net_path=self.context.path, **mean)
+
+    def whole_transform(self) -> ImageTransform:
+        """Its transform, with the resizing that its images had before they were stored."""
+        return self.transform
+
+    @functools.cached_property
+    def images(self) -> Images[Any]:
+        raise NotImplementedError
 
     @functools.cached_property
     def mean(self) -> Floats | None:
-        transform = self.transform
-        require(not (transform.mean_file and transform.mean_value), "give either mean_file or mean_value, not both")
-        if transform.mean_file:
-            return read_mean(resolve(transform.mean_file, self.context.path))
-        return np.array(transform.mean_value).reshape(-1, 1, 1) if transform.mean_value else None
+        return self.transform.read_mean()
 
     def mean_of(self, channels: int) -> Floats | None:
         if self.mean is None:
@@ -56,22 +70,45 @@ class ImageSource(Source, abstract=True):
         require(count in (1, channels), f"give one mean_value, or one for each of the {channels} channels, not {count}")
         return np.broadcast_to(self.mean, (channels, *self.mean.shape[1:]))
 
-    def cropped(self, images: Images[Any]) -> Batcher:
-        shape = self.mean.shape if self.mean is not None and self.transform.mean_file else None
-        return ImageBatcher(images, self.transform.crop_size, self.training, self.transform.mirror, shape)
+    def batcher(self) -> tuple[Batcher, int]:
+        transform = self.transform
+        shape = self.mean.shape if self.mean is not None and transform.mean_file else None
+        return ImageBatcher(self.images, transform.crop, self.training, transform.mirror, shape), PREFETCHED
 
-    def stored_sides(self) -> Shape:
-        """The height and width of the first image, before it is cropped."""
-        batcher = self.loader.batcher
-        if isinstance(batcher, ImageBatcher):
-            batcher = replace(batcher, crop=0)
-        return batcher.make(batcher.place_at(0), 1, 0).arrays[0].shape[2:]
+    def record_shapes(self) -> Iterator[Shape]:
+        """Yields the shapes of its first images, before they are cropped, or nothing if they cannot be found out."""
+        transform = self.transform
+        if transform.size:
+            yield 3 if transform.color else 1, *transform.size
+            return
+        with suppress(NetrunError):
+            if transform.mean_file and self.mean is not None:
+                yield self.mean.shape
+                return
+        with suppress(NetrunError):
+            for record in self.images.find(Place(0, b""), SAMPLED, 0)[0]:
+                yield self.images.load(record)[0].shape
+
+    def top_shapes(self) -> list[Shape | Guess | None]:
+        return [self._images_shape(), (self.param.batch_size,)]
+
+    def _images_shape(self) -> Shape | Guess | None:
+        transform, batch = self.transform, self.param.batch_size
+        sides = (transform.crop, transform.crop) if transform.crop else ()
+        if sides and transform.size is not None:  # it decodes the files itself
+            return batch, 3 if transform.color else 1, *sides
+        for channels, *stored in self.record_shapes():
+            return batch, channels, *(sides or stored)
+        if deployed := deployed_shape(self.definition.top[0], 1, self.context.path):
+            return Guess((batch, *deployed.shape[1:2], *(sides or deployed.shape[2:])), deployed.origin)
+        channels = 1 if transform.color is False else len(transform.mean_value) if transform.mean_value[1:] else 3
+        return Guess((batch, channels, *sides), "its crop_size") if sides else None
 
     def emit(self, net: Builder) -> list[Value]:
         images, views, labels = self.loader.peek().arrays
         mean = self.mean_of(images.shape[1])
         prepared = net.apply(
-            ops.PrepareImages(self.scale),
+            ops.PrepareImages(self.transform.scale),
             net.feed(images.shape, "uint8" if images.dtype == np.uint8 else REAL),
             net.feed(views.shape, "int32"),
             None if mean is None else net.constant(mean),
@@ -84,11 +121,31 @@ class Data(ImageSource):
 
     options = ("data_param", "transform_param")
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
-        p, transform = self.param, self.transform
-        require(not (transform.force_color and transform.force_gray), "give either force_color or force_gray, not both")
-        color = True if transform.force_color or p.force_encoded_color else False if transform.force_gray else None
-        return self.cropped(DatabaseImages(open_database(source), color)), min(p.prefetch, MOST_PREFETCHED)
+    def setup(self) -> None:
+        super().setup()
+        given = self.definition.transform_param
+        require(not (given.force_color and given.force_gray), "give either force_color or force_gray, not both")
+
+    @property
+    def transform(self) -> ImageTransform:
+        given = self.definition.transform_param
+        color = True if given.force_color or self.param.force_encoded_color else False if given.force_gray else None
+        return replace(super().transform, color=color)
+
+    def whole_transform(self) -> ImageTransform:
+        sizes = {shape[1:] for shape in self.record_shapes()}
+        if len(sizes) == 1:
+            size = sizes.pop()
+            return replace(self.transform, size=size, sizing=f"resize to {shape_text(size)}, as the records are")
+        shorter = tuple(set(map(min, sizes)))
+        return replace(self.transform, size=shorter if len(shorter) == 1 else () if sizes else None)
+
+    @functools.cached_property
+    def images(self) -> DatabaseImages:
+        return DatabaseImages(open_database(self.source), self.transform.color)
+
+    def batcher(self) -> tuple[Batcher, int]:
+        return super().batcher()[0], min(self.param.prefetch, MOST_PREFETCHED)
 
 
 class ImageData(ImageSource):
@@ -96,21 +153,36 @@ class ImageData(ImageSource):
 
     options = ("image_data_param", "transform_param")
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
+    def setup(self) -> None:
+        super().setup()
+        require(
+            bool(self.param.new_height) == bool(self.param.new_width), "give both new_height and new_width, or neither"
+        )
+
+    @property
+    def transform(self) -> ImageTransform:
+        size = (self.param.new_height, self.param.new_width) if self.param.new_height else ()
+        sizing = f"resize to {shape_text(size)} (bilinear)" if size else ""
+        return replace(super().transform, color=self.param.is_color, size=size, sizing=sizing)
+
+    @functools.cached_property
+    def images(self) -> ListedImages:
         p = self.param
-        require(bool(p.new_height) == bool(p.new_width), "give both new_height and new_width, or neither")
-        size = p.new_height, p.new_width
-        self._images = ListedImages(source, p.root_folder, self.context.path, p.is_color, size, p.shuffle)
-        self.label_fault = self._images.label_fault
-        return self.cropped(self._images), PREFETCHED
+        return ListedImages(
+            self.source, p.root_folder, self.context.path, p.is_color, (p.new_height, p.new_width), p.shuffle
+        )
+
+    @property
+    def label_fault(self) -> NetrunError | None:
+        return self.images.label_fault
 
     def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
-        return np.asarray(self._images.order(seed, epoch))
+        return np.asarray(self.images.order(seed, epoch))
 
     def follow(self, leader: Source) -> None:
         """Give the images in the order in which the other layer gives its records."""
         order = functools.lru_cache(2)(leader.order)
-        self._images.given_order = lambda epoch: order(leader.context.seed, epoch)
+        self.images.given_order = lambda epoch: order(leader.context.seed, epoch)
 
 
 class WindowData(ImageSource):
@@ -119,16 +191,28 @@ class WindowData(ImageSource):
     options = ("window_data_param", "transform_param")
     moved = tuple(name for name in TRANSFORM_FIELDS if name != "scale")
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
-        p, side = self.param, self.transform.crop_size
+    @property
+    def transform(self) -> ImageTransform:
+        p, side = self.param, self.definition.transform_param.crop_size
+        window = "the square around each window" if p.crop_mode == "square" else "each window"
+        context = f", of which {p.context_pad} pixels on each side are its surroundings" * bool(p.context_pad)
+        sizing = f"warp {window} to {side} x {side}{context}"
+        return replace(super().transform, color=True, size=(side, side), sizing=sizing, warps=True, scale=p.scale)
+
+    def setup(self) -> None:
+        super().setup()
+        p, side = self.param, self.transform.crop
         require(side, "transform_param has no crop_size, which is the size that the windows are warped to")
         require(2 * p.context_pad < side, f"a context_pad of {p.context_pad} leaves nothing of a crop_size of {side}")
         require(p.crop_mode in ("warp", "square"), f"unknown crop_mode {p.crop_mode!r}; known: square, warp")
         require(0 <= p.fg_fraction <= 1, "fg_fraction must be from 0 to 1")
-        if self.transform.HasField("scale") and self.transform.scale != p.scale:
+
+    def batcher(self) -> tuple[Batcher, int]:
+        p, given, side = self.param, self.definition.transform_param, self.transform.crop
+        if given.HasField("scale") and given.scale != p.scale:
             log.warning(
                 "%s: layer %r: as in Caffe, only a `layer`'s window_data_param can scale windows, so %g is ignored",
-                *(self.context.path, self.name, self.transform.scale),
+                *(self.context.path, self.name, given.scale),
             )
         mean, top, left = self.mean_of(3), 0, 0
         if mean is not None and self.transform.mean_file:
@@ -136,5 +220,5 @@ class WindowData(ImageSource):
             top, left = ((length - side) // 2 for length in mean.shape[1:])
         # What lies beyond the image is to be zero once the mean is taken off.
         fill = np.zeros((3, side, side)) + (0 if mean is None else mean[:, top : top + side, left : left + side])
-        windows = Windows(source, self.context.path, p, self.transform.mirror, fill)
+        windows = Windows(self.source, self.context.path, p, self.transform.mirror, fill)
         return WindowBatcher(windows, (top, left)), PREFETCHED

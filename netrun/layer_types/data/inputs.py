@@ -1,8 +1,9 @@
 """Layers that bring arrays into the net."""
 
+import functools
 import math
 from collections.abc import Hashable, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from netrun import randomness
 from netrun.data.batches import Batcher, Share
 from netrun.data.hdf5 import Hdf5Batcher
 from netrun.data.threads import in_parallel
-from netrun.errors import DataError, require, shape_text
+from netrun.errors import DataError, NetrunError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.schema import Message
-from netrun.layer_types.base import ANY, Builder, LayerType, Role
+from netrun.layer_types.base import Builder, Role
+from netrun.layer_types.data.base import DataLayer
 from netrun.layer_types.data.source import PREFETCHED, Source
 from netrun.layer_types.fillers import check_filler, fill
 from netrun.plan.graph import Shape, Value
@@ -28,25 +30,25 @@ def _for_each_top(given: Sequence[Any], tops: int, what: str) -> list[Any]:
     return [given[top % len(given)] for top in range(tops)]
 
 
-class Input(LayerType):
+class Input(DataLayer):
     """Tops that the user fills. One shape serves all of them, or each has its own. Without any, they are scalars."""
 
-    bottoms, tops = (0, 0), (1, ANY)
     options = ("input_param",)
     role, filled_by_caller = Role.INPUT, True
 
+    def top_shapes(self) -> list[Shape]:
+        given = [tuple(shape.dim) for shape in self.param.shape]
+        return given and _for_each_top(given, len(self.definition.top), "shape")
+
     def emit(self, net: Builder) -> list[Value]:
-        given = [tuple(shape.dim) for shape in self.param.shape] or [()]
-        shapes = _for_each_top(given, len(self.definition.top), "shape")
-        return [net.input(top, shape) for top, shape in enumerate(shapes)]
+        return [net.input(top, shape) for top, shape in enumerate(self.top_shapes() or [()] * len(self.definition.top))]
 
 
-class DummyData(LayerType):
+class DummyData(DataLayer):
     """Tops that fillers make. A random one is drawn anew for each pass; a constant one keeps what it is given."""
 
-    bottoms, tops = (0, 0), (1, ANY)
     options = ("dummy_data_param",)
-    role, may_be_constant = Role.DATA, True
+    may_be_constant = True
 
     def setup(self) -> None:
         p, tops = self.param, len(self.definition.top)
@@ -61,6 +63,9 @@ class DummyData(LayerType):
         for filler, shape in self._tops:
             require(min(shape, default=0) >= 0, f"a blob cannot have the shape {shape_text(shape)}")
             check_filler(filler, shape)
+
+    def top_shapes(self) -> list[Shape]:
+        return [shape for _, shape in self._tops]
 
     def emit(self, net: Builder) -> list[Value]:
         return [
@@ -101,12 +106,12 @@ def _draw(filler: Message, shape: Shape, share: Share, seed: int) -> NDArray[Any
     return values[rows.start * row - first : stop - first].reshape(-1, *shape[1:])
 
 
-class MemoryData(LayerType):
+class MemoryData(DataLayer):
     """Batch after batch of the arrays that `Net.set_input_arrays` was given, wrapping round at their end."""
 
-    bottoms, tops = (0, 0), (2, 2)
+    tops = (2, 2)
     options = ("memory_data_param",)
-    role, filled_by_caller = Role.DATA, True
+    filled_by_caller = True
 
     def setup(self) -> None:
         p = self.param
@@ -137,8 +142,8 @@ class MemoryData(LayerType):
             raise DataError(f"layer {self.name!r}: {problem}")
         self._arrays, self._row = (data, labels.reshape(-1, 1, 1, 1)), 0
 
-    def emit(self, net: Builder) -> list[Value]:
-        return [net.feed(self._shape), net.feed((self._shape[0], 1, 1, 1))]
+    def top_shapes(self) -> list[Shape]:
+        return [self._shape, (self._shape[0], 1, 1, 1)]
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         if not self._arrays:
@@ -152,17 +157,23 @@ class MemoryData(LayerType):
 class HDF5Data(Source):
     """Rows from the HDF5 files that a text file lists. Each top is the data set of its name."""
 
-    tops = (1, ANY)
     options = ("hdf5_data_param",)
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
+    def setup(self) -> None:
         require(not self.definition.HasField("transform_param"), "an HDF5Data layer takes no transform_param")
-        self._batcher = batcher = Hdf5Batcher(source, list(self.definition.top), self.param.shuffle)
+
+    @functools.cached_property
+    def _rows(self) -> Hdf5Batcher:
+        return Hdf5Batcher(self.source, list(self.definition.top), self.param.shuffle)
+
+    def batcher(self) -> tuple[Batcher, int]:
         # Once a lone file is in memory, handing a batch over from another thread costs more than making it.
-        return batcher, PREFETCHED if len(batcher.files) > 1 else 0
+        return self._rows, PREFETCHED if len(self._rows.files) > 1 else 0
+
+    def top_shapes(self) -> list[Shape]:
+        with suppress(NetrunError):
+            return [(self.param.batch_size, *self._rows.shapes[top]) for top in self.definition.top]
+        return []
 
     def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
-        return self._batcher.order(seed, epoch)
-
-    def emit(self, net: Builder) -> list[Value]:
-        return [net.feed(array.shape) for array in self.loader.peek().arrays]
+        return self._rows.order(seed, epoch)

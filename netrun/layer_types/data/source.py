@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,36 +12,53 @@ from numpy.typing import NDArray
 from netrun import randomness
 from netrun.data.batches import Batcher
 from netrun.data.loader import Loader
-from netrun.errors import require
+from netrun.errors import NetrunError, require
 from netrun.formats.files import resolve
-from netrun.layer_types.base import LayerType, Role
-from netrun.plan.graph import Value
+from netrun.layer_types.base import Builder
+from netrun.layer_types.data.base import DataLayer, Guess
+from netrun.plan.graph import Shape, Value
 
 PREFETCHED = 4  # batches
 
 
-class Source(LayerType, abstract=True):
-    """Snapshots store its loader's place, and `netrun test` stops its loader after one pass."""
-
-    bottoms = (0, 0)
-    role = Role.DATA
+class Source(DataLayer, abstract=True):
+    """A layer that reads the `source` of its options through a loader, whose place is stored in snapshots."""
 
     def open(self) -> None:
         self.loader  # noqa: B018
 
     @functools.cached_property
     def loader(self) -> Loader:
-        require(self.param.source, f"{self.options[0]} has no source")
+        batcher, depth = self.batcher()
         require(self.param.batch_size, "batch_size is missing or zero")
-        batcher, depth = self.batcher(resolve(self.param.source, self.context.path))
         loader = Loader(batcher, self.param.batch_size, depth, self.context.seed)
         if most := getattr(self.param, "rand_skip", 0):
             loader.seek(batcher.place_at(randomness.derive(self.context.seed, "skip") % most), self.context.seed)
         return loader
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
+    @property
+    def source(self) -> Path:
+        require(self.param.source, f"{self.options[0]} has no source")
+        return resolve(self.param.source, self.context.path)
+
+    def batcher(self) -> tuple[Batcher, int]:
         """What makes the batches, and how many to make ahead."""
         raise NotImplementedError
+
+    def top_shapes(self) -> Sequence[Shape | Guess | None]:
+        with suppress(NetrunError):
+            arrays = self.loader.batcher.make(self.loader.place, 1, 0).arrays
+            return [(self.param.batch_size, *array.shape[1:]) for array in arrays]
+        return []
+
+    def emit(self, net: Builder) -> list[Value]:
+        return [net.feed(array.shape) for array in self.loader.peek().arrays]
+
+    def coverage(self, batches: int) -> tuple[int, int] | None:
+        """How many records those batches take, and how many there are. None if the data cannot be read."""
+        with suppress(NetrunError):
+            return batches * self.loader.batch_size, self.records
+        return None
 
     @property
     def records(self) -> int:

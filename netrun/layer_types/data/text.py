@@ -37,16 +37,16 @@ class TextData(Source):
 
     tops = (3, 3)
     options = ("text_data_param",)
+    batch_axis = 1
+    stated_shapes = True  # for memory_check.py, until it calls top_shapes
 
-    @classmethod
-    def stated_shapes(cls, definition: Message) -> list[Shape]:
-        p = definition.text_data_param
-        return [(p.steps, p.batch_size)] * 3
+    def top_shapes(self) -> list[Shape]:
+        return [(self.param.steps, self.param.batch_size)] * 3
 
-    def batcher(self, source: Path) -> tuple[Batcher, int]:
+    def batcher(self) -> tuple[Batcher, int]:
         p = self.param
         require(0 < p.steps <= MOST_STEPS, f"steps must be from 1 to {MOST_STEPS:,}")
-        return TextBatcher(source, vocabulary_of(p, self.context.path), p.steps, p.shuffle), 0
+        return TextBatcher(self.source, vocabulary_of(p, self.context.path), p.steps, p.shuffle), 0
 
     def emit(self, net: Builder) -> list[Value]:
         return [net.feed(array.T.shape) for array in self.loader.peek().arrays]

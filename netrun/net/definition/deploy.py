@@ -3,81 +3,36 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-import numpy as np
-
-from netrun.errors import DefinitionError, located, require, shape_text
+from netrun.data.image_transform import ImageTransform
+from netrun.errors import located, require
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
-from netrun.formats.files import resolve
 from netrun.formats.schema import Message
-from netrun.formats.weights.blobs import Floats, read_mean
-from netrun.layer_types import role_of
-from netrun.net.definition import data_shapes
-from netrun.net.definition.data_shapes import InputShapes
+from netrun.layer_types import Context, Role, describe_layer, role_of
+from netrun.layer_types.data.images import ImageSource
+from netrun.layer_types.losses import judge_of
+from netrun.net.definition.input_shapes import (
+    InputShapes,
+    batched,
+    brings_data,
+    by_name,
+    data_layers,
+    input_layer,
+    known_shapes,
+    unknown_shape,
+)
 from netrun.net.definition.wiring import chosen_layers
 from netrun.plan.graph import Shape
-
-_SCORERS = ("Accuracy", "DetectionEvaluate")
-_HEADS = {"SoftmaxWithLoss": "Softmax", "InfogainLoss": "Softmax", "SigmoidCrossEntropyLoss": "Sigmoid"}
-
-
-@dataclass(frozen=True)
-class Preprocessing:
-    """What an image layer does in the TEST phase: resize, crop the centre, subtract the mean, multiply by `scale`."""
-
-    layer: Message
-    path: Path  # of the net
-
-    @property
-    def crop(self) -> int:
-        return self.layer.transform_param.crop_size
-
-    @property
-    def scale(self) -> float:
-        return (self.layer.window_data_param if self.layer.type == "WindowData" else self.layer.transform_param).scale
-
-    def mean(self) -> Floats | None:
-        """An uncropped image, or channels x 1 x 1."""
-        transform = self.layer.transform_param
-        if transform.mean_file:
-            with located(f"{self.path}: layer {self.layer.name!r}"):
-                return read_mean(resolve(transform.mean_file, self.path))
-        return np.float32(transform.mean_value).reshape(-1, 1, 1) if transform.mean_value else None
-
-    def _sizing(self) -> str:
-        """The step that brings an image to the size that the layer starts from. Empty if any size will do."""
-        if self.layer.type == "WindowData":
-            p = self.layer.window_data_param
-            context = f", of which {p.context_pad} pixels on each side are its surroundings" * bool(p.context_pad)
-            window = "the square around each window" if p.crop_mode == "square" else "each window"
-            return f"warp {window} to {self.crop} x {self.crop}{context}"
-        if (listed := self.layer.image_data_param).new_height:
-            return f"resize to {listed.new_height} x {listed.new_width} (bilinear)"
-        sizes = {shape[1:] for shape in data_shapes.record_shapes(self.layer, self.path)}
-        if len(sizes) == 1 and self.layer.type == "Data":
-            return f"resize to {shape_text(sizes.pop())}, as the records are"
-        return "size them as the training images were" * bool(self.crop)
-
-    def __str__(self) -> str:
-        transform = self.layer.transform_param
-        mean = transform.mean_file or ", ".join(f"{value:g}" for value in transform.mean_value)
-        color = {True: "BGR", False: "grey", None: "BGR if in colour"}[data_shapes.color_of(self.layer)]
-        steps = {
-            (sizing := self._sizing()): sizing,
-            f"crop the central {self.crop} x {self.crop}": self.crop and self.layer.type != "WindowData",
-            f"subtract {'the centre of ' * bool(transform.mean_file and self.crop)}{mean}": mean,
-            f"multiply by {self.scale:g}": self.scale != 1,
-        }
-        return ", then ".join([f"take pixels from 0 to 255 ({color})", *filter(steps.get, steps)])
 
 
 @dataclass(frozen=True)
 class Deployment:
+    """A net that is ready to be given inputs, and how those are to be prepared."""
+
     definition: NetDefinition  # has no rules, and states the shape of every input
     inputs: dict[str, Shape]
-    preprocessing: dict[str, Preprocessing]  # by input, for those that an image layer made
+    preprocessing: dict[str, ImageTransform]  # by input, for those that an image layer made
     derived: bool  # whether it lacks data layers or losses that the given net has
 
 
@@ -86,16 +41,16 @@ def deploy_net(
 ) -> Deployment:
     """The TEST phase, ready to be given inputs. A net that is so already keeps all its layers.
 
-    A data layer becomes an input for one sample. SoftmaxWithLoss becomes a Softmax named "prob", and
-    SigmoidCrossEntropyLoss a Sigmoid. What only labels, scores or auxiliary losses need is left out.
+    A data layer becomes an input for one sample. A loss becomes its head, named "prob", as SoftmaxWithLoss
+    becomes a Softmax. What only labels, scores or auxiliary losses need is left out.
     """
     layers = {index: copy.deepcopy(definition.message.layer[index]) for index in _test_phase(definition, level, stages)}
     specs = list(layers.values())
-    sources = data_shapes.data_layers(specs)
+    sources = data_layers(specs)
     require(sources, f"{definition.path}: the net has no input")
     with located(str(definition.path)):
-        given = data_shapes.by_name(input_shapes, specs)
-    derived = any(spec.type != "Input" for spec in sources) or any(map(judges, specs))
+        given = by_name(input_shapes, specs)
+    derived = any(role_of(spec) is not Role.INPUT for spec in sources) or any(map(judges, specs))
     if derived:
         layers = _predicting(layers, sources)
         require(
@@ -108,12 +63,18 @@ def deploy_net(
         for name in "include", "exclude", *(("loss_weight", "propagate_down") if derived else ()):
             spec.ClearField(name)
         if any(spec is source for source in sources):
+            if part := batched(spec):
+                part.batch_size = 1
+            layer = describe_layer(spec, Context(definition.path))
             with located(definition.place(index)):
-                shapes = _input_shapes(spec, definition.path, given, read if derived else set(spec.top))
-            if spec.type in data_shapes.IMAGE_LAYERS and spec.top[0] in shapes:
-                preprocessing[spec.top[0]] = Preprocessing(spec, definition.path)
+                known, wanted = known_shapes(layer, given), [top for top in spec.top if top in read or not derived]
+                for top in wanted:
+                    require(top in known, unknown_shape(top))
+            shapes = {top: known[top] for top in wanted}
+            if isinstance(layer, ImageSource) and spec.top[0] in shapes:
+                preprocessing[spec.top[0]] = layer.whole_transform()
             inputs.update(shapes)
-            spec = data_shapes.input_layer(spec.name, shapes)
+            spec = input_layer(spec.name, shapes)
         if index in definition.lines:
             lines[len(net.layer)] = definition.lines[index]
         net.layer.append(spec)
@@ -121,36 +82,24 @@ def deploy_net(
 
 
 def _test_phase(definition: NetDefinition, level: int, stages: Sequence[str]) -> list[int]:
-    """If it has no data layer or no loss, it borrows from another stage or from training."""
+    """The indices of the TEST phase's layers, with a data layer or losses from elsewhere if it has none."""
     chosen, specs = chosen_layers(definition, schema.TEST, level, stages), definition.message.layer
-    if not data_shapes.data_layers([specs[index] for index in chosen]):
-        others = [index for index, spec in enumerate(specs) if data_shapes.brings_data(spec)]
+    if not data_layers([specs[index] for index in chosen]):
+        others = [index for index, spec in enumerate(specs) if brings_data(spec)]
         tested = [index for index in others if any(rule.phase == schema.TEST for rule in specs[index].include)]
         chosen += tested[-1:] or others[:1]
-    if all(specs[index].type in _SCORERS for index in chosen if judges(specs[index])):
+    if all(role_of(specs[index]) is not Role.LOSS for index in chosen):
         scored = {name for index in chosen if judges(specs[index]) for name in specs[index].bottom}
-        chosen += (i for i, spec in enumerate(specs) if spec.type in _HEADS and scored.issuperset(spec.bottom))
+        chosen += (i for i, spec in enumerate(specs) if judge_of(spec).head() and scored.issuperset(spec.bottom))
     return sorted(chosen)
 
 
-def _input_shapes(spec: Message, path: Path, given: dict[str, Shape], wanted: set[str]) -> dict[str, Shape]:
-    if part := data_shapes.batched(spec):
-        part.batch_size = 1
-    shapes = data_shapes.top_shapes(spec, path, given)
-    known = {top: shape for top, shape in zip(spec.top, shapes, strict=True) if shape is not None}
-    for top in spec.top:
-        if top in wanted and top not in known:
-            raise DefinitionError(data_shapes.unknown_shape(top))
-    return {top: known[top] for top in spec.top if top in wanted}
-
-
 def judges(spec: Message) -> bool:
-    """Whether the layer judges predictions. Forks and Python layers show that by a name or a weight."""
     return role_of(spec).judges
 
 
 def _weight(spec: Message) -> float:
-    return spec.loss_weight[0] if spec.loss_weight else float(spec.type not in _SCORERS)
+    return spec.loss_weight[0] if spec.loss_weight else float(role_of(spec) is Role.LOSS)
 
 
 def _predicting(layers: dict[int, Message], sources: Sequence[Message]) -> dict[int, Message]:
@@ -177,16 +126,13 @@ def _predicting(layers: dict[int, Message], sources: Sequence[Message]) -> dict[
     taken = {name for spec in kept.values() for name in (spec.name, *spec.top)}
     present = {(spec.type, *spec.bottom) for spec in kept.values()}
     for index, blob in predictions.items():
-        loss = layers[index]
-        if (kind := _HEADS.get(loss.type)) and (kind, blob) not in present:
+        if (head := judge_of(layers[index]).head()) and (head.type, blob) not in present:
             name = "prob" if len(predictions) == 1 else f"{blob}_prob"
             while name in taken:
                 name += "_"
-            kept[index] = head = schema.LayerParameter(name=name, type=kind, bottom=[blob], top=[name])
-            options = loss.infogain_loss_param if loss.type == "InfogainLoss" else loss.softmax_param
-            if options.HasField("axis"):
-                head.softmax_param.axis = options.axis
-            present.add((kind, blob))
+            head.MergeFrom(schema.LayerParameter(name=name, bottom=[blob], top=[name]))
+            kept[index] = head
+            present.add((head.type, blob))
     return dict(sorted(kept.items()))
 
 

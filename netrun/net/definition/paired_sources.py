@@ -15,7 +15,6 @@ from netrun.layer_types.convolution import Convolution
 from netrun.layer_types.data.images import ImageData, ImageSource
 from netrun.layer_types.data.source import Source
 from netrun.layer_types.linear import Broadcasting, Embed, InnerProduct
-from netrun.layer_types.losses import Accuracy
 from netrun.layer_types.on_host.host import HostLayer
 from netrun.layer_types.recurrent import Recurrent
 from netrun.logs import log
@@ -80,7 +79,7 @@ def _pairs(layers: Sequence[Connected]) -> Iterator[Pair]:
         for slot, name in enumerate(tops):
             made[name] = {(index, slot): {UNWEIGHTED}} if isinstance(layer, Source) else joined
         watching = isinstance(layer, HostLayer) and tops and read.isdisjoint(tops)
-        if joined and (layer.is_loss or isinstance(layer, Accuracy) or any(wired.loss_weights) or watching):
+        if joined and (layer.role.judges or any(wired.loss_weights) or watching):
             yield from _compared(joined, bottoms)
 
 
@@ -138,14 +137,17 @@ def _follow(layer: Source, leader: Source, place: str) -> None:
 
 
 def _check_views(images: ImageSource, targets: ImageSource, place: str) -> None:
-    """One seed gives one view only if the settings agree. A target that is no picture needs none."""
-    if (images.transform.crop_size, images.transform.mirror) == (targets.transform.crop_size, targets.transform.mirror):
+    """Raise an error, or warn, if one seed would crop or mirror pictures and their targets differently."""
+    layers, transforms = (images, targets), (images.transform, targets.transform)
+    crops, mirrors = [each.crop for each in transforms], {each.mirror for each in transforms}
+    if crops[0] == crops[1] and len(mirrors) == 1:
         return
-    layers = images, targets
-    sides, crops = [layer.stored_sides() for layer in layers], [layer.transform.crop_size for layer in layers]
+    sides = [next(layer.record_shapes(), ())[1:] for layer in layers]
+    if not all(sides):  # what is wrong with the data is reported when it is read
+        return
     moving = images.training and any(0 < crop < max(size) for crop, size in zip(crops, sides, strict=True))
     name = "crop_size" if moving and crops[0] != crops[1] else "mirror"
-    if min(sides[1]) == 1 or getattr(images.transform, name) == getattr(targets.transform, name):
+    if min(sides[1]) == 1 or (name == "mirror" and len(mirrors) == 1):
         return
     fault = f"{place}: its targets would not line up with the images of {images.name!r}, whose {name} differs"
     if sides[0] == sides[1] or all(crops):

@@ -4,21 +4,18 @@ import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
-from netrun.errors import DefinitionError
+from netrun.errors import located, require
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
-from netrun.layer_types import LayerType
-from netrun.net.definition import data_shapes
-from netrun.net.definition.data_shapes import InputShapes
-from netrun.net.definition.deploy import judges
+from netrun.layer_types import Context, describe_layer, role_of
+from netrun.layer_types.losses import judge_of
+from netrun.net.definition.input_shapes import InputShapes, brings_data, by_name, known_shapes, unknown_shape
 from netrun.net.definition.outline import Outline
 from netrun.net.definition.wiring import chosen_layers
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
 _MOVES = (ops.Copy, ops.Slice, ops.Concat, ops.Tile, ops.StopGradient, ops.Reorder)  # leave values as they are
-_CLASS_AXES = {"SoftmaxWithLoss": "softmax_param", "InfogainLoss": "infogain_loss_param", "Accuracy": "accuracy_param"}
-_ONE_A_SAMPLE = ("HingeLoss", "MultinomialLogisticLoss", "ContrastiveLoss")
 
 
 def with_synthetic_data(
@@ -28,20 +25,21 @@ def with_synthetic_data(
     stages: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
 ) -> NetDefinition:
-    """Values are from 0 to 1, except that labels and indices are whole numbers in the range that their readers take."""
+    """The net with a SyntheticData layer in place of each data layer.
+
+    Values are from 0 to 1, except that labels and indices are whole numbers in the range that their readers take.
+    """
     definition = replace(definition, message=copy.deepcopy(definition.message))
     specs = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
-    sources = [spec for spec in specs if data_shapes.brings_data(spec)]
-    for spec in sources:
-        if spec.type not in LayerType.types:  # a fork's; as little is known of it as of a Python layer
-            spec.type = "Python"
-    outline = Outline(definition, phase, level, stages, input_shapes)
-    known = _target_shapes(outline)
-    known.update((top, value.shape) for spec in sources for top in spec.top if (value := outline.made(top)))
+    sources = [spec for spec in specs if brings_data(spec)]
+    with located(str(definition.path)):
+        known = by_name(input_shapes, specs)
+        for spec in sources:
+            known |= known_shapes(describe_layer(spec, Context(definition.path)), known)
+    known = _target_shapes(Outline(definition, phase, level, stages, dict(known.items()))) | known
     for spec in sources:
         for top in spec.top:
-            if top not in known:
-                raise DefinitionError(f"{definition.path}: {data_shapes.unknown_shape(top)}")
+            require(top in known, f"{definition.path}: {unknown_shape(top)}")
         stand_in = schema.LayerParameter(
             name=spec.name, type="SyntheticData", top=spec.top, include=spec.include, exclude=spec.exclude
         )
@@ -64,12 +62,8 @@ def _target_shapes(outline: Outline) -> dict[str, Shape]:
     shapes = {}
     for layer in outline.layers:
         spec = layer.spec
-        if judges(spec) and len(spec.bottom) > 1 and layer.bottoms[0]:
-            shape = layer.bottoms[0]
-            if spec.type in _CLASS_AXES:
-                axis = getattr(spec, _CLASS_AXES[spec.type]).axis % len(shape)
-                shape = (*shape[:axis], 1, *shape[axis + 1 :])
-            shapes[spec.bottom[-1]] = shape[:1] if spec.type in _ONE_A_SAMPLE else shape
+        if role_of(spec).judges and len(spec.bottom) > 1 and layer.bottoms[0]:
+            shapes[spec.bottom[-1]] = judge_of(spec).target_shape(layer.bottoms[0])
     return shapes
 
 
@@ -77,7 +71,7 @@ def _class_counts(outline: Outline) -> dict[Value | None, int]:
     """For each value that ends up as labels: the fewest classes that a reader of it has."""
     counts: dict[Value | None, int] = {}
     for layer in outline.layers:
-        if layer.blobs is None and judges(layer.spec):  # its classes are not known, but 0 is always one
+        if layer.blobs is None and role_of(layer.spec).judges:  # its classes are not known, but 0 is always one
             counts.update((outline.made(name), 1) for name in layer.wired.bottoms[1:])
     for node in reversed([node for layer in outline.layers for node in layer.nodes]):
         if isinstance(node.op, ops.Labelled | ops.Contrastive):

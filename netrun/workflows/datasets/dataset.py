@@ -1,4 +1,4 @@
-"""`netrun dataset`"""
+"""Builds an LMDB of labelled images from a folder, a list or an archive."""
 
 import os
 import stat

@@ -1,4 +1,4 @@
-"""`netrun mean`"""
+"""Works out the mean image of a database."""
 
 import io
 import itertools

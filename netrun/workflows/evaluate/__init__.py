@@ -1,4 +1,4 @@
-"""`netrun test`"""
+"""Scores a trained net on its test data."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

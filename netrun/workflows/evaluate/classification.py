@@ -8,20 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.formats import schema
 from netrun.formats.schema import Message
+from netrun.layer_types import Role, type_of
+from netrun.layer_types.losses import judge_of
 from netrun.plan import ops
 from netrun.plan.ops.linear import around
 
 RANKS = 1, 5
-# The layers that take scores and labels: the fields that have their axis, and the label that they ignore.
-_JUDGES = {
-    "Accuracy": ("accuracy_param", "accuracy_param"),
-    "SoftmaxWithLoss": ("softmax_param", "loss_param"),
-    "InfogainLoss": ("infogain_loss_param", "loss_param"),
-    "MultinomialLogisticLoss": (None, None),
-    "HingeLoss": (None, None),
-}
 
 
 @dataclass(frozen=True)
@@ -38,21 +31,20 @@ class Head:
 def find_head(layers: Sequence[Message]) -> Head | None:
     """What the last Accuracy layer judges or, without one, the last loss over classes."""
     judges = [
-        spec
-        for at, spec in enumerate(layers)
-        if spec.type in _JUDGES and len(spec.bottom) > 1
-        if not any(top in spec.bottom[:2] for later in layers[at + 1 :] for top in later.top)
+        judge
+        for at, judge in enumerate(map(judge_of, layers))
+        if judge.scores_classes and len(judge.definition.bottom) > 1
+        if not any(top in judge.definition.bottom[:2] for later in layers[at + 1 :] for top in later.top)
     ]
-    for spec in reversed([spec for spec in judges if spec.type == "Accuracy"] or judges):
-        axis, loss = (name and getattr(spec, name) for name in _JUDGES[spec.type])
-        normalised = [other.type for other in layers if spec.bottom[0] in other.top][-1:] == ["Softmax"]
-        ignored = schema.optional(loss, "ignore_label") if loss else None
-        return Head(spec.bottom[0], spec.bottom[1], axis.axis if axis else None, ignored, normalised)
+    for judge in reversed([judge for judge in judges if judge.role is Role.SCORE] or judges):
+        scores, labels = judge.definition.bottom[:2]
+        normalised = any([type_of(spec).gives_probabilities for spec in layers if scores in spec.top][-1:])
+        return Head(scores, labels, judge.class_axis, judge.ignore_label, normalised)
     return None
 
 
 class Tally:
-    """Ties are broken as the Accuracy layer breaks them."""
+    """Counts of hits and mistakes, with ties broken as the Accuracy layer breaks them."""
 
     def __init__(self, head: Head) -> None:
         self.head, self.classes = head, 0

@@ -7,13 +7,16 @@ from netrun.errors import FileError, require
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, read_as_written, read_net, read_solver
 from netrun.formats.files import PathLike
-from netrun.net.definition.data_shapes import data_layers
+from netrun.layer_types import Role, role_of
+from netrun.net.definition.input_shapes import data_layers
 from netrun.net.definition.wiring import chosen_layers
 from netrun.solver import settings
 from netrun.solver.settings import NetChoice
 
 
 class Inspected(NamedTuple):
+    """The net to show, and those that are checked for likely mistakes."""
+
     shown: NetChoice
     train: NetChoice | None  # None for a deploy net
     tests: list[NetChoice]  # that go with `train`
@@ -22,7 +25,7 @@ class Inspected(NamedTuple):
 
 
 def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequence[str]) -> Inspected:
-    """From a net's file or a solver's. The phase is TRAIN unless the net has no data or no loss in it."""
+    """The nets in a net's or a solver's file. The phase is TRAIN unless the net has no data or no loss in it."""
     try:
         net = read_net(path)
     except FileError:
@@ -30,8 +33,8 @@ def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequ
             raise
         return _of_solver(path, phase, level, stages)
     train, test = (NetChoice(net, each, level or 0, list(stages)) for each in (schema.TRAIN, schema.TEST))
-    trains = _has_loss(net) or "Input" not in _sources(train)
-    keeps_a_loss = _sources(train) == {"Input"} and _lacks_a_blob(train) and not _lacks_a_blob(test)  # but no labels
+    trains = _has_loss(net) or Role.INPUT not in _sources(train)
+    keeps_a_loss = _sources(train) == {Role.INPUT} and _lacks_a_blob(train) and not _lacks_a_blob(test)  # but no labels
     if not _sources(train) or not trains or keeps_a_loss:
         return Inspected(train if phase == schema.TRAIN else test, None, [], [])
     tests = [test] if _sources(test) and chosen_layers(*test) != chosen_layers(*train) else []
@@ -50,8 +53,10 @@ def _of_solver(path: PathLike, phase: int | None, level: int | None, stages: Seq
     return Inspected(tests[0] if phase == schema.TEST else train, train, tests, solver.message.test_iter, hdf5)
 
 
-def _sources(net: NetChoice) -> set[str]:
-    return {spec.type for spec in data_layers([net.definition.message.layer[index] for index in chosen_layers(*net)])}
+def _sources(net: NetChoice) -> set[Role]:
+    return {
+        role_of(spec) for spec in data_layers([net.definition.message.layer[index] for index in chosen_layers(*net)])
+    }
 
 
 def _lacks_a_blob(net: NetChoice) -> bool:
@@ -60,4 +65,4 @@ def _lacks_a_blob(net: NetChoice) -> bool:
 
 
 def _has_loss(net: NetDefinition) -> bool:
-    return any(spec.type.endswith("Loss") or any(spec.loss_weight) for spec in net.message.layer)
+    return any(role_of(spec) is Role.LOSS or any(spec.loss_weight) for spec in net.message.layer)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from netrun.formats.definitions.prototxt import read_net
-from netrun.net.definition.deploy import Preprocessing
+from netrun.layer_types import Context, describe_layer
 from tests.helpers import database, layer, write
 
 
@@ -34,4 +34,4 @@ from tests.helpers import database, layer, write
 def test_the_resize_is_named(kind, options, recipe):
     database("db", np.zeros((2, 3, 5, 8)), [0, 1])
     net = read_net(write("net.prototxt", layer(kind, "", "x", options + " transform_param { crop_size: 4 }")))
-    assert str(Preprocessing(net.message.layer[0], Path("net.prototxt"))).endswith(recipe)
+    assert str(describe_layer(net.message.layer[0], Context(Path("net.prototxt"))).whole_transform()).endswith(recipe)
