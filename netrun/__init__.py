@@ -19,11 +19,11 @@ if TYPE_CHECKING:
     from netrun.pycaffe import draw as draw
     from netrun.pycaffe import io as io
     from netrun.pycaffe import proto as proto
-    from netrun.pycaffe._caffe import init_log as init_log
-    from netrun.pycaffe._caffe import layer_type_list as layer_type_list
-    from netrun.pycaffe._caffe import log as log
     from netrun.pycaffe.classifier import Classifier as Classifier
     from netrun.pycaffe.detector import Detector as Detector
+    from netrun.pycaffe.functions import init_log as init_log
+    from netrun.pycaffe.functions import layer_type_list as layer_type_list
+    from netrun.pycaffe.functions import log as log
     from netrun.pycaffe.module import Module as Module
     from netrun.pycaffe.net_spec import NetSpec as NetSpec
     from netrun.pycaffe.net_spec import layers as layers
@@ -71,10 +71,10 @@ _HOMES = {
     "Timer": "pycaffe.ranks",
     "get_solver": "solver",
     "has_nccl": "pycaffe.ranks",
-    "init_log": "pycaffe._caffe",
-    "layer_type_list": "pycaffe._caffe",
+    "init_log": "pycaffe.functions",
+    "layer_type_list": "pycaffe.functions",
     "layers": "pycaffe.net_spec",
-    "log": "pycaffe._caffe",
+    "log": "pycaffe.functions",
     "params": "pycaffe.net_spec",
     "set_device": "backends",
     "set_mode_cpu": "backends",

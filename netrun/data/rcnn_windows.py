@@ -31,7 +31,7 @@ class _Span(NamedTuple):
     target: slice
 
 
-class Windows(Images[Drawn]):
+class WindowImages(Images[Drawn]):
     """`p` is a WindowDataParameter. Whatever lies beyond the image takes the values of `fill`, a square image."""
 
     encoded = True
@@ -102,7 +102,7 @@ class Windows(Images[Drawn]):
 class WindowBatcher:
     """Windows are warped rather than cropped, and mirrored before the mean is taken off: they all have one view."""
 
-    def __init__(self, windows: Windows, corner: tuple[int, int]) -> None:
+    def __init__(self, windows: WindowImages, corner: tuple[int, int]) -> None:
         self._batcher, self._corner = ImageBatcher(windows), corner
         self.size, self.place_at = windows.size, windows.place_at
 

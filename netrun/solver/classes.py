@@ -8,8 +8,7 @@ from netrun.data.database import CLASSES
 from netrun.errors import DataError, FileError
 from netrun.formats.datasets import lists
 from netrun.formats.files import resolve
-from netrun.net.definition.wiring import chosen_layers
-from netrun.solver.settings import NetChoice
+from netrun.net.definition.wiring import NetChoice
 
 
 def require_same_classes(train: NetChoice, tests: Iterable[NetChoice]) -> None:
@@ -23,7 +22,7 @@ def require_same_classes(train: NetChoice, tests: Iterable[NetChoice]) -> None:
 
 def class_lists(net: NetChoice) -> Iterator[tuple[str, Path]]:
     """Yields each blob of labels that comes from a database with a list of classes, and that list."""
-    for spec in (net.definition.message.layer[index] for index in chosen_layers(*net)):
+    for spec in net.specs():
         if spec.data_param.source and len(spec.top) > 1:
             with suppress(FileError):
                 yield spec.top[1], resolve(f"{spec.data_param.source}/{CLASSES}", net.definition.path)

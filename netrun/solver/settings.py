@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, SolverDefinition, read_net
 from netrun.formats.files import resolve
 from netrun.formats.schema import Message
+from netrun.net.definition.wiring import NetChoice
 from netrun.plan.ops import Rule
 from netrun.solver.schedule import POLICIES
 
@@ -23,13 +23,6 @@ OF_THE_UPDATE = {
     *("momentum", "momentum2", "rms_decay", "delta"),
     *("weight_decay", "regularization_type", "clip_gradients", "iter_size"),
 }
-
-
-class NetChoice(NamedTuple):
-    definition: NetDefinition
-    phase: int
-    level: int
-    stages: list[str]
 
 
 def rule_of(solver: SolverDefinition) -> Rule:

@@ -23,6 +23,7 @@ from netrun.formats.weights.caffemodel import read_weights
 from netrun.layer_types.data.source import Source
 from netrun.logs import log
 from netrun.net import Net
+from netrun.net.definition.wiring import NetChoice
 from netrun.net.runtime.executor import Reduction
 from netrun.net.runtime.pass_result import Report
 from netrun.parallel.replica import Replica
@@ -58,7 +59,7 @@ class Solver:
         keep: Collection[str] | None = None,
         backend: Backend | None = None,
         split_batch: bool = False,
-        nets: Sequence[settings.NetChoice] | None = None,
+        nets: Sequence[NetChoice] | None = None,
     ) -> None:
         definition = solver_file if isinstance(solver_file, SolverDefinition) else read_solver(solver_file)
         p, asked = definition.message, settings.rule_of(definition)

@@ -15,7 +15,7 @@ from netrun.parallel.replica import Replica
 from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.schedule import Schedule
-from netrun.solver.update import Update
+from netrun.solver.update import Updater
 
 
 class Training:
@@ -65,7 +65,7 @@ class Training:
             self.schedule.jump(self.iteration)
         self._applied = asked
 
-    def _new_update(self) -> Update:
+    def _new_update(self) -> Updater:
         p = copy.copy(self.param)
         p.delta = p.delta or float(np.finfo(np.float32).tiny)  # so that a gradient of 0 gives a step of 0, not 0 / 0
-        return Update(p, self.rule, self.net.parameters, self.leave_update)
+        return Updater(p, self.rule, self.net.parameters, self.leave_update)

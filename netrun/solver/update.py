@@ -16,7 +16,7 @@ from netrun.plan.layout import plain
 from netrun.plan.memory import ALIGNMENT, aligned
 
 
-class Update:
+class Updater:
     def __init__(self, param: Message, rule: ops.Rule, parameters: Parameters, leave_update: bool) -> None:
         self._backend = backend = parameters.backend
         self._param, self._rule, self._borrowed = param, rule, parameters.borrowed

@@ -71,7 +71,7 @@ def extract_features(
         batches = iterations or stop_after_one_pass(sources)
         counts = dict.fromkeys(blobs, 0)
         for number in range(batches):
-            net.executor.forward(net.executor.all_layers).wait()
+            net.run_batch()
             for slot, name in enumerate(blobs):
                 rows = np.atleast_1d(net.blobs[name].values.read())
                 appends[0 if together else slot](name, rows)

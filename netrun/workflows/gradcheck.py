@@ -17,7 +17,7 @@ from netrun.net import Net
 from netrun.net.definition import data_shapes
 from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.synthetic_data import with_synthetic_data
-from netrun.net.definition.wiring import Wired, chosen_layers
+from netrun.net.definition.wiring import NetChoice, Wired, chosen_layers
 from netrun.net.gradient_check import SAMPLES, TOLERANCE, Finding, check_layer
 
 BATCH_SIZE = 2
@@ -98,7 +98,7 @@ def _build(
             return build(definition)
         except (FileError, DataError) as error:
             log.warning("Using made-up data, as the net's own cannot be read: %s", error)
-    return build(with_synthetic_data(definition, schema.TRAIN, level, stages, input_shapes))
+    return build(with_synthetic_data(NetChoice(definition, schema.TRAIN, level, stages), input_shapes))
 
 
 def _enliven(net: Net) -> None:

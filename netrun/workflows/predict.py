@@ -87,7 +87,7 @@ def predict(
 
     def results() -> Iterator[Prediction]:
         for start in range(0, stop_after_one_pass(net.wiring.of_type(PhotoLayer)) * batch_size, batch_size):
-            net.executor.forward(net.executor.all_layers).wait()
+            net.run_batch()
             count = min(batch_size, len(paths) - start)
             split = [
                 _by_image(net.blobs[name].values.read(), count, _detects(m))

@@ -12,6 +12,7 @@ from netrun.logs import log
 from netrun.net import Net
 from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.synthetic_data import with_synthetic_data
+from netrun.net.definition.wiring import NetChoice
 from netrun.net.runtime.executor import Executor, Stage
 from netrun.net.runtime.planned_stage import Segment
 from netrun.plan.cost import flops
@@ -59,7 +60,7 @@ def time_net(
     """Whole passes are timed as training runs them. Their steps are then timed one at a time, in the same order."""
     definition = read_net(model)
     if synthetic is not None:
-        definition = with_synthetic_data(definition, phase, level, stages, synthetic)
+        definition = with_synthetic_data(NetChoice(definition, phase, level, stages), synthetic)
     net = Net(definition, phase, None, level, stages, keep=(), backend=default_backend(training=phase == schema.TRAIN))
     if weights:
         net.copy_from(*weights)

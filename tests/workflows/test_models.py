@@ -14,6 +14,7 @@ from netrun.formats.definitions.prototxt import read_net, read_solver
 from netrun.net.definition.deploy import deploy_net
 from netrun.net.definition.outline import Outline
 from netrun.net.definition.synthetic_data import with_synthetic_data
+from netrun.net.definition.wiring import NetChoice
 from netrun.solver import Solver, settings
 from netrun.workflows import demo
 from netrun.workflows.evaluate import evaluate
@@ -71,7 +72,7 @@ def test_the_deploy_net_is_what_the_training_net_predicts_with(name):
 
 @pytest.mark.parametrize("name", ["lenet", "lstm_peephole", "rbm"])
 def test_a_net_runs_without_its_data(name):
-    net = netrun.Net(with_synthetic_data(read_net(training_net(name)), netrun.TRAIN), netrun.TRAIN)
+    net = netrun.Net(with_synthetic_data(NetChoice(read_net(training_net(name)), netrun.TRAIN)), netrun.TRAIN)
     [loss] = net.forward().values()
     assert 1 < loss < 1000
 

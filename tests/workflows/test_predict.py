@@ -11,7 +11,7 @@ from netrun import NetrunError
 from netrun.cli.group import netrun as command
 from netrun.formats import schema
 from netrun.formats.weights import blobs
-from netrun.workflows.datasets.dataset import Conversion, build_dataset
+from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 from netrun.workflows.image_files import Overrides
 from netrun.workflows.predict import predict
 from tests.helpers import build, conv, data, dense, in_place, layer, source, write
@@ -66,7 +66,7 @@ def listed(options, transform):
     ],
 )
 def test_a_training_net_preprocesses_as_its_test_phase_does(reader):
-    build_dataset("list.txt", "db", Conversion(resize_height=9, resize_width=8))
+    build_dataset("list.txt", "db", RecordFormat(resize_height=9, resize_width=8))
     net = trained(reader + TRAINING)
     scores = net.forward(["scores"])["scores"]
     np.testing.assert_array_equal(raw(blob="data", batch_size=2), net.blobs["data"].data)

@@ -47,10 +47,10 @@ def dataset(
 
 
 def _build(source: str, target: str, conversion: dict[str, Any], **options: Any) -> None:
-    from netrun.workflows.datasets.dataset import Conversion, build_dataset
+    from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 
     with shown_progress("files") as progress:
-        records, skipped = build_dataset(source, target, Conversion(**conversion), progress=progress, **options)
+        records, skipped = build_dataset(source, target, RecordFormat(**conversion), progress=progress, **options)
     click.echo(f"Wrote {records:,} records to {target}" + f", and skipped {skipped:,}" * bool(skipped))
 
 

@@ -14,7 +14,7 @@ from netrun.data.database import DatabaseImages, open_database
 from netrun.data.image_list import ListedImages
 from netrun.data.image_transform import ImageTransform
 from netrun.data.images import ImageBatcher, Images
-from netrun.data.rcnn_windows import WindowBatcher, Windows
+from netrun.data.rcnn_windows import WindowBatcher, WindowImages
 from netrun.errors import NetrunError, require, shape_text
 from netrun.formats.definitions.upgrade import TRANSFORM_FIELDS
 from netrun.formats.weights.blobs import Floats
@@ -220,5 +220,5 @@ class WindowData(ImageSource):
             top, left = ((length - side) // 2 for length in mean.shape[1:])
         # What lies beyond the image is to be zero once the mean is taken off.
         fill = np.zeros((3, side, side)) + (0 if mean is None else mean[:, top : top + side, left : left + side])
-        windows = Windows(self.source, self.context.path, p, self.transform.mirror, fill)
+        windows = WindowImages(self.source, self.context.path, p, self.transform.mirror, fill)
         return WindowBatcher(windows, (top, left)), PREFETCHED

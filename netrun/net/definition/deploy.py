@@ -22,7 +22,7 @@ from netrun.net.definition.input_shapes import (
     known_shapes,
     unknown_shape,
 )
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.wiring import NetChoice
 from netrun.plan.graph import Shape
 
 
@@ -83,7 +83,7 @@ def deploy_net(
 
 def _test_phase(definition: NetDefinition, level: int, stages: Sequence[str]) -> list[int]:
     """The indices of the TEST phase's layers, with a data layer or losses from elsewhere if it has none."""
-    chosen, specs = chosen_layers(definition, schema.TEST, level, stages), definition.message.layer
+    chosen, specs = NetChoice(definition, schema.TEST, level, stages).indices(), definition.message.layer
     if not data_layers([specs[index] for index in chosen]):
         others = [index for index, spec in enumerate(specs) if brings_data(spec)]
         tested = [index for index in others if any(rule.phase == schema.TEST for rule in specs[index].include)]

@@ -1,7 +1,6 @@
 """Puts made-up data in place of a net's data layers, so that it runs anywhere."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import replace
 
 from netrun.errors import located, require
@@ -11,32 +10,27 @@ from netrun.layer_types import Context, describe_layer, role_of
 from netrun.layer_types.losses import judge_of
 from netrun.net.definition.input_shapes import InputShapes, brings_data, by_name, known_shapes, unknown_shape
 from netrun.net.definition.outline import Outline
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.wiring import NetChoice
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
 _MOVES = (ops.Copy, ops.Slice, ops.Concat, ops.Tile, ops.StopGradient, ops.Reorder)  # leave values as they are
 
 
-def with_synthetic_data(
-    definition: NetDefinition,
-    phase: int,
-    level: int = 0,
-    stages: Sequence[str] = (),
-    input_shapes: InputShapes | None = None,
-) -> NetDefinition:
+def with_synthetic_data(net: NetChoice, input_shapes: InputShapes | None = None) -> NetDefinition:
     """The net with a SyntheticData layer in place of each data layer.
 
     Values are from 0 to 1, except that labels and indices are whole numbers in the range that their readers take.
     """
-    definition = replace(definition, message=copy.deepcopy(definition.message))
-    specs = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
+    definition = replace(net.definition, message=copy.deepcopy(net.definition.message))
+    net = net._replace(definition=definition)
+    specs = net.specs()
     sources = [spec for spec in specs if brings_data(spec)]
     with located(str(definition.path)):
         known = by_name(input_shapes, specs)
         for spec in sources:
             known |= known_shapes(describe_layer(spec, Context(definition.path)), known)
-    known = _target_shapes(Outline(definition, phase, level, stages, dict(known.items()))) | known
+    known = _target_shapes(Outline(*net, dict(known.items()))) | known
     for spec in sources:
         for top in spec.top:
             require(top in known, f"{definition.path}: {unknown_shape(top)}")
@@ -48,7 +42,7 @@ def with_synthetic_data(
             stand_in.dummy_data_param.data_filler.add(type="uniform")
         spec.CopyFrom(stand_in)
 
-    outline = Outline(definition, phase, level, stages)
+    outline = Outline(*net)
     counts = _class_counts(outline)
     for spec in sources:
         for top, filler in zip(spec.top, spec.dummy_data_param.data_filler, strict=True):

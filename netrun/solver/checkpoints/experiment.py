@@ -8,8 +8,7 @@ from netrun import randomness
 from netrun.formats.definitions.prototxt import SolverDefinition
 from netrun.formats.files import PathLike
 from netrun.formats.schema import Message
-from netrun.net.definition.wiring import chosen_layers
-from netrun.solver.settings import NetChoice
+from netrun.net.definition.wiring import NetChoice
 
 # The solver's fields that shape the weights. The others say how long, where and how visibly it runs.
 SHAPING = (
@@ -21,7 +20,7 @@ WEIGHTS = "first weights"
 
 class Experiment:
     def __init__(self, solver: SolverDefinition, nets: Sequence[NetChoice]) -> None:
-        layers = (nets[0].definition.message.layer[index] for index in chosen_layers(*nets[0]))
+        layers = nets[0].specs()
         self.hashes = {name: randomness.derive(str(_plain(getattr(solver.message, name)))) for name in SHAPING}
         self.hashes["net"] = _hash(layers)
         self.hashes[WEIGHTS] = 0

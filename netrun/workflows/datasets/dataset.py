@@ -25,7 +25,7 @@ _SPELLINGS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif"}
 
 
 @dataclass(frozen=True)
-class Conversion:
+class RecordFormat:
     """How image files become records."""
 
     gray: bool = False
@@ -45,7 +45,7 @@ class Built(NamedTuple):
 def build_dataset(
     source: PathLike,
     target: PathLike,
-    conversion: Conversion | None = None,
+    conversion: RecordFormat | None = None,
     *,
     root: str = "",
     classes: PathLike | None = None,
@@ -59,7 +59,7 @@ def build_dataset(
     `root` goes before a list's paths. `classes` is a file that names the class folders, in the order of their labels.
     `split` is "train" or "test". Unless `shuffle` says otherwise, only class folders are shuffled.
     """
-    source, conversion = Path(source), conversion or Conversion()
+    source, conversion = Path(source), conversion or RecordFormat()
     with accessing(source):
         listed = not stat.S_ISDIR(source.stat().st_mode)  # a missing source is named before an existing target is
         packed = not listed and (mnist.holds_mnist(source) or cifar.holds_cifar(source))
@@ -74,7 +74,7 @@ def build_dataset(
 
     with new_database(Path(target)) as writer:
         if packed:
-            plain = replace(conversion, check_size=False, skip_bad=False) == Conversion()
+            plain = replace(conversion, check_size=False, skip_bad=False) == RecordFormat()
             require(plain, "MNIST and CIFAR images are stored as they are: they cannot be resized, greyed or encoded")
             pixels, labels = _read_packed(source, split or "train")
             for index in order(len(labels)):
@@ -161,7 +161,12 @@ def _class_files(folder: Path, names: Sequence[str]) -> list[Listed]:
 
 
 def _add_files(
-    writer: Writer, files: Sequence[Listed], root: str, place: Callable[[Listed], str], how: Conversion, done: Progress
+    writer: Writer,
+    files: Sequence[Listed],
+    root: str,
+    place: Callable[[Listed], str],
+    how: RecordFormat,
+    done: Progress,
 ) -> None:
     def convert(file: Listed) -> tuple[bytes, Any] | DataError:
         try:
@@ -184,7 +189,7 @@ def _add_files(
         done(number + 1, len(files))
 
 
-def _record(path: str, label: int, how: Conversion) -> tuple[bytes, tuple[int, ...]]:
+def _record(path: str, label: int, how: RecordFormat) -> tuple[bytes, tuple[int, ...]]:
     """The record, and the shape of its image."""
     content, stored_as = images.read(path), _type_of(how.encode_type or path) if how.encoded or how.encode_type else ""
     if stored_as and stored_as == _type_of(path) and not how.resize_height:

@@ -13,9 +13,8 @@ from netrun.formats.files import PathLike
 from netrun.layer_types.data.source import Source, stop_after_one_pass
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.wiring import NetChoice
 from netrun.solver import Score, Scores, classes
-from netrun.solver.settings import NetChoice
 from netrun.workflows.evaluate.classification import Tally, find_head
 
 SEED = 0  # a test net may still draw, as for `mirror`, and should score the same every time
@@ -75,9 +74,9 @@ def evaluate(
     `labels` is a file of the classes' names, which the data must not contradict.
     """
     definition = read_net(model)
-    train, test = (NetChoice(definition, phase, level, list(stages)) for phase in (schema.TRAIN, schema.TEST))
+    train, test = (NetChoice(definition, phase, level, stages) for phase in (schema.TRAIN, schema.TEST))
     classes.require_same_classes(train, [test])
-    head = find_head([definition.message.layer[i] for i in chosen_layers(definition, schema.TEST, level, stages)])
+    head = find_head(test.specs())
     require(
         head or not (multiview or needs_classes),
         f"{model} does not show where its class scores and labels are; give its TEST phase an Accuracy layer",
@@ -93,7 +92,7 @@ def evaluate(
     for number in range(batches):
         start, votes = sources[0].loader.place.position if sources else 0, []
         for view in range(views):
-            net.executor.forward(net.executor.all_layers).wait()
+            net.run_batch()
             if not view:
                 records = 1 if not sources else sources[0].loader.place.position - start or _upcoming(sources[0])
                 scores.add(weight=records)

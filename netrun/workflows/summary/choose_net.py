@@ -9,9 +9,8 @@ from netrun.formats.definitions.prototxt import NetDefinition, read_as_written, 
 from netrun.formats.files import PathLike
 from netrun.layer_types import Role, role_of
 from netrun.net.definition.input_shapes import data_layers
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.wiring import NetChoice
 from netrun.solver import settings
-from netrun.solver.settings import NetChoice
 
 
 class Inspected(NamedTuple):
@@ -37,7 +36,7 @@ def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequ
     keeps_a_loss = _sources(train) == {Role.INPUT} and _lacks_a_blob(train) and not _lacks_a_blob(test)  # but no labels
     if not _sources(train) or not trains or keeps_a_loss:
         return Inspected(train if phase == schema.TRAIN else test, None, [], [])
-    tests = [test] if _sources(test) and chosen_layers(*test) != chosen_layers(*train) else []
+    tests = [test] if _sources(test) and test.indices() != train.indices() else []
     return Inspected(test if phase == schema.TEST else train, train, tests, [])
 
 
@@ -54,13 +53,11 @@ def _of_solver(path: PathLike, phase: int | None, level: int | None, stages: Seq
 
 
 def _sources(net: NetChoice) -> set[Role]:
-    return {
-        role_of(spec) for spec in data_layers([net.definition.message.layer[index] for index in chosen_layers(*net)])
-    }
+    return set(map(role_of, data_layers(net.specs())))
 
 
 def _lacks_a_blob(net: NetChoice) -> bool:
-    specs = [net.definition.message.layer[index] for index in chosen_layers(*net)]
+    specs = net.specs()
     return not {name for spec in specs for name in spec.bottom} <= {name for spec in specs for name in spec.top}
 
 

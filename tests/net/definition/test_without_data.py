@@ -12,6 +12,7 @@ from netrun.formats.definitions.prototxt import read_net, read_solver
 from netrun.net.definition.deploy import deploy_net
 from netrun.net.definition.outline import Outline
 from netrun.net.definition.synthetic_data import with_synthetic_data
+from netrun.net.definition.wiring import NetChoice
 from netrun.solver.synthetic import synthetic_nets
 from tests.helpers import conv, data, database, dense, exact, in_place, layer, norm, pool, project, source, write
 
@@ -28,9 +29,7 @@ def deployed(text, shapes=None):
 
 
 def synthetic(text, shapes=None):
-    net = netrun.Net(
-        with_synthetic_data(parsed(text), netrun.TRAIN, input_shapes=shapes), netrun.TRAIN, backend=exact()
-    )
+    net = netrun.Net(with_synthetic_data(NetChoice(parsed(text), netrun.TRAIN), shapes), netrun.TRAIN, backend=exact())
     net.forward()
     return net
 
@@ -203,5 +202,5 @@ def test_a_missing_bottom_is_explained(text, words):
 
 def test_synthetic_labels_are_zero_where_the_classes_are_not_known():
     definition = parsed(data("db", 4, "crop_size: 2") + layer("Python", "data", "scores", PYTHON) + LOSS)
-    fillers = with_synthetic_data(definition, netrun.TRAIN).message.layer[0].dummy_data_param.data_filler
+    fillers = with_synthetic_data(NetChoice(definition, netrun.TRAIN)).message.layer[0].dummy_data_param.data_filler
     assert [(filler.type, filler.value) for filler in fillers] == [("uniform", 0), ("constant", 0)]

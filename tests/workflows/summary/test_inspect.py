@@ -19,6 +19,7 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import read_net
 from netrun.net.definition.deploy import deploy_net
 from netrun.net.definition.synthetic_data import with_synthetic_data
+from netrun.net.definition.wiring import NetChoice
 from netrun.workflows.drawing import draw
 from netrun.workflows.summary import summarise
 from tests.helpers import build, conv, data, dense, in_place, layer, norm, project, source, write
@@ -138,7 +139,7 @@ def test_a_mutated_net_gives_a_result_or_a_clear_error():
             lambda path, shapes: list(summary_lines(summarise(path, input_shapes=shapes))),
             lambda path, shapes: draw(path, "net.dot", input_shapes=shapes),
             lambda path, shapes: deploy_net(read_net(path), shapes),
-            lambda path, shapes: with_synthetic_data(read_net(path), schema.TRAIN, input_shapes=shapes),
+            lambda path, shapes: with_synthetic_data(NetChoice(read_net(path), schema.TRAIN), shapes),
         ):
             with suppress(NetrunError):
                 look(path, shapes)
