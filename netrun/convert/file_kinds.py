@@ -1,11 +1,10 @@
 """Tells what each of the files given to a conversion is."""
 
-import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from netrun.errors import FileError
-from netrun.formats.files import PathLike, accessing
+from netrun.formats.files import PathLike, accessing, is_text
 
 SUFFIXES = {
     ".binaryproto": "binaryproto",
@@ -32,11 +31,11 @@ def _kind(path: Path) -> str:
     kind = SUFFIXES.get(Path(path.name.lower().removesuffix(".h5")).suffix)
     if kind == "pytorch" or (not kind and start.startswith((b"PK\3\4", b"\x80"))):
         raise FileError(f"{path} is a program or a pickle, which netrun never runs; export its model to ONNX")
-    return kind or ("caffemodel" if re.search(rb"[\0-\x08\x0e-\x1f]", start) else "prototxt")
+    return kind or ("prototxt" if is_text(start) else "caffemodel")
 
 
 def by_kind(paths: Sequence[PathLike]) -> dict[str, Path]:
-    """They may come in any order."""
+    """Returns the files, which may come in any order, by their kinds."""
     found: dict[str, Path] = {}
     for path in map(Path, paths):
         kind = _kind(path)

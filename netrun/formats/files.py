@@ -54,7 +54,7 @@ def read_bytes(path: PathLike, most: int = -1) -> bytes:
 
 
 def is_text(content: bytes) -> bool:
-    """Whether it starts without control characters, which every binary message here has."""
+    """Whether the content starts without control characters, which every binary message here has."""
     return not re.search(rb"[\0-\x08\x0e-\x19]", content[:4096])
 
 

@@ -1,4 +1,4 @@
-"""How large a net's files may be. docs/limits.md states these."""
+"""How large a net's files may be. docs/reference/limits.md states these."""
 
 MOST_TEXT_BYTES = 16 * 2**20
 MOST_WEIGHT_BYTES = 2**31 - 1  # protobuf's

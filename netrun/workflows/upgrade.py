@@ -1,7 +1,6 @@
-"""`netrun upgrade`"""
+"""Rewrites an old net, solver or caffemodel in today's form, for `netrun upgrade`."""
 
 import itertools
-import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +11,10 @@ from netrun.errors import FileError, located
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import read_as_written
 from netrun.formats.definitions.upgrade import upgrade_net, upgrade_solver
-from netrun.formats.files import PathLike, accessing, read_binary, read_bytes
+from netrun.formats.files import PathLike, accessing, is_text, read_binary, read_bytes
 from netrun.formats.outputs import Earlier, check, write_output, write_whole, writing
 from netrun.formats.schema import Message
 from netrun.formats.weights.hdf5_snapshots import is_hdf5
-
-_NOT_TEXT = re.compile(rb"[\0-\x08\x0e-\x1f]")  # the tags of a binary net's layers are among these bytes
 
 
 class Upgraded(NamedTuple):
@@ -32,7 +29,7 @@ def upgrade(source: PathLike, target: PathLike | None = None) -> Upgraded:
     """
     source, target = Path(source), Path(target or source)
     content = read_bytes(source)
-    rewritten = None if is_hdf5(source) else _rewrite(source, binary=bool(_NOT_TEXT.search(content)))
+    rewritten = None if is_hdf5(source) else _rewrite(source, binary=not is_text(content))
     with accessing(target, "write"):
         in_place, original = target.exists() and target.samefile(source), None
         if in_place and rewritten:
@@ -48,7 +45,7 @@ def upgrade(source: PathLike, target: PathLike | None = None) -> Upgraded:
 
 
 def _rewrite(path: Path, binary: bool) -> bytes | None:
-    """None if there is nothing to change."""
+    """Returns the file's new content, or None if there is nothing to change."""
     old = read_binary(path, schema.NetParameter, "caffemodel") if binary else read_as_written(path)
     with located(str(path)):
         new = _solver(old) if isinstance(old, schema.SolverParameter) else _net(old, binary)

@@ -96,3 +96,18 @@ def test_files_of_mixed_sizes_are_named_by_their_line():
     write("list.txt", "a.png 0\n\nb.png 1\n")
     with pytest.raises(NetrunError, match=r"'b.png' \(list.txt:3\) is 3 x 31 x 48, but others .* 3 x 32 x 48"):
         read(layer("ImageData", "", "data label", 'image_data_param { source: "list.txt" batch_size: 2 }'))
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"optimize": True, "subsampling": 0}])
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_a_grey_last_pixel_does_not_make_a_jpeg_cut_short(options, restarts):
+    picture = RGB.copy()
+    picture[16:, 32:] = 128
+    Image.fromarray(picture).save("a.jpg", quality=90, restart_marker_blocks=restarts, **options)
+    content = Path("a.jpg").read_bytes()
+    whole = images.decode(content)
+    assert (whole[:, -1, -1] == 128).all()
+    np.testing.assert_equal(images.decode(content[:-2]), whole)
+    for end in range(len(content)):
+        with suppress(NetrunError):
+            np.testing.assert_equal(images.decode(content[:end]), whole)

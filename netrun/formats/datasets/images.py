@@ -13,6 +13,8 @@ Image = NDArray[Any]  # channels x height x width, uint8 or float32
 
 JPEG_START, JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _SEGMENT = re.compile(rb"\xff([\xc0-\xcf\xda-\xfe])(..)", re.DOTALL)  # a marker, and the length that follows it
+_FILLER_BYTES = b"\x55\xaa\x00\xe7\x33\xcc\x0f\xf0"
+_RESTART_INTERVAL, _FIRST_RESTART = b"\xff\xdd", 0xD0
 _FRAMES, _SCAN = b"\xc0\xc1\xc2\xc9\xca", b"\xda"
 
 
@@ -25,7 +27,7 @@ def read(path: str) -> bytes:
 
 
 def decode(content: bytes, color: bool | None = None) -> Image:
-    """`color` forces the image to BGR (True) or grey (False)."""
+    """Returns an image file's pixels. `color` forces them to BGR (True) or grey (False)."""
     image = decode_any_depth(content, color)
     if image.dtype != np.uint8:
         raise DataError("its image has more than 8 bits a channel; set force_color or force_gray to convert it")
@@ -42,22 +44,31 @@ def decode_any_depth(content: bytes, color: bool | None = None) -> Image:
 
 
 def _unfinished_jpeg(content: bytes, color: bool | None) -> NDArray[Any] | None:
-    """Some writers leave out the end marker.
+    """Decodes a JPEG that lacks its end marker, which some writers leave out. Raises an error if it lacks more.
 
-    More is missing if a scan is, if bytes put before the marker change a pixel, or if the last pixel is the grey that
-    fills in for data.
+    The decoder tells: filler before the marker changes its picture only if it still wants data. It does not notice a
+    missing scan, so those are counted.
     """
     content = content.rstrip(b"\xff")  # it would make a marker of what follows
-    pixels, padded = (_pixels(content + padding + JPEG_END, color) for padding in (b"", b"\x55" * 8))
+    pixels = _pixels(content + JPEG_END, color)
+    filled = (_pixels(content + filler + JPEG_END, color) for filler in _fillers(content))
     if pixels is not None and (
-        _lacks_a_scan(content) or padded is None or (pixels != padded).any() or (pixels[-1, -1] == 128).all()
+        _lacks_a_scan(content) or any(other is None or (other != pixels).any() for other in filled)
     ):
         raise DataError("its image is cut short")
     return pixels
 
 
+def _fillers(content: bytes) -> list[bytes]:
+    """Returns bytes that a decoder may take for more data. It may be waiting for any of eight restart markers."""
+    runs = [bytes([byte]) * 4096 for byte in _FILLER_BYTES]  # each outlasts any blocks beyond the edge of the picture
+    if _RESTART_INTERVAL not in content:
+        return runs[:2]
+    return [run + bytes([0xFF, marker]) + run for marker, run in enumerate(runs, _FIRST_RESTART)]
+
+
 def _lacks_a_scan(content: bytes) -> bool:
-    """Each scan of a progressive JPEG brings some bits of some of the components' 64 coefficients."""
+    """Whether some of the components' 64 coefficients lack bits. Each scan of a progressive JPEG brings some."""
     lacking = set[tuple[int, int]]()
     for marker, fields in _segments(content):
         if marker in _FRAMES:
@@ -87,7 +98,7 @@ def _pixels(content: bytes, color: bool | None) -> NDArray[Any] | None:
 
 
 def resize(image: Image, height: int, width: int) -> Image:
-    """Bilinearly. A size of 0 x 0 leaves the image as it is."""
+    """Resizes an image bilinearly. A size of 0 x 0 leaves the image as it is."""
     import cv2
 
     return _channels_first(cv2.resize(image.transpose(1, 2, 0), (width, height))) if height else image

@@ -1,4 +1,4 @@
-"""Weights files."""
+"""Reads and writes caffemodels, a layer at a time."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,15 +11,16 @@ from netrun.errors import FileError, located
 from netrun.formats import schema
 from netrun.formats.files import SWAPPED, PathLike, accessing, is_text, read_bytes
 from netrun.formats.limits import MOST_LAYERS, MOST_WEIGHT_BYTES
-from netrun.formats.outputs import write_whole
+from netrun.formats.outputs import Earlier, writing
 from netrun.formats.schema import Message
-from netrun.formats.weights import blobs, hdf5_snapshots
+from netrun.formats.weights import blobs, hdf5_snapshots, wire
 from netrun.formats.weights.blobs import Floats, StoredArray
+
+Saved = tuple[Floats | StoredArray, Floats | None]  # a blob's data and diff
 
 SIZE_LIMIT = MOST_WEIGHT_BYTES
 
-_NUMBER, _SIZED = 0, 2  # protobuf's wire types
-_LAYER_KINDS = {100: schema.StoredLayer, 2: schema.StoredV1Layer}  # by their fields in a net
+_LAYER_KINDS: dict[int | None, Any] = {100: schema.StoredLayer, 2: schema.StoredV1Layer}  # by their fields
 _OTHER_FILES = {
     b"PK\3\4": "a zip archive",
     b"\x1f\x8b": "a gzip archive",
@@ -41,7 +42,7 @@ def read_weights(path: PathLike) -> Mapping[str, Sequence[StoredArray | None]]:
 
 
 def _in_todays_order(layer: Message, arrays: list[StoredArray]) -> list[StoredArray]:
-    """The BatchNorm of DIGITS (NVIDIA's fork, to 0.15) has its scale and bias first, and each as 1 x C x 1 x 1."""
+    """Reorders a BatchNorm of DIGITS (NVIDIA's fork, to 0.15): it has its scale and bias first, as 1 x C x 1 x 1."""
     if getattr(layer, "type", None) != b"BatchNorm" or len(arrays) != 5:
         return arrays
     if arrays[4].values.size == 1 and arrays[2].values.shape != (1,):
@@ -50,7 +51,7 @@ def _in_todays_order(layer: Message, arrays: list[StoredArray]) -> list[StoredAr
 
 
 def _layers(path: PathLike) -> Iterator[Message]:
-    """They are counted first and then parsed one at a time, so that the whole file is never in memory."""
+    """Yields the file's layers, which are counted first and then parsed one at a time."""
     head = read_bytes(path, 4096)
     if is_text(head):
         raise FileError(f"{path} is text, so it is no caffemodel; if it is a prototxt, {SWAPPED}")
@@ -75,44 +76,38 @@ def _places(file: BinaryIO, path: PathLike) -> Iterator[tuple[Any, int, int]]:
     end = os.fstat(file.fileno()).st_size
     if end > MOST_WEIGHT_BYTES:
         raise FileError(f"{path} is past the limit of 2 GiB for a caffemodel")
-    for _ in range(2 * MOST_LAYERS):  # Caffe saves the Split layers that it adds, too
-        if file.tell() == end:
-            return
-        field, wire_type = divmod(read_varint(file), 8)
-        if not field or wire_type not in (_NUMBER, _SIZED, 5):
-            raise DecodeError
-        size = 4 if wire_type == 5 else read_varint(file) * (wire_type == _SIZED)
-        start, kind = file.tell(), _LAYER_KINDS.get(field) if wire_type == _SIZED else None
-        if start + size > end:
-            if kind and size <= MOST_WEIGHT_BYTES:
+    for count, (number, start, size) in enumerate(wire.find_fields(file), 1):
+        if count >= 2 * MOST_LAYERS:  # Caffe saves the Split layers that it adds, too
+            raise FileError(f"{path} is past the limit of {2 * MOST_LAYERS:,} layers for a caffemodel")
+        if (kind := _LAYER_KINDS.get(number)) and size <= MOST_WEIGHT_BYTES:
+            if start + size > end:
                 raise FileError(f"{path} is cut short: it has {end:,} bytes, but a layer ends at {start + size:,}")
-            raise DecodeError
-        if kind:
             yield kind, start, size
-        file.seek(start + size)
-    raise FileError(f"{path} is past the limit of {2 * MOST_LAYERS:,} layers for a caffemodel")
 
 
-def read_varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 70, 7):
-        if not (byte := file.read(1)):
-            break
-        value |= (byte[0] & 127) << shift
-        if byte[0] < 128:
-            return value
-    raise DecodeError
+def write_weights(path: PathLike, name: str, layers: Iterable[tuple[Message, Iterable[Saved]]]) -> None:
+    """Writes each layer's definition with its blobs, in place of any earlier file. No array is copied."""
+
+    def pieces() -> Iterator[Any]:
+        yield schema.StoredNet(name=name.encode()).SerializeToString()
+        for definition, arrays in layers:
+            layer = schema.StoredLayer.FromString(definition.SerializeToString())
+            layer.ClearField("blobs")
+            parts = [layer.SerializeToString()]
+            for data, diff in arrays:
+                parts += wire.field(layer, "blobs", _blob_pieces(data, diff))
+            yield from wire.field(schema.StoredNet, "layer", parts)
+
+    with writing(path, earlier=Earlier.REPLACE) as place:
+        wire.write_pieces(place, pieces())
 
 
-def write_weights(
-    path: PathLike, name: str, layers: Iterable[tuple[Message, Iterable[tuple[Floats, Floats | None]]]]
-) -> None:
-    """Write each layer's definition with its (data, diff) arrays."""
-    net = schema.StoredNet(name=name.encode())
-    for definition, arrays in layers:
-        layer = net.layer.add()
-        layer.MergeFromString(definition.SerializeToString())
-        layer.ClearField("blobs")
-        for data, diff in arrays:
-            blobs.store(layer.blobs.add(), data, diff)
-    write_whole(path, net.SerializeToString())
+def _blob_pieces(data: Floats | StoredArray, diff: Floats | None) -> wire.Pieces:
+    values, padded = (data.values, data.four_axes) if isinstance(data, StoredArray) else (data, False)
+    # If ones may have been put before its shape, its true number of axes is unknown, and the old form fits any.
+    shape = blobs.old_axes(values.shape) if padded and len(values) == 1 else {"shape": {"dim": values.shape}}
+    pieces = [schema.StoredBlob(**shape).SerializeToString()]
+    for name, array in ("data", values), ("diff", diff):
+        if array is not None:
+            pieces += wire.field(schema.StoredBlob, name, [wire.raw(array.astype("<f4", copy=False))])
+    return pieces

@@ -1,8 +1,8 @@
-"""Weights as named arrays, apart from any running net."""
+"""Weights as arrays with names, apart from any running net, and the table of the formats that hold them."""
 
 import zipfile
 import zlib
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,9 @@ from netrun.errors import FileError, require, suggestion
 from netrun.formats import schema
 from netrun.formats.files import accessing
 from netrun.formats.schema import Message
+from netrun.formats.weights import caffemodel
 from netrun.formats.weights.blobs import StoredArray
-from netrun.formats.weights.wire import field, raw, write_pieces
+from netrun.formats.weights.wire import raw
 from netrun.logs import log
 
 Weights = Mapping[str, Sequence[StoredArray | None]]  # by layer; None for a blob that an earlier layer has
@@ -26,12 +27,12 @@ MOST_BLOBS = 1000  # of a layer
 
 
 def stored(values: NDArray[Any]) -> StoredArray:
-    """An array with four axes may have come from an old caffemodel, which pads every shape to four."""
+    """Returns the values as a float32 blob. One with four axes may come from an old caffemodel, which pads to four."""
     return StoredArray(np.asarray(values, np.float32, order="C"), values.ndim == 4)
 
 
 def named(weights: Weights) -> dict[str, NDArray[np.floating]]:
-    """As LAYER.0, LAYER.1..."""
+    """Returns the arrays under the names LAYER.0, LAYER.1 and so on."""
     return {
         f"{layer}.{slot}": stored(blob.values).values
         for layer, blobs in weights.items()
@@ -50,32 +51,23 @@ def _by_layer(arrays: Named, path: Path) -> Weights:
                 f"{path}: the array {name!r} is not a layer's blob; their names are LAYER.0, LAYER.1 and so on, or "
                 "LAYER.weight and LAYER.bias. To bring a whole PyTorch model over, export it to ONNX and convert that"
             )
-        layers[layer][slot] = stored(numbers(array, f"{path}: the array {name!r}"))
+        if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
+            raise FileError(f"{path}: the array {name!r} does not hold real numbers")
+        layers[layer][slot] = stored(array)
     if not layers:
         raise FileError(f"{path} holds no arrays")
     return {layer: [blobs.get(slot) for slot in range(max(blobs) + 1)] for layer, blobs in layers.items()}
 
 
-def numbers(array: Any, place: str) -> NDArray[Any]:
-    if not isinstance(array, np.ndarray) or array.dtype.kind not in "fiu":
-        raise FileError(f"{place} does not hold real numbers")
-    return array
-
-
-def load_numpy(path: Path) -> Any:
-    """An array, or those of an archive by name. Nothing is unpickled."""
+def read_npz(path: Path) -> Weights:
     try:
         with accessing(path), path.open("rb") as file:
             content = np.load(file, allow_pickle=False)
-            return content if isinstance(content, np.ndarray) else dict(content)
+            if isinstance(content, np.ndarray):
+                raise FileError(f"{path} holds one array with no name, not a net's weights")
+            arrays = dict(content)
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
         raise FileError(f"{path} is damaged, or holds pickled objects, which netrun never loads") from None
-
-
-def read_npz(path: Path) -> Weights:
-    arrays = load_numpy(path)
-    if isinstance(arrays, np.ndarray):
-        raise FileError(f"{path} holds one array with no name, not a net's weights")
     return _by_layer(arrays, path)
 
 
@@ -102,35 +94,31 @@ def save_arrays(path: Path, arrays: Named) -> None:
     path.chmod(mode)
 
 
-def write_safetensors(path: Path, weights: Weights) -> None:
-    save_arrays(path, named(weights))
+def write_caffemodel(path: Path, weights: Weights, net: Message = None) -> None:
+    """Writes the definitions of the net's layers with their weights, and by name alone any others that have some."""
+    net, left = net or schema.NetParameter(), dict(weights)
 
-
-def write_caffemodel(path: Path, weights: Weights, name: str = "", layers: Iterable[Message] = ()) -> None:
-    """With the definitions of these layers, and by name alone any others that have weights."""
-    net, layers, left = schema.NetParameter(name=name or None), list(layers), dict(weights)
-    defined = {layer.name for layer in layers}
-    pieces = [net.SerializeToString()]
-    for layer in *layers, *(schema.LayerParameter(name=each) for each in weights if each not in defined):
-        definition = schema.LayerParameter()
-        definition.CopyFrom(layer)
-        definition.ClearField("blobs")
-        parts = [definition.SerializeToString()]
-        for slot, blob in enumerate(left.pop(layer.name, ())):
-            require(blob, f"the layer {layer.name!r} lacks its blob {slot}; if it shares that blob, give the prototxt")
+    def saved(name: str) -> Iterator[caffemodel.Saved]:
+        for slot, blob in enumerate(left.pop(name, ())):
+            require(blob, f"the layer {name!r} lacks its blob {slot}; if it shares that blob, give the prototxt")
             assert blob
-            parts += field(layer, "blobs", _blob(blob))
-        pieces += field(net, "layer", parts)
-    write_pieces(path, pieces)
+            yield blob, None
+
+    defined = {layer.name for layer in net.layer}
+    layers = *net.layer, *(schema.LayerParameter(name=name) for name in weights if name not in defined)
+    caffemodel.write_weights(path, net.name, ((layer, saved(layer.name)) for layer in layers))
 
 
-def _blob(blob: StoredArray) -> list[Any]:
-    shape = blob.values.shape
-    if blob.four_axes and shape[0] == 1:  # its true number of axes is unknown, and this form fits any
-        head = schema.StoredBlob(**dict(zip(("num", "channels", "height", "width"), shape, strict=True)))
-    else:
-        head = schema.StoredBlob(shape={"dim": shape})
-    return [head.SerializeToString(), *field(head, "data", [raw(stored(blob.values).values)])]
+READERS: dict[str, Callable[[Path], Weights]] = {
+    "caffemodel": caffemodel.read_weights,
+    "npz": read_npz,
+    "safetensors": read_safetensors,
+}
+WRITERS: dict[str, Callable[[Path, Weights], None]] = {
+    "caffemodel": write_caffemodel,
+    "npz": write_npz,
+    "safetensors": lambda path, weights: save_arrays(path, named(weights)),
+}
 
 
 def fingerprints(weights: Weights) -> dict[str, tuple[tuple[int, ...], int]]:
@@ -141,7 +129,7 @@ def fingerprints(weights: Weights) -> dict[str, tuple[tuple[int, ...], int]]:
 def require_filled(
     unfilled: Sequence[str], learned: Collection[str], weights: Weights, source: str, allowed: bool
 ) -> None:
-    """`learned` names the net's layers that have weights, and `unfilled` those that have been given none."""
+    """Raises an error or warns if some of the net's `learned` layers, those in `unfilled`, were given no weights."""
     unused = [name for name in weights if name not in learned]
     lines = [f"  {name!r}{suggestion(name, unused)}" for name in unfilled]
     if unfilled and not source:

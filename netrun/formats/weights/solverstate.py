@@ -1,6 +1,5 @@
-"""A solver's saved state."""
+"""Reads and writes solverstates, with the field that netrun adds to Caffe's and its checksums."""
 
-import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +13,8 @@ from netrun.formats import schema
 from netrun.formats.files import PathLike, accessing, read_binary
 from netrun.formats.outputs import Earlier, writing
 from netrun.formats.schema import Message
-from netrun.formats.weights import blobs, hdf5_snapshots
+from netrun.formats.weights import blobs, hdf5_snapshots, wire
 from netrun.formats.weights.blobs import Floats, StoredArray
-from netrun.formats.weights.caffemodel import read_varint
 
 RUN_VERSION = 1  # of the field that netrun adds; see proto/netrun.proto
 RUN_FIELD = schema.StoredState.DESCRIPTOR.fields_by_name["run"].number
@@ -44,9 +42,9 @@ class SolverState:
     history: list[StoredArray]
     schedule_steps: int
     # Caffe's own files lack the rest.
-    solver_type: str | None
-    seed: int | None
-    places: Mapping[tuple[int, str], tuple[int, bytes]]  # (position, key) by (net, layer)
+    solver_type: str | None = None
+    seed: int | None = None
+    places: Mapping[tuple[int, str], tuple[int, bytes]] = field(default_factory=dict)  # (position, key) by (net, layer)
     carried: Sequence[Carried] = ()
     ranks: int = 1
     settings: int | None = None  # a hash of the seed and the definitions
@@ -65,7 +63,7 @@ def checksum_of(path: PathLike) -> int:
 
 
 def _own_checksum(stored: Message) -> int:
-    """It leaves out the iteration and the caffemodel's name, which people edit."""
+    """Returns a solverstate's checksum, which leaves out what people edit: the iteration and the caffemodel's name."""
     run = type(stored.run).FromString(stored.run.SerializeToString())
     run.ClearField("checksum")
     checksum = google_crc32c.value(run.SerializeToString())
@@ -90,16 +88,12 @@ def read_run(path: PathLike) -> Message:
 def _find_run(path: PathLike) -> Message:
     run = schema.StoredState().run
     with accessing(path), Path(path).open("rb") as file:
-        end = os.fstat(file.fileno()).st_size
         try:
-            while file.tell() != end or not end:
-                number, wire_type = divmod(read_varint(file), 8)
-                size = read_varint(file) * (wire_type == 2)  # its fields are whole numbers, or have a size
-                if not number or wire_type not in (0, 2) or file.tell() + size > end:
-                    raise DecodeError
-                if number == RUN_FIELD:
+            for number, _, size in wire.find_fields(file):
+                if number == RUN_FIELD and size <= Path(path).stat().st_size - file.tell():
                     return run.FromString(file.read(size))
-                file.seek(size, os.SEEK_CUR)
+            if not file.tell():
+                raise DecodeError
         except DecodeError:
             raise FileError(f"{path} is not a solverstate, or is cut short") from None
     return run
@@ -149,10 +143,16 @@ def check_weights(state: SolverState) -> None:
         )
 
 
-def write_state(path: PathLike, state: SolverState) -> None:
+def caffes_fields(state: SolverState) -> Message:
+    """Returns the message as Caffe would write it, without the Run field."""
     stored = schema.StoredState(iter=state.iteration, learned_net=str(state.weights), current_step=state.schedule_steps)
     for array in state.history:
         blobs.store(stored.history.add(), array.values)
+    return stored
+
+
+def write_state(path: PathLike, state: SolverState) -> None:
+    stored = caffes_fields(state)
     stored.run.version, stored.run.solver_type, stored.run.seed = RUN_VERSION, state.solver_type, state.seed
     for (net, layer), (position, key) in state.places.items():
         stored.run.source.add(net=net, layer=layer, position=position, key=key)

@@ -1,4 +1,4 @@
-"""The net that a caffemodel was saved from."""
+"""Reads the definition of the net that a caffemodel was saved from, out of the caffemodel itself."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,21 +7,20 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from netrun.convert.model import require_convertible
 from netrun.errors import FileError, located
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
+from netrun.formats.definitions.unknown_names import LAYER_TYPES
 from netrun.formats.definitions.upgrade import upgrade_net
 from netrun.formats.files import read_bytes
 from netrun.formats.schema import Message
 from netrun.formats.weights.hdf5_snapshots import is_hdf5
-from netrun.layer_types import LayerType
 
 FORKS_FIELDS = 28274  # netrun numbers them from here, unlike any fork
 
 
 def read_embedded(path: Path) -> NetDefinition:
-    """Without its weights, its phase, or the Split layers that Caffe added."""
+    """Returns the net without its weights, its phase, or the Split layers that Caffe added."""
     lacking = f"{path} does not hold a definition of its net that can be read; give the prototxt too"
     if is_hdf5(path):
         raise FileError(lacking)
@@ -59,18 +58,16 @@ def _unmade(net: Message) -> list[str]:
     return list(missing)
 
 
-def require_unambiguous(definition: NetDefinition) -> None:
-    """A caffemodel numbers its fields, and forks give the same numbers other meanings."""
-    require_convertible(
-        f"{definition.place(index)}: only its prototxt can tell what its field {number} means"
-        for index, layer in enumerate(definition.message.layer)
-        for number in [*_doubtful(layer), *_misread(layer)][:1]
-    )
+def ambiguities(definition: NetDefinition) -> Iterator[str]:
+    """Yields a message for each layer that may be misread: a caffemodel numbers its fields, and forks reuse numbers."""
+    for index, layer in enumerate(definition.message.layer):
+        for number in [*_doubtful(layer), *_misread(layer)][:1]:
+            yield f"{definition.place(index)}: only its prototxt can tell what its field {number} means"
 
 
 def _misread(layer: Message) -> list[int]:
     """The fields of a fork's layer that have been taken for those of one of Caffe's."""
-    options = getattr(LayerType.types.get(layer.type), "options", ())
+    options = getattr(LAYER_TYPES.get(layer.type), "options", ())
     if not options or layer.DESCRIPTOR.fields_by_name[options[0]].number < FORKS_FIELDS:
         return []
     return [

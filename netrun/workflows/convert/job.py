@@ -1,0 +1,111 @@
+"""One conversion: its options, the net and weights in the files that it was given, and places for its results."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from netrun.convert import file_kinds, loading, minerva
+from netrun.convert.blob_layout import Layout
+from netrun.convert.model import Model, require_convertible
+from netrun.errors import FileError, require
+from netrun.formats.definitions.prototxt import NetDefinition, read_net
+from netrun.formats.files import accessing
+from netrun.formats.outputs import writing_together
+from netrun.formats.weights.embedded_net import ambiguities, read_embedded
+from netrun.formats.weights.named_arrays import READERS, Weights
+from netrun.formats.weights.solverstate import SolverState, read_state
+from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.deploy import Deployment, deploy_net
+
+
+@dataclass(frozen=True)
+class Options:
+    """The command's flags."""
+
+    to: str | None = None
+    input_shapes: InputShapes | None = None
+    level: int = 0
+    stages: Sequence[str] = ()
+    fold: bool = False
+    fixed_shape: bool = False
+    allow_unfilled: bool = False
+    random_weights: bool = False
+    iteration: int | None = None
+
+
+@dataclass
+class Conversion:
+    files: list[Path] = field(default_factory=list)
+    check: str = ""  # what the check found
+    notes: list[str] = field(default_factory=list)  # what whoever uses the files needs to know
+
+
+class Job:
+    """What every kind of conversion starts from. A file is read when it is first needed."""
+
+    def __init__(self, files: dict[str, Path], output: Path, options: Options) -> None:
+        self.files, self.output, self.options, self.result = files, output, options, Conversion()
+        self.to = options.to or file_kinds.SUFFIXES.get(output.suffix.lower(), "")
+        require(
+            self.to, f"the suffix of {output} names no format; use --to, or one of {', '.join(file_kinds.SUFFIXES)}"
+        )
+        require(output.name not in ("", ".."), f"give the output a name of its own, not {output}")
+
+    def staged(self, *suffixes: str) -> AbstractContextManager[list[Path]]:
+        """Gives places for the output and the files beside it, which appear once they are all written and checked."""
+        self.result.files = [self.output, *map(self.output.with_suffix, suffixes)]
+        if len(set(self.result.files)) < len(self.result.files):
+            beside = f"a {self.output.suffix} file beside {self.output}"
+            raise FileError(f"this conversion writes {beside}; choose another suffix")
+        inputs = [*self.files.values(), *([self.state.weights] if self.state else [])]
+        if "minerva" in self.files:
+            inputs += self.files["minerva"].iterdir()
+        with accessing(self.output, "write"):
+            self.output.parent.mkdir(parents=True, exist_ok=True)
+        return writing_together(self.result.files, inputs)
+
+    @functools.cached_property
+    def state(self) -> SolverState | None:
+        return read_state(self.files["solverstate"]) if "solverstate" in self.files else None
+
+    @functools.cached_property
+    def weights_kind(self) -> str | None:
+        if self.state and not self.files.keys() & set(file_kinds.WEIGHTS):
+            self.files["caffemodel"] = self.state.weights
+        return next((kind for kind in file_kinds.WEIGHTS if kind in self.files), None)
+
+    @property
+    def weights_name(self) -> str:
+        return str(self.files[self.weights_kind]) if self.weights_kind else ""
+
+    @functools.cached_property
+    def definition(self) -> NetDefinition:
+        if "prototxt" in self.files:
+            return read_net(self.files["prototxt"])
+        require(self.weights_kind == "caffemodel", f"{self.weights_name} holds only weights; give the prototxt too")
+        return read_embedded(self.files["caffemodel"])
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        return Layout(self.definition, self.options.input_shapes, self.options.level, self.options.stages)
+
+    def deployment(self) -> Deployment:
+        deployment = deploy_net(self.definition, self.options.input_shapes, self.options.level, self.options.stages)
+        if "prototxt" not in self.files:
+            require_convertible(ambiguities(deployment.definition))
+        self.result.notes += (f"For {name!r}, {steps}" for name, steps in deployment.preprocessing.items())
+        return deployment
+
+    def read_weights(self) -> Weights:
+        if self.weights_kind == "minerva":
+            folder = self.files["minerva"]
+            return minerva.read_snapshot(folder, self.layout, minerva.shapes_of(self.layout, folder))
+        return READERS[self.weights_kind](self.files[self.weights_kind]) if self.weights_kind else {}
+
+    def model(self, definition: NetDefinition, objection: loading.Objection = lambda layer: None) -> Model:
+        fill = loading.filling(self.read_weights, self.weights_name, self.options.allow_unfilled)
+        return loading.load_model(
+            definition, loading.fill_at_random if self.options.random_weights else fill, objection
+        )

@@ -1,0 +1,94 @@
+"""The conversions that write a net: to ONNX or PyTorch, from ONNX, to a deploy net, and with BatchNorm folded."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from pathlib import Path
+
+from google.protobuf import text_format
+
+from netrun.convert import (
+    loading,
+    rules,  # noqa: F401 (the rules register themselves)
+)
+from netrun.convert.check import Expected, MismatchError, sample_inputs, worst
+from netrun.convert.export import export, objection
+from netrun.convert.fold import fold
+from netrun.convert.free_axes import Axes
+from netrun.convert.from_onnx import Importer
+from netrun.convert.model import Model
+from netrun.convert.targets.to_onnx import OnnxTarget
+from netrun.convert.targets.to_torch import TorchTarget
+from netrun.convert.targets.vocabulary import Target
+from netrun.formats.definitions.prototxt import read_net
+from netrun.formats.schema import Message
+from netrun.formats.weights import caffemodel
+from netrun.formats.weights.named_arrays import Weights, write_caffemodel
+from netrun.workflows.convert.job import Job
+
+
+def export_net(job: Job) -> None:
+    new_target, beside = (OnnxTarget, []) if job.to == "onnx" else (TorchTarget, [".safetensors"])
+    load = functools.partial(job.model, job.deployment().definition, objection)
+    with job.staged(*beside) as (path, *_):
+        target, trials = _write_target(job, load(), new_target, path)  # which frees the source's weights
+        with target.opened(path) as run:
+            results = [run(trial.inputs) for trial in trials]
+        job.result.check = str(worst(map(Expected.compare, trials, results, itertools.repeat(functools.cache(load)))))
+
+
+def _write_target(
+    job: Job, model: Model, new_target: Callable[[], Target], path: Path
+) -> tuple[Target, list[Expected]]:
+    axes = Axes(model)
+    target, free = export(model, axes, new_target, job.options.fixed_shape)
+    target.write(path)
+    shapes = {name: " x ".join(map(str, sizes)) or "a scalar" for name, sizes in axes.declared(free).items()}
+    job.result.notes[:0] = (f"The input {name!r} is {text}" for name, text in shapes.items())
+    return target, [Expected(model, sample_inputs(model, shapes)) for shapes in axes.trials(free)]
+
+
+def write_deploy(job: Job) -> None:
+    net = job.deployment().definition.message
+    with job.staged() as (path,):
+        _write_net(path, net)
+    job.result.check = "the net reads back the same"
+
+
+def write_folded(job: Job) -> None:
+    load = functools.partial(job.model, job.deployment().definition)
+    with job.staged(".prototxt") as (weights_path, net_path):
+        model = load()
+        net, arrays, origins = fold(model)
+        _write_pair(net_path, weights_path, net, arrays)
+        job.result.notes.append(f"{len(model.layers)} layers became {len(net.layer)}")
+        expected = Expected(model, sample_inputs(model, model.inputs))
+        del model, arrays
+        seen = {origins[top]: values for top, values in _load_pair(net_path, weights_path).run(expected.inputs)}
+        job.result.check = str(expected.compare(seen, load))
+
+
+def import_onnx(job: Job) -> None:
+    with job.staged(".prototxt" if job.to == "caffemodel" else ".caffemodel") as paths:
+        net_path, weights_path = paths if job.to == "prototxt" else paths[::-1]
+        importer = Importer(job.files["onnx"], job.options.input_shapes)
+        _write_pair(net_path, weights_path, importer.net, importer.weights)
+        check = importer.checker()
+        del importer
+        job.result.check = str(check(_load_pair(net_path, weights_path)))
+
+
+def _write_net(path: Path, net: Message) -> None:
+    path.write_bytes(text_format.MessageToBytes(net, as_utf8=True))
+    if read_net(path).message != net:
+        raise MismatchError("the prototxt does not read back as it was; nothing was written")
+
+
+def _write_pair(net_path: Path, weights_path: Path, net: Message, arrays: Weights) -> None:
+    _write_net(net_path, net)
+    write_caffemodel(weights_path, arrays, net)
+
+
+def _load_pair(net_path: Path, weights_path: Path) -> Model:
+    read = functools.partial(caffemodel.read_weights, weights_path)
+    return loading.load_model(read_net(net_path), loading.filling(read, weights_path.name))
