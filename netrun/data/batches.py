@@ -1,4 +1,4 @@
-"""A data set is one endless sequence of records, epoch after epoch, and a batch is a stretch of it."""
+"""Batches, as stretches of a data set's one endless sequence of records, epoch after epoch."""
 
 import functools
 from collections.abc import Callable, Iterator

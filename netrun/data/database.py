@@ -27,7 +27,7 @@ LONGEST_KEY = 511  # LMDB's limit
 
 
 class Database:
-    """It is never empty, and any thread may read it."""
+    """An LMDB or a LevelDB, which is never empty, and which any thread may read."""
 
     path: Path
     known_size: int | None = None  # a LevelDB has to be read through to count its records
@@ -104,7 +104,7 @@ class _LevelDb(Database):
 
 
 def open_database(path: Path) -> Database:
-    """Its files say which kind it is."""
+    """The LMDB or LevelDB at this path; its files say which kind it is."""
     with accessing(path):
         file = path / "data.mdb" if path.is_dir() else path
         if file != path and not file.exists():
@@ -115,7 +115,7 @@ def open_database(path: Path) -> Database:
 
 
 class DatabaseImages(Images[Record]):
-    """`color` forces encoded images to BGR (True) or grey (False)."""
+    """The labelled images of a database. `color` forces encoded ones to BGR (True) or grey (False)."""
 
     def __init__(self, database: Database, color: bool | None = None) -> None:
         self._database, self._color = database, color

@@ -34,7 +34,7 @@ def files_on(line: str, listed_in: Path) -> list[Path]:
 
 
 class Hdf5Batcher:
-    """A batch has an array for each of `names`. One file at a time is in memory.
+    """Makes batches with an array for each of `names`, from HDF5 files that are in memory one at a time.
 
     With `shuffle`, each epoch has its own order of the files, and of the rows in each.
     """

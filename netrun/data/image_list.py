@@ -14,7 +14,7 @@ from netrun.formats.datasets.lists import Listed
 
 
 class ListedImages(Images[Listed]):
-    """`root` goes before each path, and is written in the file `named_in`. Each epoch is shuffled anew."""
+    """A list's images, shuffled anew for each epoch. `root`, from the file `named_in`, goes before each path."""
 
     encoded = True
 

@@ -22,7 +22,7 @@ FEW_VALUES = 2**13  # an image with no more is decoded in less time than a threa
 
 
 class Images(Protocol[Record]):
-    """Records are found in order, and may then be loaded on several threads."""
+    """A set of labelled images, whose records are found in order and may then be loaded on several threads."""
 
     encoded: bool  # whether loading is worth those threads
 
@@ -50,7 +50,7 @@ class Images(Protocol[Record]):
 
 @dataclass(frozen=True)
 class ImageBatcher(Generic[Record]):
-    """A batch's arrays are the images, each one's (top, left, mirrored), and the labels."""
+    """Makes batches of three arrays: the cropped images, each one's (top, left, mirrored), and the labels."""
 
     images: Images[Record]
     crop: int = 0  # 0 for none

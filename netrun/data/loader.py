@@ -9,7 +9,7 @@ from netrun.data.batches import Batch, Batcher, Place, Share, skipped
 
 
 class Loader:
-    """`place` is what the net has consumed; how far the prefetching has got never shows.
+    """A data layer's supply of batches. `place` is what the net has consumed; the prefetching never shows in it.
 
     It keeps `depth` batches ahead. With a depth of 0, the caller's thread makes each when it is asked for.
     """

@@ -13,7 +13,10 @@ CROPS = (0.5, 0.5), (0, 0), (0, 1), (1, 0), (1, 1)  # the share of the spare row
 
 
 class EveryView:
-    """The plain centre comes first. A place's key starts with the view, and its position moves on after the last."""
+    """Makes each batch once for every view, the plain centre first.
+
+    A place's key starts with the view, and its position moves on after the last.
+    """
 
     def __init__(self, batcher: ImageBatcher[Any]) -> None:
         self._batcher, self.size = batcher, batcher.size

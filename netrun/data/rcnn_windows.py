@@ -32,7 +32,7 @@ class _Span(NamedTuple):
 
 
 class WindowImages(Images[Drawn]):
-    """`p` is a WindowDataParameter. Whatever lies beyond the image takes the values of `fill`, a square image."""
+    """The windows that `p`, a WindowDataParameter, lists. What lies beyond an image is taken from `fill`, a square."""
 
     encoded = True
 
@@ -100,7 +100,7 @@ class WindowImages(Images[Drawn]):
 
 
 class WindowBatcher:
-    """Windows are warped rather than cropped, and mirrored before the mean is taken off: they all have one view."""
+    """Makes batches of windows, which all have one view: they are warped and mirrored before the mean is taken off."""
 
     def __init__(self, windows: WindowImages, corner: tuple[int, int]) -> None:
         self._batcher, self._corner = ImageBatcher(windows), corner

@@ -67,7 +67,7 @@ def pack(lengths: Sequence[int], room: int) -> list[list[int]]:
 
 
 class TextBatcher:
-    """A record is a stream of `steps` words, and a batch has their numbers, their cont flags and the next words.
+    """Makes batches of streams of `steps` words: their numbers, their cont flags and the next words.
 
     A stream holds whole sentences, and needs no state from another, so streams can be shuffled or shared among ranks.
     A sentence longer than a stream is cut into pieces, which each start from zero state.

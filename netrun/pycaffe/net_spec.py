@@ -64,7 +64,7 @@ _param_names = param_name_dict()  # scripts import this from pycaffe
 
 
 class NetSpec:
-    """Assigning a top to an attribute or item names it, and names its layer if it is that layer's first."""
+    """A net being written. Assigning a top to an attribute or item names it and, if it is a first top, its layer."""
 
     tops: dict[str, Part]
 

@@ -40,7 +40,7 @@ class NCCL(Reduction):
 
 
 class Timer:
-    """It waits for the GPU, if one is in use, when it starts and stops."""
+    """A stopwatch that waits for the GPU, if one is in use, when it starts and stops."""
 
     def __init__(self) -> None:
         self._started: float | None = None
@@ -69,4 +69,4 @@ def has_nccl() -> bool:
 
 
 def set_multiprocess(value: bool) -> None:
-    """Each rank is a process, whatever this says."""
+    """Does nothing: each rank is always a process."""

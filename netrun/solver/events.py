@@ -60,7 +60,7 @@ class Scores:
 
 
 class Listener:
-    """Override the events of interest, and add the object to `solver.listeners`."""
+    """An observer of training. Override the events of interest, and add the object to `solver.listeners`."""
 
     def started(self, iteration: int) -> None:
         """`solve` begins."""

@@ -1,4 +1,4 @@
-"""Learning rates."""
+"""The learning rate of each iteration, by a solver's lr_policy."""
 
 import math
 from collections.abc import Callable

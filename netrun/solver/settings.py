@@ -56,7 +56,7 @@ def require_policy(solver: SolverDefinition) -> None:
 
 
 def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
-    """(the fields at fault, what is wrong)"""
+    """Yields the fields at fault and what is wrong, for each fault of a solver's definition."""
     if sum(map(p.HasField, _TRAIN_NETS)) != 1:
         yield " ".join(reversed(_TRAIN_NETS)), f"give exactly one of {', '.join(_TRAIN_NETS)}"
     if rule in (Rule.AdaGrad, Rule.RMSProp) and p.momentum:

@@ -19,7 +19,7 @@ from netrun.solver.update import Updater
 
 
 class Training:
-    """`nets` are the training net, then the test nets. With `leave_update`, diffs end as the steps taken."""
+    """A solver's state. Of `nets`, the training net is first. With `leave_update`, diffs end as the steps taken."""
 
     def __init__(
         self, definition: SolverDefinition, rule: Rule, nets: Sequence[Net], seed: int, split: bool, leave_update: bool

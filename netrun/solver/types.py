@@ -1,4 +1,4 @@
-"""pycaffe's class for each rule."""
+"""pycaffe's solver class for each update rule, such as SGDSolver."""
 
 from collections.abc import Collection
 

@@ -39,7 +39,7 @@ class Overrides:
 
 
 @dataclass(frozen=True)
-class ImageInput:
+class PhotoRecipe:
     """How image files become a deploy net's input: the training net's transform, as the user has overridden it."""
 
     shape: Shape  # of a sample
@@ -48,7 +48,7 @@ class ImageInput:
     rgb: bool
 
 
-def recipe_for(deployment: Deployment, given: Overrides) -> ImageInput:
+def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
     inputs = deployment.inputs
     require(len(inputs) == 1, f"the net must have one input, the image, but it has {', '.join(map(repr, inputs))}")
     [(blob, shape)] = inputs.items()
@@ -79,7 +79,7 @@ def recipe_for(deployment: Deployment, given: Overrides) -> ImageInput:
         + ", the size of the mean; give --mean a value for each channel" * bool(whole),
     )
     scale, crop = trained.scale if given.scale is None else given.scale, 0 if size == shape[1:] else shape[1]
-    return ImageInput(shape, ImageTransform(shape[0] == 3, tuple(size), crop=crop, scale=scale), mean, given.rgb)
+    return PhotoRecipe(shape, ImageTransform(shape[0] == 3, tuple(size), crop=crop, scale=scale), mean, given.rgb)
 
 
 def _given_mean(mean: str | Sequence[float] | None) -> Floats | None:
@@ -116,7 +116,7 @@ class Photos(Images[int]):
 
     encoded = True
 
-    def __init__(self, paths: Sequence[str], recipe: ImageInput) -> None:
+    def __init__(self, paths: Sequence[str], recipe: PhotoRecipe) -> None:
         self.paths, self.recipe = paths, recipe
         self.loaded: dict[int, Shape | DataError] = {}  # each file's height and width, or what is wrong with it
 

@@ -19,7 +19,7 @@ from netrun.net.definition.deploy import Deployment, deploy_net
 from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.outline import Outline, Outlined
 from netrun.plan.graph import Shape
-from netrun.workflows.image_files import ImageInput, Overrides, PhotoLayer, Photos, image_files, photo_net, recipe_for
+from netrun.workflows.image_files import PhotoRecipe, Overrides, PhotoLayer, Photos, image_files, photo_net, recipe_for
 
 BATCH_VALUES, MOST_IMAGES = 2**23, 256  # in a batch's largest blob; in a batch
 
@@ -107,7 +107,7 @@ def predict(
     return results()
 
 
-def _outline(deployment: Deployment, recipe: ImageInput, batch_size: int) -> Outline:
+def _outline(deployment: Deployment, recipe: PhotoRecipe, batch_size: int) -> Outline:
     return Outline(deployment.definition, input_shapes={0: (batch_size, *recipe.shape)})
 
 
@@ -116,7 +116,7 @@ def _batch_size(single: Outline) -> int:
     return min(max(BATCH_VALUES // largest, 1), MOST_IMAGES)
 
 
-def _takes_batches(deployment: Deployment, single: Outline, recipe: ImageInput) -> bool:
+def _takes_batches(deployment: Deployment, single: Outline, recipe: PhotoRecipe) -> bool:
     """Whether samples stay apart. Many published nets write a batch of 1 into a Reshape."""
     for one, two in zip(single.layers, _outline(deployment, recipe, 2).layers, strict=True):
         if one.spec.batch_norm_param.HasField("use_global_stats") and not one.spec.batch_norm_param.use_global_stats:
@@ -179,7 +179,7 @@ def _classes(scores: NDArray[Any], top: int, names: dict[int, str]) -> list[Foun
     ]
 
 
-def _boxes(rows: NDArray[Any], threshold: float, size: Shape, recipe: ImageInput, names: dict[int, str]) -> list[Found]:
+def _boxes(rows: NDArray[Any], threshold: float, size: Shape, recipe: PhotoRecipe, names: dict[int, str]) -> list[Found]:
     rows = rows[rows[:, 1] >= threshold]
     rows = rows[np.argsort(-rows[:, 1], kind="stable")]
     own, resized, seen = (

@@ -30,7 +30,7 @@ SAMPLED = 8  # records that stand for a data set
 
 
 class ImageSource(Source, abstract=True):
-    """The tops are the images, which are cropped, less the mean, scaled and mirrored, and their labels."""
+    """A layer whose tops are images, which are cropped, less the mean, scaled and mirrored, and their labels."""
 
     tops = (1, 2)
     moved: tuple[str, ...] = TRANSFORM_FIELDS  # the fields of `param` that Caffe reads from transform_param instead

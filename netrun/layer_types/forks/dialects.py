@@ -22,7 +22,7 @@ _ADVICE = {
 
 
 def adapted(weights: Weights, layers: Mapping[str, tuple[LayerType, int]], source: str) -> Weights:
-    """`layers` has each layer with its number of blobs. Where nothing can be done, the error names both dialects."""
+    """The weights, fitted to `layers`, which has each layer with its number of blobs. An error names both dialects."""
     changed = {}
     for name, (layer, count) in layers.items():
         case = type(layer), count, len(weights.get(name, ()))

@@ -25,7 +25,7 @@ class _Trial(pickle.Pickler):
 
 
 def copyable(attributes: Mapping[str, Any], owner: str) -> dict[str, Any]:
-    """Those that can be pickled and hold no blob's array. The copy has the others from its own `setup`."""
+    """The attributes that can be pickled and hold no blob's array. A copy has the others from its own `setup`."""
     taken = {}
     for name, value in attributes.items():
         trial = _Trial(io.BytesIO())

@@ -137,7 +137,7 @@ def _predicting(layers: dict[int, Message], sources: Sequence[Message]) -> dict[
 
 
 def _predictions(layers: dict[int, Message]) -> dict[int, str]:
-    """By scoring layer: its bottom that is the deepest in the net. Of those with one target, the heaviest count."""
+    """Each judging layer's prediction, its deepest bottom. Of the layers with one target, only the heaviest count."""
     depths: dict[str, int] = {}
     judged: dict[int, tuple[str, frozenset[str]]] = {}
     for index, spec in layers.items():

@@ -64,7 +64,7 @@ def resize_image(im: NDArray[Any], new_dims: Size, interp_order: int = 1) -> Ima
 
 
 def _blurred(image: NDArray[np.float64], axis: int, sigma: float) -> NDArray[np.float64]:
-    """By a Gaussian along one axis, mirrored at the ends. The time does not grow with sigma."""
+    """The values blurred by a Gaussian along one axis, mirrored at the ends. The time does not grow with sigma."""
     reach, fft = int(4 * sigma + 0.5), extra("scipy.fft")
     if reach <= DIRECT_REACH:
         return extra("scipy.ndimage").gaussian_filter1d(image, sigma, axis, mode="mirror")

@@ -49,7 +49,7 @@ class Experiment:
 
 
 def _hash_names(paths: Iterable[PathLike], before: int = 0) -> int:
-    """Folders count only as far as the last, as the same file has other paths from elsewhere."""
+    """A hash of the files' names and their last folders only, as the same file has other paths from elsewhere."""
     for path in paths:
         before = randomness.derive(before, *Path(path).resolve().parts[-2:])
     return before

@@ -1,4 +1,4 @@
-"""`netrun caffe-root`: writes a folder that stands in for a built Caffe."""
+"""Writes a folder that stands in for a built Caffe, for `netrun caffe-root`."""
 
 import shlex
 import sys

@@ -25,7 +25,7 @@ _RENAMED = {
 
 
 def restore_names() -> None:
-    """Now, or when the script imports NumPy: it may first want to set NumPy's threads in the environment."""
+    """Put the names back now, or when the script imports NumPy: it may first want to set NumPy's threads."""
     if "numpy" in sys.modules:
         _restore(sys.modules["numpy"])
     else:

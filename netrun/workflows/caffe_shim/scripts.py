@@ -1,4 +1,4 @@
-"""`netrun python`: runs Python so that `import caffe` gives netrun."""
+"""Runs Python so that `import caffe` gives netrun, for `netrun python`."""
 
 import os
 import re

@@ -127,7 +127,7 @@ def images_under(folder: Path) -> list[str]:
 
 
 def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
-    """Links are followed, but for one that leads back to a folder `above`, whose files are listed already."""
+    """Yields the files at any depth. Links are followed, but for one that leads back to a folder `above`."""
     with accessing(folder):
         if (real := folder.resolve()) in above or not folder.is_dir():
             return
@@ -143,7 +143,7 @@ def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
 
 
 def _require_target(path: Path) -> None:
-    """A missing image is reported when it is read. A missing folder would be passed over in silence."""
+    """Raise an error for a broken link that may be a folder. A missing image is reported when it is read."""
     if _type_of(path.name) not in IMAGE_TYPES and path.is_symlink() and not path.exists():
         raise FileError(f"{path} links to {path.readlink()}, which does not exist")
 

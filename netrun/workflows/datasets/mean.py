@@ -52,7 +52,7 @@ def as_npy(mean: Floats) -> bytes:
 
 
 def as_blob(mean: Floats) -> bytes:
-    """With the four old axes, which scripts read by name."""
+    """The bytes of a mean file, with the four old axes, which scripts read by name."""
     channels, height, width = mean.shape
     blob = schema.StoredBlob(num=1, channels=channels, height=height, width=width, data=[mean.astype("<f4").tobytes()])
     return blob.SerializeToString()

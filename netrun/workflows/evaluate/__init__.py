@@ -111,7 +111,7 @@ def _upcoming(source: Source) -> int:
 
 
 def _show_every_view(sources: Sequence[Source]) -> int:
-    """Returns the number of views."""
+    """Have the data layer give every view of each batch. Returns the number of views."""
     batcher = sources[0].loader.batcher if len(sources) == 1 else None
     if not isinstance(batcher, ImageBatcher):
         raise DefinitionError("--multiview needs the data to come from one Data or ImageData layer")

@@ -21,7 +21,7 @@ LONGEST_NAME = 24
 
 
 def class_titles(classes: int, names: Sequence[str]) -> list[str]:
-    """Each starts with its number, which also keeps a spreadsheet from running a name."""
+    """A title for each class. It starts with the number, which also keeps a spreadsheet from running a name."""
     if names and len(names) != classes:
         raise FileError(f"there are {len(names)} class names, but the net has {classes} classes")
     return [f"{label} {name}" for label, name in enumerate(names)] or list(map(str, range(classes)))
