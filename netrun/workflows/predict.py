@@ -19,7 +19,7 @@ from netrun.net.definition.deploy import Deployment, deploy_net
 from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.outline import Outline, Outlined
 from netrun.plan.graph import Shape
-from netrun.workflows.image_files import PhotoRecipe, Overrides, PhotoLayer, Photos, image_files, photo_net, recipe_for
+from netrun.workflows.image_files import Overrides, PhotoLayer, PhotoRecipe, Photos, image_files, photo_net, recipe_for
 
 BATCH_VALUES, MOST_IMAGES = 2**23, 256  # in a batch's largest blob; in a batch
 
@@ -179,7 +179,9 @@ def _classes(scores: NDArray[Any], top: int, names: dict[int, str]) -> list[Foun
     ]
 
 
-def _boxes(rows: NDArray[Any], threshold: float, size: Shape, recipe: PhotoRecipe, names: dict[int, str]) -> list[Found]:
+def _boxes(
+    rows: NDArray[Any], threshold: float, size: Shape, recipe: PhotoRecipe, names: dict[int, str]
+) -> list[Found]:
     rows = rows[rows[:, 1] >= threshold]
     rows = rows[np.argsort(-rows[:, 1], kind="stable")]
     own, resized, seen = (
