@@ -55,8 +55,8 @@ def fold(model: Model) -> Folded:
 def _is_linear(step: Step) -> bool:
     """Whether it is one product with its first blob, with the outputs along axis 1."""
     product = step.nodes[0].op if step.nodes and len(step.tops) == 1 else None
-    if isinstance(product, ops.MatrixProduct):
-        return step.layer.type == "InnerProduct" and len(step.tops[0].shape) == 2
+    if isinstance(product, ops.Linear):
+        return product.axis == 1
     return isinstance(product, ops.Convolution | ops.ConvolutionInputGradient)
 
 
@@ -81,7 +81,7 @@ def _scaled(step: Step, factor: Floats) -> Floats:
             values.reshape(op.groups, -1, values.shape[1], op.windows.taps),
             factor.reshape(op.groups, 1, -1, 1),
         )
-    elif isinstance(op, ops.MatrixProduct) and not op.transposed_b:
+    elif isinstance(op, ops.Linear) and op.transposed:
         grouped = values
     else:
         grouped, factor = values.reshape(len(values), -1), factor[:, None]

@@ -1,11 +1,12 @@
 """Finds the axes of a net's inputs that can take other sizes, by trying them."""
 
 import itertools
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from netrun.convert.model import Model, Shapes, Step
+from netrun.convert.traced_sizes import TracedSize
 from netrun.errors import DefinitionError
 from netrun.layer_types.recurrent import Recurrent
 from netrun.plan.graph import Shape, Value
@@ -32,19 +33,23 @@ def resized(shapes: Shapes, sizes: Mapping[Axis, int]) -> dict[str, Shape]:
 
 
 class Axes:
+    """A net's free axes, and what changes in its layers when one of them does."""
+
     def __init__(self, model: Model) -> None:
-        self._model, self.steps = model, model.steps(model.inputs)
+        self._model = model
+        self.steps = model.steps({name: tuple(map(TracedSize, shape)) for name, shape in model.inputs.items()})
         self.free: list[Axis] = []
-        self.sizes: dict[tuple[Value, int], set[Axis]] = defaultdict(set)  # what each size depends on
-        self._equal: dict[tuple[Value, int], str] = {}  # the sizes that equal a free axis's
-        self.structure: dict[Step, set[Axis]] = defaultdict(set)  # what each step's number of ops depends on
+        # What each step, node, value and computed weight becomes at another size of the axis.
+        self.counterparts: dict[Axis, dict[Any, Any]] = {}
+        self._tried: dict[Axis, tuple[int, int]] = {}  # the declared size, and that other one
         for axis in self._candidates():
             if not any(set(axis.places) & set(known.places) for known in self.free):
                 size = axis.size(model.inputs)
                 trials = (size + GROWTH, 2 * size) if axis.spatial else (size + 1, 2 * size)
                 for trial in trials:
                     if others := self._attempt({axis: trial}):
-                        self._compare(axis, others, (size, trial))
+                        self.free.append(axis)
+                        self.counterparts[axis], self._tried[axis] = dict(_pairs(self.steps, others)), (size, trial)
                         break
 
     def declared(self, free: Collection[Axis]) -> dict[str, list[int | str]]:
@@ -52,9 +57,20 @@ class Axes:
         names, shapes = {place: axis.name for axis in free for place in axis.places}, self._model.inputs
         return {name: [names.get((name, i), size) for i, size in enumerate(shape)] for name, shape in shapes.items()}
 
+    def varying(self, item: Any, read: Callable[[Any], Any]) -> frozenset[Axis]:
+        """The axes that change what `read` gives for a step, a node, a value or a weight."""
+        trials = self.counterparts.items()
+        return frozenset(axis for axis, trial in trials if item in trial and read(trial[item]) != read(item))
+
+    def depends(self, value: Value, axis: int) -> frozenset[Axis]:
+        """The axes that change this size."""
+        return self.varying(value, lambda each: each.shape[axis : axis + 1])
+
     def name(self, value: Value, axis: int) -> str | None:
-        """Of the inputs' free axis that always has this size."""
-        return self._equal.get((value, axis)) if len(self.sizes[value, axis]) == 1 else None
+        """The name of the inputs' free axis that always has this size, if one has."""
+        free, *others = self.depends(value, axis)
+        sizes = value.shape[axis], self.counterparts[free][value].shape[axis]
+        return free.name if sizes == self._tried[free] and not (others or free.spatial) else None
 
     def _candidates(self) -> Iterator[Axis]:
         shapes = self._model.inputs
@@ -80,23 +96,6 @@ class Axes:
         except DefinitionError:
             return None
 
-    def _compare(self, axis: Axis, others: list[Step], sizes: tuple[int, int]) -> None:
-        self.free.append(axis)
-        for step, other in zip(self.steps, others, strict=True):
-            pairs = list(zip(step.tops, other.tops, strict=True))
-            if len(step.nodes) == len(other.nodes):
-                pairs += zip(
-                    *([y for node in each.nodes for y in node.writes()] for each in (step, other)), strict=True
-                )
-            else:
-                self.structure[step].add(axis)
-            for mine, theirs in pairs:
-                for i, (first, second) in enumerate(zip(mine.shape, theirs.shape, strict=False)):
-                    if first != second:
-                        self.sizes[mine, i].add(axis)
-                    if (first, second) == sizes and not axis.spatial:
-                        self._equal[mine, i] = axis.name
-
     def trials(self, free: Collection[Axis]) -> list[Shapes]:
         """Shapes to check a conversion at: the declared image size, and another size of every free axis."""
         shapes = self._model.inputs
@@ -119,3 +118,13 @@ class Axes:
             first_that_fits(iter([{axis: 1 for axis in counts if axis.name.endswith("batch")}])),
             first_that_fits(a | b for a, b in itertools.product(other_counts, other_sides)),
         ]
+
+
+def _pairs(steps: Sequence[Step], others: Sequence[Step]) -> Iterator[tuple[Any, Any]]:
+    for step, other in zip(steps, others, strict=True):
+        yield from zip([step, *step.bottoms, *step.tops], [other, *other.bottoms, *other.tops], strict=True)
+        if [type(node.op) for node in step.nodes] == [type(node.op) for node in other.nodes]:
+            for mine, theirs in zip(step.nodes, other.nodes, strict=True):
+                yield from zip([mine, *mine.writes()], [theirs, *theirs.writes()], strict=True)
+            weights = zip(step.stored.values(), other.stored.values(), strict=False)
+            yield from ((mine, theirs) for mine, theirs in weights if mine is not theirs)

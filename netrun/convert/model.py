@@ -19,6 +19,7 @@ from netrun.net import Blob, Net
 from netrun.net.definition.wiring import Wired
 from netrun.net.runtime.synced_array import Tensor
 from netrun.plan import ops
+from netrun.plan.compounds import expanded
 from netrun.plan.graph import REAL, Node, Op, Shape, Value
 
 Arrays = Mapping[str, Floats]
@@ -82,7 +83,7 @@ class Step:
             self.nodes.append(node)
 
     def apply(self, op: Op, *inputs: Any, shape: Shape | None = None) -> Value:
-        output = Value(inputs[0].shape if shape is None else shape)
+        output = Value(op.output_shape(*inputs) if shape is None else shape)
         self.emit(op, inputs, output)
         return output
 
@@ -92,7 +93,9 @@ class Step:
         return self._holding(weight)
 
     def input(self, top: int, shape: Shape, default: float = 0) -> Value:
-        return self.constant(np.broadcast_to(np.float32(default), self._shapes.get(self.wired.tops[top], shape)))
+        value = Value(self._shapes.get(self.wired.tops[top], shape))
+        self.stored[value] = Weight(np.broadcast_to(np.float32(default), value.shape))
+        return value
 
     def feed(self, shape: Shape, dtype: str = REAL) -> Value:
         raise DefinitionError("its tops are read or drawn anew for each pass")
@@ -108,14 +111,11 @@ class Step:
         self.stored[value] = weight
         return value
 
-    def op(self, *kinds: type[Op]) -> Any:
-        """Its first op of one of these kinds, which holds the layer's options as the runtime understood them."""
-        return next(node.op for node in self.nodes if isinstance(node.op, kinds))
-
     def affine(self) -> Affine | None:
         """If that is all that the layer does."""
-        if len(self.nodes) == len(self.bottoms) == 1 and isinstance(op := self.nodes[0].op, ops.ChannelAffine):
-            mean, variance, scale, bias = map(self.stored.get, self.nodes[0].inputs[1:])
+        nodes = expanded(self.nodes)
+        if len(nodes) == len(self.bottoms) == 1 and isinstance(op := nodes[0].op, ops.ChannelAffine):
+            mean, variance, scale, bias = map(self.stored.get, nodes[0].inputs[1:])
             return Affine(mean, variance, scale, bias, op.eps)
         return None
 

@@ -5,7 +5,6 @@ from netrun.formats import schema
 from netrun.layer_types.base import ANY, Builder, LayerType, axis_of
 from netrun.plan import ops
 from netrun.plan.graph import Value
-from netrun.plan.ops.linear import around
 
 
 def _mismatch(layer: LayerType, bottoms: tuple[Value, ...], index: int) -> str:
@@ -52,7 +51,7 @@ class Concat(LayerType):
         for index, x in enumerate(bottoms):
             fits = len(x.shape) > axis and (x.shape[:axis], x.shape[axis + 1 :]) == (before, after)
             require(fits, f"the bottoms may differ only along axis {axis}, but {_mismatch(self, bottoms, index)}")
-        return net.apply(ops.Concat(axis), *bottoms, shape=(*before, sum(x.shape[axis] for x in bottoms), *after))
+        return net.apply(ops.Concat(axis), *bottoms)
 
 
 class Reduction(LayerType):
@@ -61,10 +60,6 @@ class Reduction(LayerType):
     options = ("reduction_param",)
 
     def emit(self, net: Builder, x: Value) -> Value:
-        axis, operation = axis_of(x, self.param.axis), schema.enum_name(self.param, "operation")
-        rows, count, _ = around(x.shape, axis, len(x.shape))
-        terms = net.apply(ops.Abs(), x) if operation == "ASUM" else x
-        total = net.apply(
-            ops.ProductSum((1, rows, count)), terms, x if operation == "SUMSQ" else None, shape=x.shape[:axis]
-        )
-        return net.apply(ops.Sum((self.param.coeff / (max(count, 1) if operation == "MEAN" else 1),)), total)
+        axes, operation = range(axis_of(x, self.param.axis), len(x.shape)), schema.enum_name(self.param, "operation")
+        op = ops.Reduce(tuple(axes), mean=operation == "MEAN", coefficient=self.param.coeff)
+        return net.apply(op, net.apply(ops.Abs(), x) if operation == "ASUM" else x, x if operation == "SUMSQ" else None)

@@ -1,3 +1,5 @@
+"""Layers that slide filters over their bottoms."""
+
 import math
 
 from netrun.errors import require, shape_text

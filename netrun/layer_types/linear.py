@@ -1,15 +1,12 @@
 """Layers that multiply by, add or look up a learned blob."""
 
 import math
-from typing import Any
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
 from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
-from netrun.plan.ops import rectifier
-from netrun.plan.ops.linear import around
 
 
 class InnerProduct(LayerType):
@@ -20,11 +17,10 @@ class InnerProduct(LayerType):
     def emit(self, net: Builder, x: Value) -> Value:
         p, axis = self.param, axis_of(x, self.param.axis)
         require(p.num_output, "num_output is missing or zero")
-        rows, depth, _ = around(x.shape, axis, len(x.shape))
+        depth = math.prod(x.shape[axis:])
         weights = net.parameter((depth, p.num_output) if p.transpose else (p.num_output, depth), p.weight_filler)
         bias = net.parameter((p.num_output,), p.bias_filler) if p.bias_term else None
-        product = ops.MatrixProduct(rows, depth, p.num_output, transposed_b=not p.transpose)
-        return net.apply(product, x, weights, bias, shape=(*x.shape[:axis], p.num_output))
+        return net.apply(ops.Linear(axis, p.transpose), x, weights, bias)
 
 
 class Embed(LayerType):
@@ -38,17 +34,8 @@ class Embed(LayerType):
         y = Value((*x.shape, p.num_output))
         net.emit(ops.Gather(0, None), [net.parameter((p.input_dim, p.num_output), p.weight_filler), x], y, Value((2,)))
         if p.bias_term:
-            return _broadcast(net, y, len(x.shape), None, net.parameter((p.num_output,), p.bias_filler))
+            return net.apply(ops.Scale(len(x.shape)), y, None, net.parameter((p.num_output,), p.bias_filler))
         return y
-
-
-def _broadcast(net: Builder, x: Value, axis: int, scale: Any, bias: Any) -> Value:
-    stop = axis + len((scale or bias).shape)
-    if (axis, stop) == (0, 2) and x.shape[0] == 1:  # a lone sample's channels, which need no other storage order
-        axis, scale, bias = 1, *(value and reshaped(net, value, x.shape[1:2]) for value in (scale, bias))
-    if (axis, stop) == (1, 2):
-        return net.apply(ops.ChannelAffine(), x, None, None, scale, bias)
-    return net.apply(ops.BroadcastScale(around(x.shape, axis, stop)), x, scale, bias)
 
 
 class Broadcasting(LayerType, abstract=True):
@@ -80,7 +67,7 @@ class Scale(Broadcasting):
     def emit(self, net: Builder, x: Value, scale: Value | None = None) -> Value:
         axis, scale = self.operand(net, x, scale, 1)
         bias = net.parameter(scale.shape, self.param.bias_filler) if self.param.bias_term else None
-        return _broadcast(net, x, axis, scale, bias)
+        return net.apply(ops.Scale(axis), x, scale, bias)
 
 
 class Bias(Broadcasting):
@@ -90,7 +77,7 @@ class Bias(Broadcasting):
 
     def emit(self, net: Builder, x: Value, bias: Value | None = None) -> Value:
         axis, bias = self.operand(net, x, bias, 0)
-        return _broadcast(net, x, axis, None, bias)
+        return net.apply(ops.Scale(axis), x, None, bias)
 
 
 class Axpy(LayerType):
@@ -104,7 +91,8 @@ class Axpy(LayerType):
             "the last two bottoms must have one shape, and the first their samples and channels, but they are "
             + ", ".join(shape_text(value.shape) for value in (a, x, y)),
         )
-        return net.apply(ops.Sum((1.0, 1.0)), _broadcast(net, x, 0, reshaped(net, a, x.shape[:2]), None), y)
+        a = reshaped(net, a, a.shape[: len(x.shape)])
+        return net.apply(ops.Sum((1.0, 1.0)), net.apply(ops.Scale(0), x, a), y)
 
 
 class PReLU(LayerType):
@@ -115,10 +103,7 @@ class PReLU(LayerType):
     def emit(self, net: Builder, x: Value) -> Value:
         require(len(x.shape) >= 2, "the bottom must have at least 2 axes")
         p, filler = self.param, schema.optional(self.param, "filler") or schema.FillerParameter(value=0.25)
-        slope = net.parameter(() if p.channel_shared else x.shape[1:2], filler)
-        if p.channel_shared:  # one for each channel; the gradient adds up
-            slope = net.apply(ops.BroadcastScale((x.shape[1], 1, 1)), None, slope, None, shape=x.shape[1:2])
-        return net.apply(rectifier.PReLU(), x, x, slope)
+        return net.apply(ops.Rectify(), x, net.parameter(() if p.channel_shared else x.shape[1:2], filler))
 
 
 class Parameter(LayerType):

@@ -90,7 +90,7 @@ class Loss(Judge, abstract=True):
 
 
 def _total(net: Builder, x: Value, factor: Value | None, divisor: int) -> Value:
-    return net.apply(ops.Sum((1 / max(divisor, 1),)), net.apply(ops.ProductSum((x.size, 1, 1)), x, factor, shape=()))
+    return net.apply(ops.Reduce(tuple(range(len(x.shape))), coefficient=1 / max(divisor, 1)), x, factor)
 
 
 class SoftmaxLoss(Loss, abstract=True):
@@ -248,9 +248,7 @@ class ContrastiveLoss(Loss):
 
     def emit(self, net: Builder, first: Value, second: Value, similar: Value) -> Value:
         difference = self.rows(net, net.apply(ops.Sum((1.0, -1.0)), first, self.paired(net, first, second)), similar)
-        squares = net.apply(
-            ops.ProductSum((1, similar.size, difference.shape[1])), difference, difference, shape=(similar.size,)
-        )
+        squares = net.apply(ops.Reduce((1,)), difference, difference)
         losses = net.apply(ops.Contrastive(self.param.margin, self.param.legacy_version), squares, similar)
         return _total(net, losses, None, 2 * similar.size)
 

@@ -1,12 +1,10 @@
-import math
+"""Layers that normalise over a batch, a sample or a neighbourhood."""
 
 from netrun.errors import require
 from netrun.formats import schema
 from netrun.layer_types.base import Builder, LayerType, axis_of, require_axes, reshaped
-from netrun.layer_types.pixels import as_images, as_pixels
 from netrun.plan import ops
 from netrun.plan.graph import Value
-from netrun.plan.ops.linear import around
 
 ONES = schema.FillerParameter(value=1)
 
@@ -43,13 +41,14 @@ class BatchNorm(LayerType):
     def emit(self, net: Builder, x: Value) -> Value:
         require(x.shape, "the bottom must have at least one axis")
         p, channels = self.param, x.shape[1:2] or (1,)
+        normalize = ops.ChannelAffine(self.eps, self.own_moments, p.moving_average_fraction)
         stored = [net.parameter(channels, learned=False) for _ in range(2)]
         stored.append(net.parameter((1,), ONES if self.scale_bias else None, learned=False))
         if self.scale_bias:
             scale = net.parameter(channels, schema.optional(p, "scale_filler") or ONES)
             bias, average = net.parameter(channels, p.bias_filler), ops.AverageMoments(p.moving_average_fraction, True)
             mean, variance = _moments(net, x, stored[:2], average if self.own_moments else None)
-            return net.apply(ops.ChannelAffine(self.eps, self.own_moments), x, mean, variance, scale, bias)
+            return net.apply(normalize, x, mean, variance, scale, bias)
         mean, variance = Value(channels), Value(channels)
         if self.own_moments:
             count = x.size // max(mean.size, 1)
@@ -58,7 +57,7 @@ class BatchNorm(LayerType):
             net.emit(ops.UpdateMoments(p.moving_average_fraction, correction), [*stored, mean, variance])
         else:
             net.emit(ops.StoredMoments(), stored, mean, variance)
-        return net.apply(ops.ChannelAffine(self.eps, self.own_moments), x, mean, variance, None, None)
+        return net.apply(normalize, x, mean, variance, None, None)
 
 
 class BN(LayerType):
@@ -93,7 +92,7 @@ class BN(LayerType):
             mean, variance = _moments(net, x, stored, average)
         elif self.own_moments:
             net.emit(ops.Moments(), [x], mean := Value(channels), variance := Value(channels))
-        return net.apply(ops.ChannelAffine(self.eps, self.own_moments), x, mean, variance, scale, bias)
+        return net.apply(ops.ChannelAffine(self.eps, self.own_moments, p.momentum), x, mean, variance, scale, bias)
 
 
 class Normalize(LayerType):
@@ -107,13 +106,9 @@ class Normalize(LayerType):
     def emit(self, net: Builder, x: Value) -> Value:
         p, channels = self.param, x.shape[axis_of(x, 1)]
         scale = net.parameter(() if p.channel_shared else (channels,), schema.optional(p, "scale_filler") or ONES)
-        y = as_pixels(net, x)
-        groups = x.shape[0] if p.across_spatial else y.shape[0]
-        sizes = 1, groups, x.size // max(groups, 1)
-        squares = net.apply(ops.ProductSum(sizes), y, y, shape=(groups,))
-        y = net.apply(ops.BroadcastScale(sizes), y, net.apply(ops.Power(1, p.eps, -0.5), squares), None)
-        y = net.apply(ops.BroadcastScale(around(y.shape, 1, 1 + len(scale.shape))), y, scale, None)
-        return as_images(net, y, x.shape)
+        squares = net.apply(ops.Reduce(tuple(range(1, len(x.shape) if p.across_spatial else 2)), keep=True), x, x)
+        unit = net.apply(ops.Scale(0), x, net.apply(ops.Power(1, p.eps, -0.5), squares))
+        return net.apply(ops.Scale(1), unit, scale)
 
 
 class LRN(LayerType):
@@ -139,13 +134,10 @@ class MVN(LayerType):
 
     def emit(self, net: Builder, x: Value) -> Value:
         require(len(x.shape) <= 4, "the bottom must have at most 4 axes")
-        p, shape = self.param, (*x.shape, 1, 1, 1, 1)[:4]
-        groups = math.prod(shape[: 1 if p.across_channels else 2])
-        count = x.size // max(groups, 1)
-        total, spread = ops.ProductSum((1, groups, count)), ops.BroadcastScale((1, groups, count))
-        less_mean = net.apply(ops.Sum((-1 / max(count, 1),)), net.apply(total, x, None, shape=(groups,)))
-        y = net.apply(spread, x, None, less_mean)
+        p, x = self.param, reshaped(net, x, (*x.shape, 1, 1, 1, 1)[:4])
+        axes = (1, 2, 3) if p.across_channels else (2, 3)
+        y = net.apply(ops.Scale(0), x, None, net.apply(ops.Reduce(axes, mean=True, keep=True, coefficient=-1), x))
         if p.normalize_variance:
-            squares = net.apply(total, y, y, shape=(groups,))
-            y = net.apply(spread, y, net.apply(ops.InverseDeviation(max(count, 1), p.eps), squares), None)
-        return reshaped(net, y, shape)
+            variance = net.apply(ops.Reduce(axes, mean=True, keep=True), y, y)
+            y = net.apply(ops.Scale(0), y, net.apply(ops.InverseDeviation(p.eps), variance))
+        return y

@@ -1,3 +1,5 @@
+"""Layers that reduce each window of an image to one value."""
+
 import math
 
 from netrun.errors import require, shape_text
@@ -9,6 +11,7 @@ from netrun.plan.graph import Shape, Value
 
 
 def pooling_windows(sides: Shape, kernel: Shape, stride: Shape, pad: Shape, round_up: bool = True) -> ops.Windows:
+    """Caffe's pooling windows over an image of this height and width."""
     outputs = []
     for side, k, step, margin in zip(sides, kernel, stride, pad, strict=True):
         require(margin < k, f"pad ({margin}) must be less than the kernel size ({k})")
@@ -18,7 +21,7 @@ def pooling_windows(sides: Shape, kernel: Shape, stride: Shape, pad: Shape, roun
             require(any(pad), f"with a stride of {step}, the last window lies outside the {shape_text(sides)} bottom")
             count -= 1
         outputs.append(count)
-    return ops.Windows(sides, tuple(outputs), kernel, stride, pad, (1, 1))
+    return (ops.RoundedUpWindows if round_up else ops.Windows)(sides, tuple(outputs), kernel, stride, pad, (1, 1))
 
 
 class Pooled(Drawing, abstract=True):
@@ -79,4 +82,4 @@ class SPP(Pooled):
         if len(levels) == 1:
             return levels[0]
         rows = [reshaped(net, y, (y.shape[0], math.prod(y.shape[1:]))) for y in levels]
-        return net.apply(ops.Concat(1), *rows, shape=(x.shape[0], sum(row.shape[1] for row in rows)))
+        return net.apply(ops.Concat(1), *rows)

@@ -1,10 +1,10 @@
 """Recurrent layers, unrolled over time. Inside them every value is a matrix, with a row for each step and stream."""
 
+import math
 from collections.abc import Callable
 
 from netrun.errors import require, shape_text
 from netrun.layer_types.base import Builder, LayerType, reshaped
-from netrun.layer_types.shapes import sliced
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
@@ -14,13 +14,12 @@ Step = Callable[[Value, Value, list[Value]], list[Value]]  # from the gates, con
 
 
 def where_continued(net: Builder, state: Value, cont: Value) -> Value:
-    return net.apply(ops.BroadcastScale((1, cont.size, state.shape[1])), state, cont, None)
+    return net.apply(ops.Scale(0), state, cont)
 
 
 def times(net: Builder, x: Value, weights: Value) -> Value:
     """x W'"""
-    (rows, depth), width = x.shape, weights.shape[0]
-    return net.apply(ops.MatrixProduct(rows, depth, width, transposed_b=True), x, weights, None, shape=(rows, width))
+    return net.apply(ops.Linear(1), x, weights)
 
 
 class Recurrent(LayerType, abstract=True):
@@ -45,11 +44,11 @@ class Recurrent(LayerType, abstract=True):
             f"x is {shape_text(x.shape)}, so cont must have its first two axes, not be {shape_text(cont.shape)}",
         )
         (steps, streams), width = cont.shape, self.gates * units
-        inputs = self.project(net, x, steps * streams, width, bias=True)
+        inputs = reshaped(net, self.project(net, x, 2, width, bias=True), (steps * streams, width))
         static = None
         if len(rest) > exposed:
             require(rest[0].shape[:1] == (streams,), f"the static input must have {streams} streams on its first axis")
-            static = self.project(net, rest[0], streams, width, bias=False)
+            static = self.project(net, rest[0], 1, width, bias=False)
         weights = net.parameter((width, units), self.param.weight_filler)
         step = self.stepper(net, streams, units)
 
@@ -62,25 +61,23 @@ class Recurrent(LayerType, abstract=True):
         state += [net.apply(ops.StopGradient(), value) for value in carried]
         flags, outputs = net.apply(ops.StopGradient(), cont, shape=(cont.size,)), []
         for start in range(0, steps * streams, streams):
-            flag, given = (sliced(net, value, 0, start, start + streams) for value in (flags, inputs))
+            flag, given = (net.apply(ops.Slice(0, start, start + streams), value) for value in (flags, inputs))
             given = net.apply(ADD, given, static) if static else given
             gates = net.apply(ADD, given, times(net, where_continued(net, state[0], flag), weights))
             state = step(gates, flag, state)
             outputs.append(state[0])
         for value, store in zip(state, carried, strict=False):
             net.emit(ops.StopGradient(), [value], store)
-        y = self.read_out(net, net.apply(ops.Concat(0), *outputs, shape=(steps * streams, units)))
+        y = self.read_out(net, net.apply(ops.Concat(0), *outputs))
         return [
             reshaped(net, y, (steps, streams, units)),
             *(reshaped(net, value, (1, streams, units)) for value in state),
         ]
 
-    def project(self, net: Builder, x: Value, rows: int, width: int, bias: bool) -> Value:
-        depth = x.size // rows
-        weights = net.parameter((width, depth), self.param.weight_filler)
-        shift = net.parameter((width,), self.param.bias_filler) if bias else None
+    def project(self, net: Builder, x: Value, axis: int, width: int, bias: bool) -> Value:
+        weights = net.parameter((width, math.prod(x.shape[axis:])), self.param.weight_filler)
         return net.apply(
-            ops.MatrixProduct(rows, depth, width, transposed_b=True), x, weights, shift, shape=(rows, width)
+            ops.Linear(axis), x, weights, net.parameter((width,), self.param.bias_filler) if bias else None
         )
 
     def stepper(self, net: Builder, streams: int, units: int) -> Step:
@@ -100,7 +97,7 @@ class RNN(Recurrent):
         return lambda gates, cont, state: [net.apply(ops.TanH(), gates)]
 
     def read_out(self, net: Builder, h: Value) -> Value:
-        return net.apply(ops.TanH(), self.project(net, h, h.shape[0], h.shape[1], bias=True))
+        return net.apply(ops.TanH(), self.project(net, h, 1, h.shape[1], bias=True))
 
 
 class LSTM(Recurrent):

@@ -4,24 +4,9 @@ import itertools
 import math
 
 from netrun.errors import require, shape_text
-from netrun.layer_types.base import ANY, Builder, LayerType, axis_of
+from netrun.layer_types.base import ANY, Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
-from netrun.plan.ops.linear import around
-
-FEW_TILES = 16  # up to this many, Tile is a Concat, which is tuned but makes a pass for each
-
-
-def sliced(net: Builder, x: Value, axis: int, start: int, stop: int) -> Value:
-    return net.apply(ops.Slice(axis, start, stop), x, shape=(*x.shape[:axis], stop - start, *x.shape[axis + 1 :]))
-
-
-def tiled(net: Builder, x: Value, axis: int, tiles: int) -> Value:
-    shape = *x.shape[:axis], tiles * x.shape[axis], *x.shape[axis + 1 :]
-    if tiles <= FEW_TILES:
-        return net.apply(ops.Concat(axis), *[x] * tiles, shape=shape)
-    outer, inner, _ = around(x.shape, axis, len(x.shape))
-    return net.apply(ops.Tile((outer, tiles, inner)), x, shape=shape)
 
 
 class Flatten(LayerType):
@@ -76,7 +61,7 @@ class Slice(LayerType):
         else:
             require(size % count == 0, f"axis {axis} has a size of {size}, which does not divide among {count} tops")
         points = [0, *(p.slice_point or (size // count * i for i in range(1, count))), size]
-        return [sliced(net, x, axis, start, stop) for start, stop in itertools.pairwise(points)]
+        return [net.apply(ops.Slice(axis, start, stop), x) for start, stop in itertools.pairwise(points)]
 
 
 class Crop(LayerType):
@@ -92,7 +77,7 @@ class Crop(LayerType):
         require(len(offsets) in (1, len(axes)), f"give one offset, or one for each of the {len(axes)} cropped axes")
         for axis, offset in zip(axes, itertools.cycle(offsets)):
             require(offset + model.shape[axis] <= x.shape[axis], f"cannot crop {shapes} at an offset of {offset}")
-            x = sliced(net, x, axis, offset, offset + model.shape[axis])
+            x = net.apply(ops.Slice(axis, offset, offset + model.shape[axis]), x)
         return x
 
 
@@ -103,7 +88,7 @@ class Tile(LayerType):
 
     def emit(self, net: Builder, x: Value) -> Value:
         require(self.param.tiles >= 1, "tiles must be at least 1")
-        return tiled(net, x, axis_of(x, self.param.axis), self.param.tiles)
+        return net.apply(ops.Repeat(axis_of(x, self.param.axis), self.param.tiles), x)
 
 
 class Split(LayerType):
@@ -148,16 +133,14 @@ class ArgMax(LayerType):
     options = ("argmax_param",)
 
     def emit(self, net: Builder, x: Value) -> Value:
-        p, k = self.param, self.param.top_k
-        if p.HasField("axis"):
-            axis = axis_of(x, p.axis)
-            sizes, shape = around(x.shape, axis, axis + 1), (*x.shape[:axis], k, *x.shape[axis + 1 :])
-        else:
-            require(x.shape, "the bottom must have at least one axis")
-            sizes, shape = around(x.shape, 1, len(x.shape)), (x.shape[0], 1, k, *[1] * (len(x.shape) - 3))
-        require(1 <= k <= sizes[1], f"top_k must be from 1 to {sizes[1]}, not {k}")
-        places, values = Value(shape), Value(shape)
-        net.emit(ops.TopK(sizes, k), [x], places, values)
-        if p.out_max_val and not p.HasField("axis"):
-            return net.apply(ops.Concat(1), places, values, shape=(shape[0], 2, *shape[2:]))
-        return values if p.out_max_val else places
+        p, k, flat = self.param, self.param.top_k, not self.param.HasField("axis")
+        require(x.shape or not flat, "the bottom must have at least one axis")
+        axis = 2 if flat else axis_of(x, p.axis)
+        rows = reshaped(net, x, (x.shape[0], 1, math.prod(x.shape[1:]))) if flat else x
+        require(1 <= k <= rows.shape[axis], f"top_k must be from 1 to {rows.shape[axis]}, not {k}")
+        op = ops.TopK(axis, k)
+        net.emit(op, [rows], places := Value(op.output_shape(rows)), values := places.like())
+        if not flat:
+            return values if p.out_max_val else places
+        y = net.apply(ops.Concat(1), places, values) if p.out_max_val else places
+        return reshaped(net, y, (*y.shape, *[1] * (len(x.shape) - 3)))

@@ -9,8 +9,8 @@ import pytest
 
 import netrun
 from netrun.backends import Backend
-from netrun.convert import export
 from netrun.convert.check import MismatchError
+from netrun.convert.site import OP_RULES
 from netrun.errors import DefinitionError, FileError
 from netrun.plan import ops
 from tests.convert.runners import FORMATS, assert_same, convert, drawn, execute, forward, module, saved
@@ -238,7 +238,7 @@ def test_a_training_net_is_deployed():
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_mismatch_names_the_first_layer_and_writes_nothing(suffix, monkeypatch):
-    monkeypatch.setitem(export.OP_RULES, ops.TanH, lambda site, node, x: site.target.call("Tanh", x * 1.01))
+    monkeypatch.setitem(OP_RULES, ops.TanH, lambda site, node, x: site.target.call("Tanh", x * 1.01))
     saved(IMAGE + conv("x", "c", 3) + in_place("TanH", "c") + in_place("Sigmoid", "c") + layer("TanH", "c", "y"))
     write(f"model.{suffix}", "earlier")
     with pytest.raises(MismatchError, match="net.prototxt:3: layer 'c_TanH' is the first that differs"):
@@ -248,14 +248,14 @@ def test_a_mismatch_names_the_first_layer_and_writes_nothing(suffix, monkeypatch
 
 
 def test_a_mismatch_that_the_output_hides_is_found(monkeypatch):
-    monkeypatch.setitem(export.OP_RULES, ops.TanH, lambda site, node, x: x)
+    monkeypatch.setitem(OP_RULES, ops.TanH, lambda site, node, x: x)
     saved(source("x", 1, 8, 100, 100) + unary("TanH") + layer("Threshold", "y", "z"))
     with pytest.raises(MismatchError, match="layer 'y' is the first"):
         convert("net.prototxt", "model.onnx")
 
 
 def test_magnified_rounding_is_no_mismatch(monkeypatch):
-    monkeypatch.setitem(export.OP_RULES, ops.Abs, lambda site, node, x: site.target.call("Abs", x) * 1.000001)
+    monkeypatch.setitem(OP_RULES, ops.Abs, lambda site, node, x: site.target.call("Abs", x) * 1.000001)
     text = IMAGE + layer("ReLU", "x", "a") + layer("AbsVal", "a", "b")
     write("net.prototxt", text + layer("Eltwise", "a b", "y", "eltwise_param { coeff: [1, -0.999] }"))
     assert "every layer agrees" in convert("net.prototxt", "model.onnx").check

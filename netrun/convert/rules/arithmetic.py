@@ -1,15 +1,13 @@
-"""Activations, sums, products and normalisations."""
+"""Export rules for activations, sums, products and normalisations."""
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
-from netrun.convert.export import Site, exports
 from netrun.convert.model import Affine, Weight
-from netrun.convert.targets.vocabulary import Operand, Target, Term
-from netrun.formats import schema
-from netrun.layer_types.base import axis_of
+from netrun.convert.site import LayerSite, Site, exports, exports_layer
+from netrun.convert.targets.vocabulary import Learned, Target, Term
 from netrun.plan import ops
 from netrun.plan.graph import Node, Op
 
@@ -18,12 +16,13 @@ _FUNCTIONS: dict[type[Op], Callable[..., Term]] = {  # of the target, the op and
     ops.Clip: lambda g, op, x: g.call("Clip", x, op.low, op.high),
     ops.ELU: lambda g, op, x: g.call("Elu", x, alpha=op.alpha),
     ops.Exp: lambda g, op, x: g.call("Exp", x * op.scale + op.shift),
+    ops.Gather: lambda g, op, table, rows: g.gather(table, rows),
+    ops.InverseDeviation: lambda g, op, x: 1 / (g.call("Sqrt", x) + op.eps),
     ops.Log: lambda g, op, x: g.call("Log", x * op.scale + op.shift) * op.factor,
     ops.LRN: lambda g, op, x: g.call("LRN", x, size=op.size, alpha=op.alpha, beta=op.beta, bias=op.k),
     ops.Maximum: lambda g, op, a, b: g.call("Max", a, b),
     ops.Power: lambda g, op, x: (x * op.scale + op.shift) ** op.power,
     ops.Product: lambda g, op, *factors: functools.reduce(operator.mul, factors),
-    ops.ReLU: lambda g, op, x: g.call("LeakyRelu", x, alpha=op.slope) if op.slope else g.call("Relu", x),
     ops.Sigmoid: lambda g, op, x: g.call("Sigmoid", x),
     ops.Softmax: lambda g, op, x: g.call("Softmax", x, axis=op.axis),
     ops.Softplus: lambda g, op, x: g.call("Softplus", x),
@@ -39,113 +38,96 @@ def _function(site: Site, node: Node, *inputs: Term) -> Term:
     return _FUNCTIONS[type(node.op)](site.target, node.op, *inputs)
 
 
-@exports("Dropout")
-def _dropout(site: Site, x: Term) -> Term:
+@exports(ops.ReLU)
+def _relu(site: Site, node: Any, x: Term) -> Term:
+    if node.op.slope:
+        return site.target.call("LeakyRelu", x, alpha=node.op.slope)
+    clip = site.absorb(node, lambda after: isinstance(after.op, ops.Clip) and after.op.low <= 0 <= after.op.high)
+    return site.target.call("Clip", x, 0.0, float(clip.op.high)) if clip else site.target.call("Relu", x)
+
+
+@exports(ops.Rectify, weights=True)
+def _rectify(site: Site, node: Node, x: Term, slope: Learned) -> Term:
+    return site.target.prelu(x, slope)
+
+
+@exports_layer("Dropout")
+def _dropout(site: LayerSite, x: Term) -> Term:
+    """In the TEST phase it emits no op, but a PyTorch module should drop again when it is trained."""
     return site.target.dropout(x, site.param.dropout_ratio) * site.layer.gain
 
 
-@exports("PReLU")
-def _prelu(site: Site, x: Term) -> Term:
-    return site.target.prelu(x, site.weights[0])
+def _affine(g: Target, x: Term, rank: int, axis: int, scale: Learned | None, bias: Learned | None) -> Term:
+    y = x * _aligned(g, scale, rank, axis, "weight") if scale else x
+    return y + _aligned(g, bias, rank, axis, "bias") if bias else y
 
 
-@exports("InnerProduct")
-def _inner_product(site: Site, x: Term) -> Term:
-    g, axis = site.target, axis_of(site.step.bottoms[0], site.param.axis)
-    weight, bias, *_ = *site.weights, None
-    assert weight
+def _aligned(g: Target, operand: Learned, rank: int, axis: int, role: str) -> Term:
+    """The operand, made to broadcast against the axes from `axis` on, and not against the last ones."""
+    own = operand.values.ndim if isinstance(operand, Weight) else operand.rank
+    return g.unsqueeze(g.weight(operand, role), max(rank - axis - own, 0) if own else 0)
+
+
+@exports(ops.Scale, weights=True)
+def _scale(site: Site, node: Any, x: Term, scale: Learned | None, bias: Learned | None = None) -> Term:
+    return _affine(site.target, x, x.rank, node.op.axis, scale, bias)
+
+
+@exports(ops.Linear, weights=True)
+def _linear(site: Site, node: Any, x: Term, weights: Learned, bias: Learned | None = None) -> Term:
+    g, axis = site.target, node.op.axis
     rows = g.flatten(x, axis, x.rank - 1)
-    if site.param.transpose:
-        return rows @ g.weight(weight) + (g.weight(bias, "bias") if bias else 0)
-    return g.linear(rows, axis + 1, weight, bias)
+    if node.op.transposed:
+        return rows @ g.weight(weights) + (g.weight(bias, "bias") if bias else 0)
+    return g.linear(rows, axis + 1, weights, bias)
 
 
-@exports("Embed")
-def _embed(site: Site, x: Term) -> Term:
-    g, (table, *bias) = site.target, site.weights
-    return g.gather(g.weight(table), x) + (g.weight(bias[0], "bias") if bias else 0)
-
-
-def aligned(g: Target, operand: Term | Weight, x: Term, axis: int, role: str = "weight") -> Term:
-    """Caffe matches an operand with x's axes from `axis` on, where broadcasting matches it with the last."""
-    term, rank = (
-        (g.weight(operand, role), operand.values.ndim) if isinstance(operand, Weight) else (operand, operand.rank)
-    )
-    return g.unsqueeze(term, max(x.rank - axis % x.rank - rank, 0)) if rank else term
-
-
-@exports("Scale")
-def _scale(site: Site, x: Term, *given: Term) -> Term:
-    operands: list[Term | Weight] = [*given, *site.weights]
-    scale, *bias = operands
-    y = x * aligned(site.target, scale, x, site.param.axis)
-    return y + aligned(site.target, bias[0], x, site.param.axis, "bias") if bias else y
-
-
-@exports("Bias")
-def _bias(site: Site, x: Term, *given: Term) -> Term:
-    return x + aligned(site.target, given[0] if given else site.weights[0], x, site.param.axis, "bias")
-
-
-def _centred(g: Target, x: Term, axes: Sequence[int]) -> tuple[Term, Callable[[], Term]]:
-    """x less its mean, and a way to get its variance."""
-    y = g.let("centred", x - g.reduce("mean", x, axes))
-    return y, lambda: g.reduce("mean", y * y, axes)
+@exports(ops.Reduce)
+def _reduce(site: Site, node: Any, x: Term, factor: Term | None = None) -> Term:
+    op, terms = node.op, x * (factor or 1)
+    total = site.target.reduce("mean" if op.mean else "sum", terms, op.axes, op.keep) if op.axes else terms
+    return total * op.coefficient
 
 
 @exports(ops.Moments)
 def _moments(site: Site, node: Node, x: Term) -> list[Term]:
-    """They are worked out where they are used."""
-    return []
+    g, axes = site.target, [axis for axis in range(x.rank) if axis != 1]
+    mean = g.let("mean", g.reduce("mean", x, axes))
+    return [g.reshape(each, [-1]) for each in (mean, g.reduce("mean", (x - mean) ** 2, axes))]
 
 
-@exports(ops.ChannelAffine)
-def _channel_affine(site: Site, node: Node, x: Term, mean: Any, variance: Any, scale: Any, bias: Any) -> Term:
-    g, op = site.target, cast(ops.ChannelAffine, node.op)
+@exports(ops.ChannelAffine, weights=True)
+def _channel_affine(site: Site, node: Any, x: Term, mean: Any, variance: Any, scale: Any, bias: Any) -> Term:
+    g, eps = site.target, node.op.eps
     if site.scale:
         scale, bias = site.scale.scale, site.scale.bias
-    if mean and 2 <= x.rank <= 5:
-        decay = site.param.momentum if site.layer.type == "BN" else site.param.moving_average_fraction
-        return g.batch_norm(x, Affine(mean, variance, scale, bias, op.eps), decay)
-
-    def each(operand: Weight | Term, role: str) -> Operand:
-        return aligned(g, operand, x, 1, role)
-
+    if mean and 2 <= x.rank <= 5 and not any(isinstance(each, Term) for each in (mean, variance, scale, bias)):
+        return g.batch_norm(x, Affine(mean, variance, scale, bias, eps), node.op.decay)
     y = x
-    if op.own_moments:
-        y, spread = _centred(g, x, [axis for axis in range(x.rank) if axis != 1])
-        y = y / g.call("Sqrt", spread() + op.eps)
-    elif mean:
-        y = (x - each(mean, "mean")) / g.call("Sqrt", aligned(g, variance, x, 1, "variance") + op.eps)
-    return y * (each(scale, "weight") if scale else 1) + (each(bias, "bias") if bias else 0)
+    if mean:
+        centred = x - _aligned(g, mean, x.rank, 1, "mean")
+        y = centred / g.call("Sqrt", _aligned(g, variance, x.rank, 1, "variance") + eps)
+    return _affine(g, y, x.rank, 1, scale, bias)
 
 
-@exports("MVN")
-def _mvn(site: Site, x: Term) -> Term:
-    g, p = site.target, site.param
-    y, spread = _centred(g, g.let("image", g.unsqueeze(x, 4 - x.rank)), range(1 if p.across_channels else 2, 4))
-    return y / (g.call("Sqrt", spread()) + p.eps) if p.normalize_variance else y
+@exports(ops.MatrixProduct, ops.BroadcastScale, ops.ProductSum, sized=True)
+def _sized_product(site: Site, node: Any, *inputs: Any) -> Term:
+    """The ops that Linear, Scale and Reduce expand to, for a layer that gives their sizes itself."""
+    g, op = site.target, node.op
 
+    def matrix(x: Term, transposed: bool, read: Callable[[Any], tuple[int, int]]) -> Term:
+        y = g.reshape(x, site.sizes(node, lambda each: read(each.op)[:: -1 if transposed else 1]))
+        return g.call("Transpose", y, perm=(1, 0)) if transposed else y
 
-@exports("Reduction")
-def _reduction(site: Site, x: Term) -> Term:
-    g, operation = site.target, schema.enum_name(site.param, "operation")
-    terms = g.call("Abs", x) if operation == "ASUM" else x * x if operation == "SUMSQ" else x
-    axes = range(site.param.axis % x.rank, x.rank)
-    return g.reduce("mean" if operation == "MEAN" else "sum", terms, axes, keep=False) * site.param.coeff
-
-
-@exports("ReLU6")
-def _relu6(site: Site, x: Term) -> Term:
-    return site.target.call("Clip", x, 0.0, 6.0)
-
-
-@exports("Axpy")
-def _axpy(site: Site, a: Term, x: Term, y: Term) -> Term:
-    return (a if a.rank == x.rank else site.target.reshape(a, [*a.sizes(0, 2), *[1] * (x.rank - 2)])) * x + y
-
-
-@exports("Normalize")
-def _normalize(site: Site, x: Term) -> Term:
-    g, axes = site.target, range(1, x.rank if site.param.across_spatial else 2)
-    return x / g.call("Sqrt", g.reduce("sum", x * x, axes) + site.param.eps) * aligned(g, site.weights[0], x, 1)
+    if isinstance(op, ops.MatrixProduct):
+        a, b, bias = inputs
+        y = matrix(a, op.transposed_a, lambda op: (op.rows, op.depth))
+        y = y @ matrix(b, op.transposed_b, lambda op: (op.depth, op.columns)) + (g.reshape(bias, [-1]) if bias else 0)
+    elif isinstance(op, ops.ProductSum):
+        terms = g.reshape(inputs[0] * (inputs[1] or 1), site.sizes(node, lambda each: each.op.sizes))
+        y = g.reduce("sum", terms, (0, 2))
+    else:
+        (x, scale, bias), sizes = inputs, site.sizes(node, lambda each: each.op.sizes)
+        y = g.reshape(x, sizes) if x else g.zeros(sizes, site.any_term()) + 1
+        y = y * (g.reshape(scale, [-1, 1]) if scale else 1) + (g.reshape(bias, [-1, 1]) if bias else 0)
+    return g.reshape(y, site.sizes(node.output))

@@ -1,15 +1,15 @@
-"""The detectors' layers."""
+"""Export rules for the detectors' layers."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from netrun.convert.export import Site, exports
+from netrun.convert.site import LayerSite, exports_layer
 from netrun.convert.targets.vocabulary import Operand, Suppression, Term
 from netrun.errors import require
 
 
-@exports("PriorBox")
-def _prior_box(site: Site, x: Term, image: Term) -> Term:
+@exports_layer("PriorBox")
+def _prior_box(site: LayerSite, x: Term, image: Term) -> Term:
     """A constant, unless the image's size is free."""
     g, layer = site.target, site.layer
     if not any(x.depends[2:] + image.depends[2:]):
@@ -36,8 +36,8 @@ def _prior_box(site: Site, x: Term, image: Term) -> Term:
     return g.reshape(g.concat([priors, priors * 0 + table("variances", layer.variances)], 0), [1, 2, -1])
 
 
-@exports("DetectionOutput")
-def _detection_output(site: Site, offsets: Term, scores: Term, priors: Term) -> Term:
+@exports_layer("DetectionOutput")
+def _detection_output(site: LayerSite, offsets: Term, scores: Term, priors: Term) -> Term:
     g, p, layer = site.target, site.param, site.layer
     require(len(layer.definition.top) == 1, "only a DetectionOutput with one top has an equivalent; delete its second")
     require(p.share_location, "only a DetectionOutput with share_location has an equivalent")
@@ -70,8 +70,8 @@ def _detection_output(site: Site, offsets: Term, scores: Term, priors: Term) -> 
     return g.suppress(g.let("decoded", boxes), by_box, settings)
 
 
-@exports("ROIPooling")
-def _roi_pooling(site: Site, x: Term, regions: Term) -> Term:
+@exports_layer("ROIPooling")
+def _roi_pooling(site: LayerSite, x: Term, regions: Term) -> Term:
     g, p = site.target, site.param
     rows = regions if regions.rank == 2 else g.reshape(regions, [-1, 5])
     return g.roi_pool(x, rows, (p.pooled_h, p.pooled_w), p.spatial_scale)

@@ -1,19 +1,24 @@
-"""Recurrent layers, as loops. The formats' own LSTMs cannot restart a stream in mid-sequence, as `cont` does."""
+"""Export rules that write recurrent layers as loops.
+
+The formats' own LSTMs cannot restart a stream in mid-sequence, as `cont` does.
+"""
 
 from collections.abc import Callable, Sequence
 
-from netrun.convert.export import Site, exports
 from netrun.convert.model import Weight
+from netrun.convert.site import LayerSite, Site, exports, exports_layer
 from netrun.convert.targets.vocabulary import Target, Term
+from netrun.plan import ops
+from netrun.plan.graph import Node
 
 
 def _lstm_step(
-    g: Target, cell: Term, gates: Term, cont: Term, axis: int, units: int, peepholes: Sequence[Weight] = ()
+    g: Target, cell: Term, gates: Term, cont: Term, units: int, peepholes: Sequence[Weight] = ()
 ) -> list[Term]:
     """h and c. Caffe's order of gates is input, forget, output, candidate."""
 
     def part(x: Term, number: int) -> Term:
-        return g.slice(x, {axis: (number * units, (number + 1) * units)})
+        return g.slice(x, {1: (number * units, (number + 1) * units)})
 
     (i, f, o, candidate), kept = (part(gates, number) for number in range(4)), g.let("kept", cont * cell)
     if peepholes:
@@ -25,12 +30,12 @@ def _lstm_step(
     return [g.call("Sigmoid", o) * g.call("Tanh", cell), cell]
 
 
-@exports("LSTMUnit")
-def _lstm_unit(site: Site, cell: Term, gates: Term, cont: Term) -> list[Term]:
-    return _lstm_step(site.target, cell, gates, site.target.unsqueeze(cont, 1), 2, cell.fix(2)[0])[::-1]
+@exports(ops.LSTMStep)
+def _lone_lstm_step(site: Site, node: Node, cell: Term, gates: Term, cont: Term) -> list[Term]:
+    return _lstm_step(site.target, cell, gates, site.target.unsqueeze(cont, 1), cell.fix(1)[0])
 
 
-def _loop(site: Site, bottoms: Sequence[Term], states: int, step: Callable[..., list[Term]]) -> list[Term]:
+def _loop(site: LayerSite, bottoms: Sequence[Term], states: int, step: Callable[..., list[Term]]) -> list[Term]:
     """`step` takes the gates, cont and the state."""
     g, units, (x, cont, *rest) = site.target, site.param.num_output, bottoms
     first = [rest.pop() for _ in range(states * site.param.expose_hidden)][::-1]
@@ -48,14 +53,14 @@ def _loop(site: Site, bottoms: Sequence[Term], states: int, step: Callable[..., 
     return [hidden, *(g.reshape(each, [1, -1, units]) for each in last[: len(first)])]
 
 
-@exports("LSTM", "PeepholeLSTM")
-def _lstm(site: Site, *bottoms: Term) -> list[Term]:
+@exports_layer("LSTM", "PeepholeLSTM")
+def _lstm(site: LayerSite, *bottoms: Term) -> list[Term]:
     g, units, peepholes = site.target, site.param.num_output, site.weights[-2:] if site.layer.type != "LSTM" else ()
-    return _loop(site, bottoms, 2, lambda gates, cont, _, cell: _lstm_step(g, cell, gates, cont, 1, units, peepholes))
+    return _loop(site, bottoms, 2, lambda gates, cont, _, cell: _lstm_step(g, cell, gates, cont, units, peepholes))
 
 
-@exports("RNN")
-def _rnn(site: Site, *bottoms: Term) -> list[Term]:
+@exports_layer("RNN")
+def _rnn(site: LayerSite, *bottoms: Term) -> list[Term]:
     g = site.target
     hidden, *last = _loop(site, bottoms, 1, lambda gates, *_: [g.call("Tanh", gates)])
     return [g.call("Tanh", g.linear(hidden, 3, site.weights[-2], site.weights[-1])), *last]

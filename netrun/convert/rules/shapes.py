@@ -1,31 +1,36 @@
-"""Layers that rearrange, select or repeat values."""
+"""Export rules for the ops that rearrange, select or repeat values."""
 
-import itertools
 from typing import Any
 
-from netrun.convert.export import Site, exports
+from netrun.convert.site import Site, exports
 from netrun.convert.targets.vocabulary import Size, Term
 from netrun.plan import ops
-from netrun.plan.graph import Node
+from netrun.plan.graph import Node, Value
+
+
+def _identities(site: Site, value: Value) -> list[Any]:
+    """For each axis, something that equals another axis's if the two have one size whatever the inputs' sizes."""
+    depends = site.shaped(Term(site.target, ""), value).depends
+    return [(id(size), axes) if axes else size for size, axes in zip(value.shape, depends, strict=True)]
 
 
 @exports(ops.Copy, ops.StopGradient)
 def _copy(site: Site, node: Node, x: Term) -> Term:
-    y = site.shaped(x, node.output)
-    if (y.shape, y.depends) == (x.shape, x.depends):
+    before, after = _identities(site, node.inputs[0]), _identities(site, node.output)
+    if before == after:
         return x
-    # Sizes that stay in their places are x's. Of the others, one can be left to follow from the rest.
-    same = len(
-        list(
-            itertools.takewhile(
-                lambda i: y.depends[i] == x.depends[i] and y.shape[i] == x.shape[i], range(min(x.rank, y.rank))
-            )
-        )
-    )
-    open_ = next((axis for axis in range(same, y.rank) if y.depends[axis]), None)
-    if open_ is None:
-        return site.target.reshape(x, [*x.sizes(0, same), *y.shape[same:]])
-    return site.target.reshape(x, [*x.sizes(0, same), *y.shape[same:open_], -1, *y.fix(open_ + 1)])
+    for first in range(len(after)):
+        last = first + len(before) - len(after)
+        if last > first and (before[:first], before[last + 1 :]) == (after[:first], after[first + 1 :]):
+            return site.target.flatten(x, first, last)
+    new = [axis for axis, size in enumerate(after) if size not in before and not isinstance(size, int)]
+
+    def size(axis: int) -> Size:
+        if after[axis] in before:
+            return x.size(before.index(after[axis]))
+        return -1 if [axis] == new[-1:] else site.size(node.output, lambda value: value.shape[axis])
+
+    return site.target.reshape(x, [size(axis) for axis in range(len(after))])
 
 
 @exports(ops.Concat)
@@ -33,51 +38,42 @@ def _concat(site: Site, node: Any, *parts: Term) -> Term:
     return site.target.concat(parts, node.op.axis)
 
 
-@exports("Flatten")
-def _flatten(site: Site, x: Term) -> Term:
-    return site.target.flatten(x, site.param.axis % x.rank, site.param.end_axis % x.rank)
+@exports(ops.Slice, sized=True)
+def _slice(site: Site, node: Any, x: Term) -> Term:
+    """A run of cuts along different axes is written as one."""
+    spans: dict[int, tuple[Size, Size | None]] = {}
+    while node:
+        op, side = node.op, node.inputs[0].shape[node.op.axis]
+        start, stop = site.size(node, lambda each: each.op.start), None
+        to_end = op.stop is side if x.depends[op.axis] else op.stop == side
+        if not to_end or site.varying(node, lambda each: each.inputs[0].shape[each.op.axis] - each.op.stop):
+            stop = site.size(node, lambda each: each.op.stop)
+        spans[op.axis] = start, stop
+        node = site.absorb(node, lambda after: isinstance(after.op, ops.Slice) and after.op.axis not in spans)
+    return site.target.slice(x, spans)
 
 
-@exports("Reshape")
-def _reshape(site: Site, x: Term) -> Term:
-    p = site.param
-    start = p.axis % (x.rank + 1)
-    asked = [size or x.size(axis) for axis, size in enumerate(p.shape.dim, start)]
-    return site.target.reshape(
-        x, [*x.sizes(0, start), *asked, *x.sizes(x.rank if p.num_axes == -1 else start + p.num_axes)]
-    )
+@exports(ops.Repeat, sized=True)
+def _repeat(site: Site, node: Any, x: Term) -> Term:
+    count = site.size(node, lambda each: each.op.count)
+    return site.target.tile(x, [count if axis == node.op.axis else 1 for axis in range(x.rank)])
 
 
-@exports("Slice")
-def _slice(site: Site, x: Term) -> list[Term]:
-    axis, count = site.step.op(ops.Slice).axis, len(site.step.tops)
-    points: list[Size] = list(site.param.slice_point) or [x.size(axis) // count * i for i in range(1, count)]
-    return [site.target.slice(x, {axis: span}) for span in zip([0, *points], [*points, None], strict=True)]
+@exports(ops.Tile, sized=True)
+def _tile(site: Site, node: Any, x: Term) -> Term:
+    g, (outer, count, inner) = site.target, site.sizes(node, lambda each: each.op.sizes)
+    return g.reshape(g.tile(g.reshape(x, [outer, inner]), [1, count]), site.sizes(node.output))
 
 
-@exports("Crop")
-def _crop(site: Site, x: Term, model: Term) -> Term:
-    cuts = [node.op for node in site.step.nodes if isinstance(node.op, ops.Slice)]
-    return site.target.slice(x, {cut.axis: (cut.start, model.size(cut.axis) + cut.start) for cut in cuts})
+@exports(ops.Fill, sized=True)
+def _fill(site: Site, node: Any) -> Term:
+    site.fix(node, lambda each: each.op.value)
+    return site.target.zeros(site.sizes(node.output), site.any_term()) + node.op.value
 
 
-@exports("Tile")
-def _tile(site: Site, x: Term) -> Term:
-    return site.target.tile(x, [site.param.tiles if axis == site.param.axis % x.rank else 1 for axis in range(x.rank)])
-
-
-@exports("BatchReindex")
-def _batch_reindex(site: Site, x: Term, indices: Term) -> Term:
-    return site.target.gather(x, indices)
-
-
-@exports("ArgMax")
-def _arg_max(site: Site, x: Term) -> Term:
-    g, p = site.target, site.param
-    if p.HasField("axis"):
-        return g.largest(x, p.axis % x.rank, p.top_k)[p.out_max_val]
-    places, values = g.largest(g.reshape(x, [x.size(0), 1, -1]), 2, p.top_k)
-    return g.unsqueeze(g.concat([places, values], 1) if p.out_max_val else places, max(x.rank - 3, 0))
+@exports(ops.TopK)
+def _top_k(site: Site, node: Any, x: Term) -> tuple[Term, Term]:
+    return site.target.largest(x, node.op.axis, node.op.k)
 
 
 @exports(ops.Transpose)
@@ -85,8 +81,8 @@ def _transpose(site: Site, node: Any, x: Term) -> Term:
     return site.target.call("Transpose", x, perm=node.op.order)
 
 
-@exports("ShuffleChannel")
-def _shuffle_channel(site: Site, x: Term) -> Term:
-    g, groups = site.target, site.param.group
+@exports(ops.InterleaveChannels)
+def _interleave_channels(site: Site, node: Any, x: Term) -> Term:
+    g, groups = site.target, node.op.groups
     runs = g.reshape(x, [x.size(0), groups, x.size(1) // groups, -1])
     return g.reshape(g.call("Transpose", runs, perm=(0, 2, 1, 3)), x.sizes())

@@ -12,7 +12,18 @@ from numpy.typing import NDArray
 
 from netrun.convert.model import Affine, Top, Weight
 from netrun.convert.onnx_files import more_outputs, open_session, write_model
-from netrun.convert.targets.vocabulary import Body, Names, Operand, Pool, Runner, Size, Suppression, Target, Term
+from netrun.convert.targets.vocabulary import (
+    Body,
+    Learned,
+    Names,
+    Operand,
+    Pool,
+    Runner,
+    Size,
+    Suppression,
+    Target,
+    Term,
+)
 from netrun.extras import extra
 from netrun.plan import ops
 from netrun.plan.graph import Shape
@@ -156,7 +167,7 @@ class OnnxTarget(Target):
     def let(self, name: str, x: Term) -> Term:
         return x
 
-    def weight(self, weight: Weight, role: str = "weight") -> Term:
+    def _weight(self, weight: Weight, role: str) -> Term:
         return self._stored(weight, f"{self.layer}.{role}", weight.values)
 
     def size(self, x: Term, axis: int) -> Term:
@@ -220,7 +231,7 @@ class OnnxTarget(Target):
         starts, stops = zip(*((start, END if stop is None else stop) for start, stop in spans.values()), strict=True)
         return self._node("Slice", x, *map(self._integers, (starts, stops, spans)), whole=x.whole)
 
-    def tile(self, x: Term, repeats: Sequence[int]) -> Term:
+    def tile(self, x: Term, repeats: Sequence[Size]) -> Term:
         return self._node("Tile", x, self._integers(repeats))
 
     def gather(self, table: Term, rows: Term) -> Term:
@@ -229,17 +240,23 @@ class OnnxTarget(Target):
     def scatter(self, base: Term, places: Term, x: Term, axis: int) -> Term:
         return self._node("ScatterElements", base, self._whole(places), x, axis=axis)
 
-    def _operands(self, weight: Weight, bias: Weight | None) -> tuple[Term, Term | None]:
+    def _operands(self, weight: Learned, bias: Learned | None) -> tuple[Term, Term | None]:
         return self.weight(weight), self.weight(bias, "bias") if bias else None
 
     def convolve(
-        self, x: Term, weight: Weight, bias: Weight | None, windows: ops.Windows, groups: int, transposed: bool = False
+        self,
+        x: Term,
+        weight: Learned,
+        bias: Learned | None,
+        windows: ops.Windows,
+        groups: int,
+        transposed: bool = False,
     ) -> Term:
         w, kind = windows, "ConvTranspose" if transposed else "Conv"
         geometry: Any = {"kernel_shape": w.kernel, "strides": w.stride, "pads": w.pad * 2, "dilations": w.dilation}
         return self._node(kind, x, *self._operands(weight, bias), group=groups, **geometry)
 
-    def linear(self, x: Term, rank: int, weight: Weight, bias: Weight | None) -> Term:
+    def linear(self, x: Term, rank: int, weight: Learned, bias: Learned | None) -> Term:
         matrix, shift = self._operands(weight, bias)
         if rank == 2:
             return self._node("Gemm", x, matrix, shift, transB=1)
@@ -252,7 +269,9 @@ class OnnxTarget(Target):
         operands = *self._operands(scale, bias), self.weight(mean, "mean"), self.weight(variance, "variance")
         return self._node("BatchNormalization", x, *operands, epsilon=eps, momentum=decay)
 
-    def prelu(self, x: Term, slope: Weight) -> Term:
+    def prelu(self, x: Term, slope: Learned) -> Term:
+        if isinstance(slope, Term):
+            return self._node("PRelu", x, self.unsqueeze(slope, x.rank - 2))
         return self._node("PRelu", x, self.weight(Weight(slope.values.reshape(-1, *[1] * (x.rank - 2))), "slope"))
 
     def dropout(self, x: Term, ratio: float) -> Term:

@@ -13,7 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.convert.model import Affine, Arrays, Top, Weight
-from netrun.convert.targets.vocabulary import Body, Names, Operand, Pool, Runner, Size, Suppression, Target, Term
+from netrun.convert.targets.vocabulary import (
+    Body,
+    Learned,
+    Names,
+    Operand,
+    Pool,
+    Runner,
+    Size,
+    Suppression,
+    Target,
+    Term,
+)
 from netrun.errors import require
 from netrun.extras import extra
 from netrun.formats.weights.blobs import Floats
@@ -220,7 +231,7 @@ class TorchTarget(Target):
         self._set([variable], [x])
         return variable
 
-    def weight(self, weight: Weight, role: str = "weight") -> Term:
+    def _weight(self, weight: Weight, role: str) -> Term:
         if weight not in self._homes:
             name, empty = (
                 self._attributes.new(_identifier(f"{self.layer}_{role}")),
@@ -261,7 +272,7 @@ class TorchTarget(Target):
         return Term(self, f"{pair.text}[0]"), Term(self, f"{pair.text}[1]")
 
     def zeros(self, shape: Sequence[Size], like: Term) -> Term:
-        return self._method(like, "new_zeros", *shape)
+        return self._method(like, "new_zeros", *shape or [()])
 
     def table(self, values: Sequence[Any], like: Term) -> Term:
         return self._method(like, "new_tensor", values)
@@ -288,7 +299,7 @@ class TorchTarget(Target):
         )
         return Term(self, f"{_held(x, _ATOM)}[{index}]")
 
-    def tile(self, x: Term, repeats: Sequence[int]) -> Term:
+    def tile(self, x: Term, repeats: Sequence[Size]) -> Term:
         return self._method(x, "repeat", *repeats)
 
     def gather(self, table: Term, rows: Term) -> Term:
@@ -298,23 +309,38 @@ class TorchTarget(Target):
         return self._method(base, "scatter", axis, self._method(places, "long"), x)
 
     def convolve(
-        self, x: Term, weight: Weight, bias: Weight | None, windows: ops.Windows, groups: int, transposed: bool = False
+        self,
+        x: Term,
+        weight: Learned,
+        bias: Learned | None,
+        windows: ops.Windows,
+        groups: int,
+        transposed: bool = False,
     ) -> Term:
-        w, (first, second, *_) = windows, weight.values.shape
+        w = windows
         require(len(w.kernel) <= 3, "PyTorch convolves along at most 3 axes")
+        options = {
+            "stride": _unless(1, w.stride),
+            "padding": _unless(0, w.pad),
+            "dilation": _unless(1, w.dilation),
+            "groups": _unless(1, [groups]),
+        }
+        if isinstance(weight, Term) or isinstance(bias, Term):
+            function = f"F.conv{'_transpose' * transposed}{len(w.kernel)}d"
+            return self._term(function, x, self.weight(weight), bias=bias and self.weight(bias, "bias"), **options)
+        first, second, *_ = weight.values.shape
         constructor = _call(
             f"nn.Conv{'Transpose' * transposed}{len(w.kernel)}d",
             *((first, second * groups) if transposed else (second * groups, first)),
             _sides(w.kernel),
-            stride=_unless(1, w.stride),
-            padding=_unless(0, w.pad),
-            dilation=_unless(1, w.dilation),
-            groups=_unless(1, [groups]),
+            **options,
             bias=None if bias else False,
         )
         return self._term(self._module(constructor, weight=weight, bias=bias), x)
 
-    def linear(self, x: Term, rank: int, weight: Weight, bias: Weight | None) -> Term:
+    def linear(self, x: Term, rank: int, weight: Learned, bias: Learned | None) -> Term:
+        if isinstance(weight, Term) or isinstance(bias, Term):
+            return self._term("F.linear", x, self.weight(weight), bias=bias and self.weight(bias, "bias"))
         constructor = _call("nn.Linear", *weight.values.shape[::-1], bias=None if bias else False)
         return self._term(self._module(constructor, weight=weight, bias=bias), x)
 
@@ -329,8 +355,8 @@ class TorchTarget(Target):
         statistics = {"running_mean": mean, "running_var": variance, "num_batches_tracked": Weight(counter)}
         return self._term(self._module(constructor, weight=scale, bias=bias, **statistics), x)
 
-    def prelu(self, x: Term, slope: Weight) -> Term:
-        if not slope.values.ndim:
+    def prelu(self, x: Term, slope: Learned) -> Term:
+        if isinstance(slope, Term) or not slope.values.ndim:
             return self._term("F.prelu", x, self.weight(slope))
         return self._term(self._module(_call("nn.PReLU", slope.values.size), weight=slope), x)
 

@@ -1,4 +1,4 @@
-"""The vocabulary in which each layer's export is written, once, and which each format then spells its own way."""
+"""The vocabulary in which each op's export is written, once, and which each format then spells its own way."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Term:
     text: str
     whole: bool = False  # it holds integers
     binding: int = 9  # how tightly the text holds together, where it is an expression
-    # Only a layer's bottoms have these: the declared shape, and the free axes that each size depends on.
+    # Only a rule's inputs have these: the declared shape, and the free axes that each size depends on.
     shape: Shape = ()
     depends: tuple[frozenset[Axis], ...] = ()
 
@@ -82,6 +82,9 @@ class Term:
         """Of sizes, which are not negative."""
         return self if other == 1 else self.target.arithmetic("//", self, other)
 
+    def __rfloordiv__(self, other: int) -> Term:
+        return self.target.arithmetic("//", other, self)
+
     def __pow__(self, other: float) -> Term:
         return self if other == 1 else self.target.arithmetic("**", self, other)
 
@@ -91,6 +94,7 @@ class Term:
 
 Size = int | Term
 Operand = float | Term
+Learned = Weight | Term  # stored, or computed by the net
 Body = Callable[[Sequence[Term], Sequence[Term]], Sequence[Term]]  # from the state and one step's items, the next state
 
 
@@ -155,8 +159,11 @@ class Target(ABC):
     def let(self, name: str, x: Term) -> Term:
         """For a term that is used more than once."""
 
+    def weight(self, weight: Learned, role: str = "weight") -> Term:
+        return weight if isinstance(weight, Term) else self._weight(weight, role)
+
     @abstractmethod
-    def weight(self, weight: Weight, role: str = "weight") -> Term: ...
+    def _weight(self, weight: Weight, role: str) -> Term: ...
 
     @abstractmethod
     def size(self, x: Term, axis: int) -> Term: ...
@@ -217,7 +224,7 @@ class Target(ABC):
         """The start and stop on each of some axes. A negative stop counts from the end."""
 
     @abstractmethod
-    def tile(self, x: Term, repeats: Sequence[int]) -> Term: ...
+    def tile(self, x: Term, repeats: Sequence[Size]) -> Term: ...
 
     @abstractmethod
     def gather(self, table: Term, rows: Term) -> Term: ...
@@ -227,11 +234,17 @@ class Target(ABC):
 
     @abstractmethod
     def convolve(
-        self, x: Term, weight: Weight, bias: Weight | None, windows: ops.Windows, groups: int, transposed: bool = False
+        self,
+        x: Term,
+        weight: Learned,
+        bias: Learned | None,
+        windows: ops.Windows,
+        groups: int,
+        transposed: bool = False,
     ) -> Term: ...
 
     @abstractmethod
-    def linear(self, x: Term, rank: int, weight: Weight, bias: Weight | None) -> Term:
+    def linear(self, x: Term, rank: int, weight: Learned, bias: Learned | None) -> Term:
         """Along the last axis. The weight is outputs x inputs."""
 
     @abstractmethod
@@ -239,7 +252,7 @@ class Target(ABC):
         """For 2 to 5 axes."""
 
     @abstractmethod
-    def prelu(self, x: Term, slope: Weight) -> Term: ...
+    def prelu(self, x: Term, slope: Learned) -> Term: ...
 
     @abstractmethod
     def dropout(self, x: Term, ratio: float) -> Term:

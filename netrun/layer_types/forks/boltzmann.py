@@ -31,14 +31,12 @@ class RBM(Drawing):
         visible_bias = reshaped(net, visible_bias, (visible,))
 
         def up(v: Value) -> Value:
-            product = ops.MatrixProduct(rows, visible, hidden, transposed_b=True)
-            return net.apply(ops.Sigmoid(), net.apply(product, v, weights, bias, shape=(rows, hidden)))
+            return net.apply(ops.Sigmoid(), net.apply(ops.Linear(1), v, weights, bias))
 
         v = reshaped(net, x, (rows, visible))
         p = up(v)
         sample = net.apply(Bernoulli(), p, self.keys(net, p))
-        down = net.apply(ops.MatrixProduct(rows, hidden, visible), sample, weights, visible_bias, shape=v.shape)
-        new_v = net.apply(ops.Sigmoid(), down)
+        new_v = net.apply(ops.Sigmoid(), net.apply(ops.Linear(1, transposed=True), sample, weights, visible_bias))
         missed = net.apply(ops.Sum((1.0, -1.0)), new_v, v)
-        error = net.apply(ops.ProductSum((v.size, 1, 1)), missed, missed, shape=())
+        error = net.apply(ops.Reduce((0, 1)), missed, missed)
         return [net.apply(ContrastiveDivergence(), error, v, p, new_v, up(new_v), weights, bias, visible_bias), p]

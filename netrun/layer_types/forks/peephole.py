@@ -2,7 +2,6 @@
 
 from netrun.layer_types.base import Builder
 from netrun.layer_types.recurrent import ADD, Recurrent, Step, times, where_continued
-from netrun.layer_types.shapes import sliced
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
@@ -20,10 +19,10 @@ class PeepholeLSTM(Recurrent):
 
         def step(gates: Value, cont: Value, state: list[Value]) -> list[Value]:
             seen = times(net, where_continued(net, state[1], cont), of_old)
-            peeped = net.apply(ADD, gates, net.apply(ops.Concat(1), seen, zeros, shape=gates.shape))
+            peeped = net.apply(ADD, gates, net.apply(ops.Concat(1), seen, zeros))
             blind_h, c = (value.like() for value in state)
             net.emit(ops.LSTMStep(), [state[1], peeped, cont], blind_h, c)
-            o = net.apply(ADD, sliced(net, gates, 1, 2 * units, 3 * units), times(net, c, of_new))
+            o = net.apply(ADD, net.apply(ops.Slice(1, 2 * units, 3 * units), gates), times(net, c, of_new))
             return [net.apply(ops.Product(), net.apply(ops.Sigmoid(), o), net.apply(ops.TanH(), c)), c]
 
         return step

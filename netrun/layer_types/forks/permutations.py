@@ -1,8 +1,7 @@
 """The forks' layers that reorder axes or channels."""
 
 from netrun.errors import require, shape_text
-from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
-from netrun.layer_types.pixels import as_images, as_pixels, transposed
+from netrun.layer_types.base import Builder, LayerType, axis_of
 from netrun.plan import ops
 from netrun.plan.graph import Order, Value
 
@@ -19,8 +18,8 @@ class Permute(LayerType):
         return *given, *(axis for axis in range(axes) if axis not in given)
 
     def emit(self, net: Builder, x: Value) -> Value:
-        y = transposed(net, x, self.order(len(x.shape)))
-        return net.apply(ops.Copy(), x) if y is x else y
+        order = self.order(len(x.shape))
+        return net.apply(ops.Copy() if list(order) == sorted(order) else ops.Transpose(order), x)
 
 
 class ShuffleChannel(LayerType):
@@ -33,6 +32,4 @@ class ShuffleChannel(LayerType):
         require(
             groups and channels % groups == 0, f"group ({groups}) must divide the channels of {shape_text(x.shape)}"
         )
-        pixels = as_pixels(net, x)
-        runs = reshaped(net, pixels, (pixels.shape[0], groups, channels // groups))
-        return as_images(net, transposed(net, runs, (0, 2, 1)), x.shape)
+        return net.apply(ops.InterleaveChannels(groups), x)

@@ -22,6 +22,7 @@ class PriorBox(LayerType):
 
     bottoms = (2, 2)
     options = ("prior_box_param",)
+    discards = True
 
     def setup(self) -> None:
         p = self.param

@@ -2,7 +2,6 @@
 
 from netrun.errors import require, shape_text
 from netrun.layer_types.base import Builder, LayerType, require_axes, reshaped
-from netrun.layer_types.shapes import sliced
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
@@ -21,7 +20,7 @@ class RegionPooling(LayerType, abstract=True):
         )
         rows, columns = (Value((2, count, n), "int32") for n in bins)
         net.emit(ops.RegionBins(x.shape[2:], bins, self.param.spatial_scale, fractional), [regions], rows, columns)
-        return [x, rows, columns, sliced(net, reshaped(net, regions, (count, 5)), 1, 0, 1)]
+        return [x, rows, columns, net.apply(ops.Slice(1, 0, 1), reshaped(net, regions, (count, 5)))]
 
 
 class ROIPooling(RegionPooling):

@@ -3,9 +3,7 @@
 import math
 
 from netrun.errors import require, shape_text
-from netrun.layer_types.base import Builder, LayerType, require_axes, reshaped
-from netrun.layer_types.pixels import as_images, as_pixels
-from netrun.layer_types.shapes import sliced, tiled
+from netrun.layer_types.base import Builder, LayerType, require_axes
 from netrun.layer_types.window_options import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
@@ -38,14 +36,11 @@ class Upsample(LayerType):
 
     def emit(self, net: Builder, x: Value, mask: Value | None = None) -> Value:
         require_axes(x, 4)
-        count, channels, height, width = x.shape
-        y = Value((count, channels, *self.sides((height, width))))
         if mask is None:
-            rows = tiled(net, as_pixels(net, x), 1, self.scales[1])
-            rows = reshaped(net, rows, (count * height, y.shape[3] * channels))
-            return as_images(net, tiled(net, rows, 1, self.scales[0]), y.shape)
+            return net.apply(ops.RepeatPixels(self.scales), x)
+        y = Value(x.shape[:2] + self.sides(x.shape[2:]))
         require(mask.shape == x.shape, f"the mask is {shape_text(mask.shape)}, but the bottom is {shape_text(x.shape)}")
-        blank = net.apply(ops.Fill(0.0, y.size), shape=(count * channels, math.prod(y.shape[2:])))
+        blank = net.apply(ops.Fill(0.0, y.size), shape=(math.prod(y.shape[:2]), math.prod(y.shape[2:])))
         net.emit(ops.Unpool(1, None), [blank, x, mask], y, Value((2,)))
         return y
 
@@ -87,8 +82,7 @@ class Interp(LayerType):
         start, end = -self.param.pad_beg, -self.param.pad_end
         require(min(x.shape[2:]) > start + end, f"nothing is left of a bottom of {shape_text(x.shape)}")
         for axis in (2, 3) if start + end else ():
-            x = sliced(net, x, axis, start, x.shape[axis] - end)
+            x = net.apply(ops.Slice(axis, start, x.shape[axis] - end), x)
         sides = model.shape[2:] if model else self.sides(x.shape[2:])
         require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
-        x = net.apply(ops.Interpolate(3, x.shape[3], sides[1]), x, shape=x.shape[:3] + sides[1:])
-        return net.apply(ops.Interpolate(2, x.shape[2], sides[0]), x, shape=x.shape[:2] + sides)
+        return net.apply(ops.Resize(sides), x)

@@ -14,7 +14,7 @@ from netrun.net.definition.wiring import NetChoice
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
-_MOVES = (ops.Copy, ops.Slice, ops.Concat, ops.Tile, ops.StopGradient, ops.Reorder)  # leave values as they are
+_MOVES = (ops.Copy, ops.Slice, ops.Concat, ops.Repeat, ops.Tile, ops.StopGradient)  # leave values as they are
 
 
 def with_synthetic_data(net: NetChoice, input_shapes: InputShapes | None = None) -> NetDefinition:

@@ -123,7 +123,7 @@ class Trace:
                 parameter.values.volatile = True
 
     def apply(self, op: Op, *inputs: Any, shape: Shape | None = None) -> Value:
-        output = Value(inputs[0].shape if shape is None else shape)
+        output = Value(op.output_shape(*inputs) if shape is None else shape)
         self.emit(op, inputs, output)
         return output
 

@@ -1,6 +1,7 @@
 """The ops. Each class holds an op's attributes, its definition in array code, and its gradient rule."""
 
 from netrun.plan.ops.averages import AverageMoments, CenterLoss, CenterStep
+from netrun.plan.ops.by_axes import InterleaveChannels, Linear, Rectify, Reduce, Repeat, RepeatPixels, Resize, Scale
 from netrun.plan.ops.elementwise import (
     Dropout,
     Fill,
@@ -68,7 +69,7 @@ from netrun.plan.ops.spatial.pooling import (
 )
 from netrun.plan.ops.spatial.regions import RegionBins, RegionMax, RegionMaxGradient, RegionMean, RegionMeanGradient
 from netrun.plan.ops.spatial.resampling import Interpolate, Unpool, UnpoolGradient
-from netrun.plan.ops.spatial.windows import Windows
+from netrun.plan.ops.spatial.windows import RoundedUpWindows, Windows
 from netrun.plan.ops.transposition import Transpose
 from netrun.plan.ops.update import Rule, SumOfSquares, Update
 
@@ -104,12 +105,14 @@ __all__ = [
     "GatherGradient",
     "InfogainLoss",
     "InfogainLossGradient",
+    "InterleaveChannels",
     "Interpolate",
     "InverseDeviation",
     "LRNGradient",
     "LSTMStep",
     "LSTMStepGradient",
     "Labelled",
+    "Linear",
     "Log",
     "LogLoss",
     "LogLossGradient",
@@ -129,13 +132,20 @@ __all__ = [
     "ProductSum",
     "ReLU",
     "ReLUGradient",
+    "Rectify",
+    "Reduce",
     "RegionBins",
     "RegionMax",
     "RegionMaxGradient",
     "RegionMean",
     "RegionMeanGradient",
     "Reorder",
+    "Repeat",
+    "RepeatPixels",
+    "Resize",
+    "RoundedUpWindows",
     "Rule",
+    "Scale",
     "Sigmoid",
     "SigmoidCrossEntropy",
     "SigmoidCrossEntropyGradient",

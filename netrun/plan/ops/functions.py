@@ -126,13 +126,12 @@ class Power(Function):
 
 @dataclass(frozen=True)
 class InverseDeviation(Function):
-    """y = 1 / (sqrt(x / count) + eps), from a sum of squares. As in Caffe, the slope takes eps as part of the root."""
+    """y = 1 / (sqrt(x) + eps), from a variance. As in Caffe, the slope takes eps as part of the root."""
 
-    count: int
     eps: float
 
     def compute(self, xp: Any, x: Array) -> Array:
-        return 1 / (xp.sqrt(x / self.count) + self.eps)
+        return 1 / (xp.sqrt(x) + self.eps)
 
     def slope(self, xp: Any, x: Array) -> Array:
-        return self.compute(xp, x) ** 3 / (-2 * self.count)
+        return self.compute(xp, x) ** 3 / -2

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from netrun.plan.graph import Array, Node, Op, Tape, Value
+from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
+from netrun.plan.ops.linear import around
+from netrun.plan.ops.movement import with_size
 from netrun.plan.ops.objectives.scores import Labelled
 from netrun.plan.ops.scatter import add_to_rows
 from netrun.plan.ops.spatial.windows import Windows
@@ -55,21 +57,24 @@ class TileGradient(Tile):
 
 @dataclass(frozen=True)
 class TopK(Op):
-    """The places and the values of the k largest along the middle of `sizes`. Among equals the later one is first."""
+    """The places and the values of the k largest along `axis`. Among equals the later one is first."""
 
-    sizes: tuple[int, int, int]
+    axis: int
     k: int
 
+    def output_shape(self, *inputs: Value) -> Shape:
+        return with_size(inputs[0].shape, self.axis, self.k)
+
     def compute(self, xp: Any, x: Array) -> tuple[Array, Array]:
-        x = x.reshape(self.sizes)
+        x = x.reshape(around(x.shape, self.axis, self.axis + 1))
         backwards = x[:, ::-1].swapaxes(1, 2).copy()
         places = []
-        few = self.k < max(8, 3 * (self.sizes[1] // 16).bit_length())  # so few passes are quicker than a sort
+        few = self.k < max(8, 3 * (x.shape[1] // 16).bit_length())  # so few passes are quicker than a sort
         for _ in range(self.k if few else 0):
             places.append(backwards.argmax(2)[..., None])
             xp.put_along_axis(backwards, places[-1], -xp.inf, 2)
         if self.k == 1 or (places and not xp.isneginf(x).any()):
-            ranked = self.sizes[1] - 1 - xp.concatenate(places, 2).swapaxes(1, 2)
+            ranked = x.shape[1] - 1 - xp.concatenate(places, 2).swapaxes(1, 2)
         else:
             ranked = xp.argsort(x, 1, kind="stable")[:, : -self.k - 1 : -1]
         return ranked, xp.take_along_axis(x, ranked, 1)

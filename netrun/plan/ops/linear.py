@@ -1,4 +1,4 @@
-"""Products of matrices, and of arrays that are broadcast against each other."""
+"""Products, broadcasts and sums with their sizes spelt out for the kernels. Layers use those of by_axes.py."""
 
 import math
 from dataclasses import dataclass

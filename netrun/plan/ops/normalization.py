@@ -1,6 +1,6 @@
 """Ops that work per channel (axis 1), or across neighbouring channels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from netrun.plan.graph import Array, Node, Op, Tape, Value
@@ -57,6 +57,7 @@ class ChannelAffine(Op):
 
     eps: float = 0.0
     own_moments: bool = False
+    decay: float = field(default=0.999, compare=False)  # of the stored moments, should an exported net go on learning
 
     def compute(
         self, xp: Any, x: Array, mean: Array | None, variance: Array | None, scale: Array | None, bias: Array | None

@@ -66,3 +66,7 @@ class Windows:
             [slice(tap * gap, tap * gap + (n - 1) * step + 1, step) for tap in range(k)] for n, k, step, gap in axes
         ]
         return ((..., *index) for index in itertools.product(*slices))
+
+
+class RoundedUpWindows(Windows):
+    """Windows whose number is rounded up at every size, as in Caffe's pooling, so that the last may jut out."""
