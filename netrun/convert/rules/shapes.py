@@ -19,7 +19,7 @@ def _copy(site: Site, node: Node, x: Term) -> Term:
     before, after = _identities(site, node.inputs[0]), _identities(site, node.output)
     if before == after:
         return x
-    for first in range(len(after)):
+    for first in sorted(range(len(after)), key=lambda axis: axis == 0):  # the batch stays apart if it can
         last = first + len(before) - len(after)
         if last > first and (before[:first], before[last + 1 :]) == (after[:first], after[first + 1 :]):
             return site.target.flatten(x, first, last)
