@@ -17,15 +17,6 @@ class ReLU(LayerType):
         return net.apply(ops.ReLU(self.param.negative_slope), x)
 
 
-class ReLU6(LayerType):
-    """y = x, limited to between 0 and 6"""
-
-    options = ("relu6_param",)
-
-    def emit(self, net: Builder, x: Value) -> Value:
-        return net.apply(ops.Clip(-math.inf, 6), net.apply(ops.ReLU(0.0), x))  # unlike Clip, it passes no gradient at 0
-
-
 class Sigmoid(LayerType):
     """y = 1 / (1 + exp(-x))"""
 
@@ -83,15 +74,6 @@ class Swish(LayerType):
 
     def emit(self, net: Builder, x: Value) -> Value:
         return net.apply(ops.Swish(self.param.beta), x)
-
-
-class Mish(LayerType):
-    """y = x * tanh(log(1 + exp(x)))"""
-
-    options = ("mish_param",)
-
-    def emit(self, net: Builder, x: Value) -> Value:
-        return net.apply(ops.Product(), x, net.apply(ops.TanH(), net.apply(ops.Softplus(), x)))
 
 
 class Clip(LayerType):

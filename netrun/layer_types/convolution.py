@@ -65,18 +65,6 @@ class Convolution(LayerType):
         return [net.apply(op, x, weights, bias, shape=shape) for x in images]
 
 
-class DepthwiseConvolution(Convolution):
-    """Another name for Convolution."""
-
-
-class ConvolutionDepthwise(Convolution):
-    """A Convolution with one filter for each channel, whatever num_output and group say."""
-
-    def filters(self, channels: int) -> tuple[int, int]:
-        require(channels, "the bottom has no channels")
-        return channels, channels
-
-
 class Deconvolution(Convolution):
     """The transpose of Convolution. Its weights are inputs x outputs/group x kernel.
 

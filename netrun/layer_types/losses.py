@@ -89,7 +89,8 @@ class Loss(Judge, abstract=True):
         return reshaped(net, scores, (labels.size, scores.size // labels.size))
 
 
-def _total(net: Builder, x: Value, factor: Value | None, divisor: int) -> Value:
+def total_over(net: Builder, x: Value, factor: Value | None, divisor: int) -> Value:
+    """The sum of x, or of x * factor, divided."""
     return net.apply(ops.Reduce(tuple(range(len(x.shape))), coefficient=1 / max(divisor, 1)), x, factor)
 
 
@@ -170,7 +171,7 @@ class HingeLoss(Loss):
         signed = rows.like()
         net.emit(ops.NegateLabelled(1, None), [rows, labels], signed, Value((2,)))
         margins = net.apply(ops.ReLU(0.0), net.apply(ops.Power(1, 1, 1), signed))
-        return _total(net, margins, margins if schema.enum_name(self.param, "norm") == "L2" else None, labels.size)
+        return total_over(net, margins, margins if schema.enum_name(self.param, "norm") == "L2" else None, labels.size)
 
 
 class EuclideanLoss(Loss):
@@ -178,51 +179,7 @@ class EuclideanLoss(Loss):
 
     def emit(self, net: Builder, x: Value, targets: Value) -> Value:
         difference = net.apply(ops.Sum((1.0, -1.0)), x, self.paired(net, x, targets))
-        return _total(net, difference, difference, 2 * x.shape[0])
-
-
-class L1Loss(Loss):
-    """The mean over samples of the sum of abs(x - target)"""
-
-    def emit(self, net: Builder, x: Value, targets: Value) -> Value:
-        difference = net.apply(ops.Sum((1.0, -1.0)), x, self.paired(net, x, targets))
-        return _total(net, net.apply(ops.Abs(), difference), None, x.shape[0])
-
-
-class SmoothL1Loss(Loss):
-    """The mean over samples of the sum of outside * f(inside * (x - target)). The weights are optional bottoms.
-
-    f(d) = (sigma * d)**2 / 2 where abs(d) < 1 / sigma**2, else abs(d) - 0.5 / sigma**2. A loss_param sets the divisor.
-    """
-
-    bottoms = (2, 4)
-    options = ("smooth_l1_loss_param", "loss_param")
-
-    def emit(self, net: Builder, x: Value, *others: Value) -> Value:
-        require(self.param.sigma, "sigma cannot be zero")
-        targets, inside, outside, *_ = *(self.paired(net, x, other) for other in others), None, None
-        steepness, difference = self.param.sigma**2, net.apply(ops.Sum((1.0, -1.0)), x, targets)
-        difference = net.apply(ops.Product(), difference, inside) if inside else difference
-        near = net.apply(ops.Clip(-1 / steepness, 1 / steepness), difference)
-        errors = net.apply(ops.Product(), near, net.apply(ops.Sum((steepness, -steepness / 2)), difference, near))
-        places = math.prod(x.shape[:1] + x.shape[2:])
-        divisor = self.divisor(places, x.shape[0], "VALID" if self.definition.HasField("loss_param") else "BATCH_SIZE")
-        return _total(net, errors, outside, divisor or places)
-
-
-class CenterLoss(Loss):
-    """Half the mean squared distance of the samples from their classes' centres, which are learned."""
-
-    options = ("center_loss_param",)
-    label_per_sample, learns_by_gradient = True, False
-
-    def emit(self, net: Builder, x: Value, labels: Value) -> Value:
-        p, rows, loss = self.param, self.rows(net, x, labels), Value(())
-        require(p.num_output, "num_output is missing or zero")
-        require(math.prod(x.shape[axis_of(x, p.axis) :]) == rows.shape[1], "the axes from `axis` on must be one sample")
-        centres = net.parameter((p.num_output, rows.shape[1]), p.center_filler)
-        net.emit(ops.CenterLoss(0, None), [centres, rows, labels], loss, Value((2,)), rows.like())
-        return loss
+        return total_over(net, difference, difference, 2 * x.shape[0])
 
 
 class SigmoidCrossEntropyLoss(Loss):
@@ -250,7 +207,7 @@ class ContrastiveLoss(Loss):
         difference = self.rows(net, net.apply(ops.Sum((1.0, -1.0)), first, self.paired(net, first, second)), similar)
         squares = net.apply(ops.Reduce((1,)), difference, difference)
         losses = net.apply(ops.Contrastive(self.param.margin, self.param.legacy_version), squares, similar)
-        return _total(net, losses, None, 2 * similar.size)
+        return total_over(net, losses, None, 2 * similar.size)
 
 
 class Accuracy(Judge):

@@ -8,7 +8,8 @@ import numpy as np
 from netrun.errors import FileError
 from netrun.formats.weights.blobs import StoredArray
 from netrun.layer_types.base import LayerType
-from netrun.layer_types.normalization import BN, BatchNorm
+from netrun.layer_types.forks.normalization import BN
+from netrun.layer_types.normalization import BatchNorm
 from netrun.logs import log
 
 Weights = Mapping[str, Sequence[StoredArray | None]]

@@ -1,0 +1,53 @@
+"""The losses that the forks for detection and face recognition add."""
+
+import math
+
+from netrun.errors import require
+from netrun.layer_types.base import Builder, axis_of
+from netrun.layer_types.losses import Loss, total_over
+from netrun.plan import ops
+from netrun.plan.graph import Value
+
+
+class L1Loss(Loss):
+    """The mean over samples of the sum of abs(x - target)"""
+
+    def emit(self, net: Builder, x: Value, targets: Value) -> Value:
+        difference = net.apply(ops.Sum((1.0, -1.0)), x, self.paired(net, x, targets))
+        return total_over(net, net.apply(ops.Abs(), difference), None, x.shape[0])
+
+
+class SmoothL1Loss(Loss):
+    """The mean over samples of the sum of outside * f(inside * (x - target)). The weights are optional bottoms.
+
+    f(d) = (sigma * d)**2 / 2 where abs(d) < 1 / sigma**2, else abs(d) - 0.5 / sigma**2. A loss_param sets the divisor.
+    """
+
+    bottoms = (2, 4)
+    options = ("smooth_l1_loss_param", "loss_param")
+
+    def emit(self, net: Builder, x: Value, *others: Value) -> Value:
+        require(self.param.sigma, "sigma cannot be zero")
+        targets, inside, outside, *_ = *(self.paired(net, x, other) for other in others), None, None
+        steepness, difference = self.param.sigma**2, net.apply(ops.Sum((1.0, -1.0)), x, targets)
+        difference = net.apply(ops.Product(), difference, inside) if inside else difference
+        near = net.apply(ops.Clip(-1 / steepness, 1 / steepness), difference)
+        errors = net.apply(ops.Product(), near, net.apply(ops.Sum((steepness, -steepness / 2)), difference, near))
+        places = math.prod(x.shape[:1] + x.shape[2:])
+        divisor = self.divisor(places, x.shape[0], "VALID" if self.definition.HasField("loss_param") else "BATCH_SIZE")
+        return total_over(net, errors, outside, divisor or places)
+
+
+class CenterLoss(Loss):
+    """Half the mean squared distance of the samples from their classes' centres, which are learned."""
+
+    options = ("center_loss_param",)
+    label_per_sample, learns_by_gradient = True, False
+
+    def emit(self, net: Builder, x: Value, labels: Value) -> Value:
+        p, rows, loss = self.param, self.rows(net, x, labels), Value(())
+        require(p.num_output, "num_output is missing or zero")
+        require(math.prod(x.shape[axis_of(x, p.axis) :]) == rows.shape[1], "the axes from `axis` on must be one sample")
+        centres = net.parameter((p.num_output, rows.shape[1]), p.center_filler)
+        net.emit(ops.CenterLoss(0, None), [centres, rows, labels], loss, Value((2,)), rows.like())
+        return loss

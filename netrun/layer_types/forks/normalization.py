@@ -1,0 +1,59 @@
+"""The normalising layers of SegNet, PSPNet, TSN and SSD."""
+
+from netrun.errors import require
+from netrun.formats import schema
+from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
+from netrun.layer_types.normalization import ONES, moments_of
+from netrun.plan import ops
+from netrun.plan.graph import Value
+
+
+class BN(LayerType):
+    """Batch normalisation with a scale and a bias, each blob 1 x channels x 1 x 1.
+
+    PSPNet's and TSN's has a scale, a bias, and moving averages of the mean and variance, all fixed if `frozen`.
+    SegNet's, known by bn_mode, scale_filler or shift_filler, has only the first two: it normalises by the batch
+    or, in INFERENCE, not at all.
+    """
+
+    options = ("bn_param",)
+
+    def setup(self) -> None:
+        p, given = self.param, {field.name for field, _ in self.param.ListFields()} - {"engine"}
+        segnets = given & {"bn_mode", "scale_filler", "shift_filler"}
+        require(segnets in (given, set()), f"{', '.join(sorted(given))} are fields of two forks' BN layers")
+        self.averages = not segnets
+        self.eps = p.eps if self.averages else 1e-9
+        self.own_moments = self.training and not p.frozen if self.averages else p.bn_mode == p.LEARN
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        p, channels = self.param, (x.shape[axis_of(x, 1)],)
+        shape, fillers = (1, *channels, 1, 1), (p.slope_filler, p.bias_filler)
+        scale, bias = (
+            reshaped(net, net.parameter(shape, filler, learned=not p.frozen), channels)
+            for filler in (fillers if self.averages else (p.scale_filler, p.shift_filler))
+        )
+        mean = variance = None
+        if self.averages:
+            stored = [net.parameter(shape, filler, learned=False) for filler in (None, ONES if p.frozen else None)]
+            average = ops.AverageMoments(p.momentum, False) if self.own_moments else None
+            mean, variance = moments_of(net, x, stored, average)
+        elif self.own_moments:
+            net.emit(ops.Moments(), [x], mean := Value(channels), variance := Value(channels))
+        return net.apply(ops.ChannelAffine(self.eps, self.own_moments, p.momentum), x, mean, variance, scale, bias)
+
+
+class Normalize(LayerType):
+    """y = scale * x / sqrt(eps + the sum of x**2), summed over a pixel's channels or, with across_spatial, a sample.
+
+    The scale is learned for each channel or, with channel_shared, for all.
+    """
+
+    options = ("norm_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        p, channels = self.param, x.shape[axis_of(x, 1)]
+        scale = net.parameter(() if p.channel_shared else (channels,), schema.optional(p, "scale_filler") or ONES)
+        squares = net.apply(ops.Reduce(tuple(range(1, len(x.shape) if p.across_spatial else 2)), keep=True), x, x)
+        unit = net.apply(ops.Scale(0), x, net.apply(ops.Power(1, p.eps, -0.5), squares))
+        return net.apply(ops.Scale(1), unit, scale)
