@@ -8,19 +8,20 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from netrun.backends import Backend
-from netrun.errors import DefinitionError, located, require, shape_text
-from netrun.formats.schema import Message
+from netrun.errors import located, require
 from netrun.formats.weights.blobs import Floats
+from netrun.layer_types import Role
 from netrun.layer_types.on_host.host import HostLayer
-from netrun.net import Blob, Net
-from netrun.net.definition.wiring import Wired
-from netrun.net.runtime.synced_array import Tensor
+from netrun.net import Blob
+from netrun.net.definition.declared_parameters import Parameter
+from netrun.net.definition.graph import NetGraph
+from netrun.net.runtime.synced_array import Loose
 from netrun.plan import ops
 from netrun.plan.compounds import expanded
-from netrun.plan.graph import REAL, Node, Op, Shape, Value
+from netrun.plan.graph import Node, Shape, Value, read_by
 
 Arrays = Mapping[str, Floats]
 Shapes = Mapping[str, Shape]
@@ -31,7 +32,7 @@ _BACKEND = Backend()
 
 @dataclass(frozen=True, eq=False)
 class Weight:
-    """Layers that share a blob have the same Weight."""
+    """An array that a converted net stores. Layers that share a blob have the same one."""
 
     values: Floats
     trained: bool = False
@@ -54,65 +55,35 @@ class Affine(NamedTuple):
 
 
 class Step:
-    """What one layer emits for bottoms of given shapes. It is the layer's Builder."""
+    """A layer of a graph, with whatever follows from its weights alone worked out."""
 
-    def __init__(self, wired: Wired, weights: Sequence[Weight], shapes: Shapes) -> None:
-        self.wired, self.layer, self.weights = wired, wired.layer, weights
-        self.nodes: list[Node] = []
-        self.stored: dict[Value, Weight] = {}
-        self.bottoms = [Value(shapes[name]) for name in wired.bottoms]
-        self._shapes, self._slots = shapes, iter(weights)
-        with located(wired.place):
-            if isinstance(self.layer, HostLayer):
-                self._blobs = [_blob(x.shape) for x in self.bottoms], [_blob(()) for _ in wired.tops]
-                self.layer.reshape(*self._blobs)
-                self.tops = [Value(blob.shape) for blob in self._blobs[1]]
-            else:
-                emitted = self.layer.emit(self, *self.bottoms)
-                self.tops = [emitted] if isinstance(emitted, Value) else list(emitted)[: len(wired.tops)]
+    def __init__(self, graph: NetGraph, index: int, weights: Mapping[Parameter, Weight]) -> None:
+        layer = graph.layers[index - graph.span.start]
+        self.wired, self.layer, pairs = layer.wired, layer.wired.layer, graph.parameters.of(layer.wired)
+        self.bottoms, self.tops = layer.inputs, list(layer.outputs)
+        require(index not in graph.feeds, f"{self.wired.place}: its tops are read or drawn anew for each pass")
+        self.weights = [weights[p].reshaped(blob.shape) for p, blob in pairs]
+        self.stored = {p.value: weights[p] for p, _ in pairs}
+        for value in read_by(layer.nodes).union(self.tops).difference(self.bottoms):
+            if value in graph.constants or value in graph.states:
+                self.stored[value] = _constant(graph.constants.get(value, 0), value.shape)
+        for name, value in zip(self.wired.tops, self.tops, strict=False):
+            if name in graph.defaults and not self.bottoms:
+                self.stored[value] = _constant(graph.defaults[name], value.shape)
+        self.nodes = [node for node in layer.nodes if not (self._work_out(node) or node.op.changes_inputs)]
 
-    def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
-        node = Node(op, tuple(inputs), outputs)
-        if isinstance(op, ops.StoredMoments):
+    def _work_out(self, node: Node) -> bool:
+        """Store the node's results, if it only derives weights from weights."""
+        if isinstance(node.op, ops.StoredMoments):
             arrays = {value: self.stored[value].values for value in node.inputs}
             _compute(node, arrays)
-            self.stored.update((value, Weight(arrays[value])) for value in outputs)
-        elif isinstance(op, ops.Copy) and inputs[0] in self.stored:
-            self.stored[node.output] = self.stored[inputs[0]].reshaped(node.output.shape)
-        elif not op.changes_inputs:
-            self.nodes.append(node)
-
-    def apply(self, op: Op, *inputs: Any, shape: Shape | None = None) -> Value:
-        output = Value(op.output_shape(*inputs) if shape is None else shape)
-        self.emit(op, inputs, output)
-        return output
-
-    def parameter(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Value:
-        weight = next(self._slots)
-        require(weight.values.shape == shape, f"this input would need weights of {shape_text(shape)}")
-        return self._holding(weight)
-
-    def input(self, top: int, shape: Shape, default: float = 0) -> Value:
-        value = Value(self._shapes.get(self.wired.tops[top], shape))
-        self.stored[value] = Weight(np.broadcast_to(np.float32(default), value.shape))
-        return value
-
-    def feed(self, shape: Shape, dtype: str = REAL) -> Value:
-        raise DefinitionError("its tops are read or drawn anew for each pass")
-
-    def state(self, shape: Shape) -> Value:
-        return self.constant(np.zeros(shape, np.float32))
-
-    def constant(self, values: NDArray[Any]) -> Value:
-        return self._holding(Weight(values.astype(np.float32, copy=False)))
-
-    def _holding(self, weight: Weight) -> Value:
-        value = Value(weight.values.shape)
-        self.stored[value] = weight
-        return value
+            self.stored.update((value, Weight(arrays[value])) for value in node.outputs)
+        elif isinstance(node.op, ops.Copy) and node.inputs[0] in self.stored:
+            self.stored[node.output] = self.stored[node.inputs[0]].reshaped(node.output.shape)
+        return bool(node.outputs) and node.output in self.stored
 
     def affine(self) -> Affine | None:
-        """If that is all that the layer does."""
+        """The map of each channel that the layer applies, if that is all that it does."""
         nodes = expanded(self.nodes)
         if len(nodes) == len(self.bottoms) == 1 and isinstance(op := nodes[0].op, ops.ChannelAffine):
             mean, variance, scale, bias = map(self.stored.get, nodes[0].inputs[1:])
@@ -121,11 +92,11 @@ class Step:
 
     def run(self, bottoms: Sequence[Floats]) -> list[Floats]:
         if isinstance(self.layer, HostLayer):
-            for blob, values in zip(self._blobs[0], bottoms, strict=True):
-                blob.data[...] = values
+            bottom, top = [_blob(values) for values in bottoms], [_blob(np.zeros((), "f")) for _ in self.tops]
             with located(self.wired.place):
-                self.layer.forward(*self._blobs)
-            return [blob.data for blob in self._blobs[1]]
+                self.layer.reshape(bottom, top)
+                self.layer.forward(bottom, top)
+            return [blob.data for blob in top]
         arrays = {value: weight.values for value, weight in self.stored.items()}
         arrays.update(zip(self.bottoms, bottoms, strict=True))
         for node in self.nodes:
@@ -133,8 +104,13 @@ class Step:
         return [arrays[value] for value in self.tops]
 
 
-def _blob(shape: Shape) -> Blob:
-    return Blob("", Tensor(_BACKEND, shape), Tensor(_BACKEND, shape))
+def _constant(values: ArrayLike, shape: Shape) -> Weight:
+    array = np.asarray(values, np.float32)
+    return Weight(array if array.shape == shape else np.broadcast_to(array, shape))
+
+
+def _blob(values: Floats) -> Blob:
+    return Blob("", Loose(values.dtype, values.shape, values=values), Loose(values.dtype, values.shape))
 
 
 def _compute(node: Node, arrays: dict[Value, Any]) -> None:
@@ -150,44 +126,39 @@ def require_convertible(problems: Iterable[str]) -> None:
 
 
 class Model:
-    def __init__(self, net: Net) -> None:
-        self.name, self.path, self.layers = net.name, net.path, net.wiring.layers
-        self.inputs: dict[str, Shape] = {}
-        for wired in self.layers:
-            if wired.layer.type == "Input":
-                self.inputs.update(zip(wired.tops, (top.shape for top in Step(wired, (), {}).tops), strict=True))
+    """A net's layers, with an array for each of their parameters."""
+
+    def __init__(self, graph: NetGraph, arrays: Mapping[Parameter, Floats]) -> None:
+        wiring = self._wiring = graph.wiring
+        self._parameters = graph.parameters
+        self.name, self.path, self.layers = wiring.name, graph.path, wiring.layers
+        self.inputs = {name: graph.inputs[name].value.shape for name in wiring.inputs}
         self.outputs: dict[str, Top] = {
             name: (index, slot)
             for index, wired in enumerate(self.layers)
             for slot, name in enumerate(wired.tops)
-            if net.wiring.is_output(name, index)
+            if wiring.is_output(name, index)
         }
-        shared: dict[Any, Weight] = {}
+        self._weights = {parameter: Weight(values, bool(parameter.lr_mult)) for parameter, values in arrays.items()}
         self.weights = [
-            [
-                shared.setdefault((p, blob.shape), Weight(p.values.read().reshape(blob.shape), bool(p.lr_mult)))
-                for p, blob in net.parameters.of(wired)
-            ]
-            for wired in self.layers
+            [self._weights[p].reshaped(blob.shape) for p, blob in graph.parameters.of(wired)] for wired in self.layers
         ]
 
     def steps(self, inputs: Shapes) -> list[Step]:
-        """Raises a DefinitionError if the net cannot take inputs of these shapes."""
-        shapes, steps = dict(inputs), []
-        for wired, weights in zip(self.layers, self.weights, strict=True):
-            steps.append(Step(wired, weights, shapes))
-            shapes.update(zip(wired.tops, (top.shape for top in steps[-1].tops), strict=False))
-        return steps
+        """The layers, for inputs of these shapes. Raises a DefinitionError if the net cannot take them."""
+        graph = NetGraph(self._wiring, inputs, self._parameters).check()
+        return [Step(graph, index, self._weights) for index in graph.span]
 
     def run(self, inputs: Arrays, replacing: Mapping[Top, Floats] | None = None) -> Iterator[tuple[Top, Floats]]:
         """Every top in turn. Later layers read what `replacing` has for it instead."""
         blobs = dict(inputs)
         last_reader = {name: index for index, wired in enumerate(self.layers) for name in wired.bottoms}
-        for index, (wired, weights) in enumerate(zip(self.layers, self.weights, strict=True)):
-            if wired.layer.type == "Input":
+        for index, wired in enumerate(self.layers):
+            if wired.layer.role is Role.INPUT:
                 continue
-            bottoms = [blobs[name] for name in wired.bottoms]
-            tops = Step(wired, weights, {name: blobs[name].shape for name in wired.bottoms}).run(bottoms)
+            shapes = {name: blobs[name].shape for name in wired.bottoms}  # a host layer's tops follow its data
+            graph = NetGraph(self._wiring, shapes, self._parameters, range(index, index + 1)).check()
+            tops = Step(graph, index, self._weights).run([blobs[name] for name in wired.bottoms])
             blobs = {name: values for name, values in blobs.items() if last_reader.get(name, 0) > index}
             for slot, (name, values) in enumerate(zip(wired.tops, tops, strict=False)):
                 yield (index, slot), values

@@ -206,7 +206,6 @@ def make_layer(definition: Message, context: Context) -> LayerType:
     """A layer whose options are checked."""
     layer = type_of(definition)(definition, context)
     layer.check()
-    layer.open()
     return layer
 
 

@@ -24,6 +24,7 @@ from netrun.net.runtime.debug import debugging
 from netrun.net.runtime.executor import Executor
 from netrun.net.runtime.host_stage import HostStage
 from netrun.net.runtime.memory_check import require_capacity
+from netrun.net.runtime.parameters import Parameters
 from netrun.net.runtime.synced_array import Tensor
 
 
@@ -40,13 +41,14 @@ class Recipe(NamedTuple):
 class Core:
     """Layers are counted as Caffe lists them, with its Split layers."""
 
-    def __init__(self, recipe: Recipe) -> None:
+    def __init__(self, recipe: Recipe, lender: Parameters | None = None) -> None:
         choice, keep, seed, backend, make = self.recipe = recipe
         self.wiring, training = Wiring(choice, seed, make), choice.phase == schema.TRAIN
+        self.wiring.open()
         for warning in self.wiring.warnings:
             log.warning("%s", warning)
         require_capacity(self.wiring, backend, training, lean=keep is not None)
-        self.executor = Executor(self.wiring, backend, keep, training)
+        self.executor = Executor(self.wiring, backend, keep, training, lender)
         self.parameters, self.listed = self.executor.parameters, self.executor.listed
         self.names = [layer.name for layer in self.listed]
         self._indices = {name: index for index, name in reversed(list(enumerate(self.names)))}

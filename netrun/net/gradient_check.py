@@ -67,7 +67,7 @@ class Probe:
         """Every pass draws the same random numbers, and starts recurrent layers from the same state."""
         self._net.executor.moment = 0, 0
         for program in self._net.executor.programs():
-            for state in program.trace.states.values():
+            for state in program.states.values():
                 state[...] = 0
         states = random.getstate(), np.random.get_state()
         try:

@@ -15,6 +15,7 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
 from netrun.layer_types import make_layer
+from netrun.layer_types.data.inputs import MemoryData
 from netrun.layer_types.on_host.python import Layer
 from netrun.net import weight_files
 from netrun.net.callbacks import Hook
@@ -74,11 +75,12 @@ class Net:
         definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
         seed, keep = randomness.new_seed() if seed is None else seed, None if keep is None else list(keep)
         choice = NetChoice(definition, phase, level, list(stages or ()))
-        core = Core(Recipe(choice, keep, seed, backend or default_backend(), make))
+        lender = None if share is None else share.__core.parameters
+        core = Core(Recipe(choice, keep, seed, backend or default_backend(), make), lender)
         self.__core, self.__members = core, dict[object, Any]()
-        weight_files.load_written(core)
-        if share is not None:
-            core.parameters.share(share.__core.parameters)
+        for written, source in core.parameters.written():
+            if lender is None or lender.by_layer.keys().isdisjoint(written):
+                core.parameters.load(written, source)
         if callable(weights):
             weights(self)
         elif weights is not None:
@@ -255,7 +257,7 @@ class Net:
         """Give the net's first layer, a MemoryData, what to read."""
         wired = self.__core.wiring.layers[0]
         with located(wired.place):
-            require(wired.layer.type == "MemoryData", "set_input_arrays needs the first layer to be a MemoryData")
+            require(isinstance(wired.layer, MemoryData), "set_input_arrays needs the first layer to be a MemoryData")
             wired.layer.set_arrays(data, labels)  # type: ignore[attr-defined]
 
     _set_input_arrays = set_input_arrays

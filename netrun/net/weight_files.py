@@ -4,23 +4,14 @@ import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from netrun.errors import FileError, located, suggestion
+from netrun.errors import FileError, suggestion
 from netrun.formats.files import PathLike
-from netrun.formats.weights import blobs, caffemodel, hdf5_snapshots
+from netrun.formats.weights import caffemodel, hdf5_snapshots
 from netrun.logs import log
 from netrun.net.core import Core
 from netrun.net.runtime.blob import Blob
 
 MOST_HINTS = 20  # each takes a search through all the names
-
-
-def load_written(core: Core) -> None:
-    """Take the weights that the net's definition itself holds."""
-    for wired in core.wiring.layers:
-        if wired.layer.definition.blobs:
-            with located(wired.place):
-                written = [blobs.to_array(blob) for blob in wired.layer.definition.blobs]
-            core.parameters.load({wired.layer.name: written}, "its definition")
 
 
 def load(core: Core, paths: Sequence[PathLike]) -> None:

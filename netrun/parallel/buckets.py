@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from netrun.backends.reference import Arrays, Call, in_turn
 from netrun.net import Net
-from netrun.net.runtime.parameters import Parameter
+from netrun.net.runtime.parameters import StoredParameter
 from netrun.parallel.sums import HostSums
 from netrun.plan.graph import Array, Node
 
@@ -14,7 +14,7 @@ BUCKET_BYTES = 1 << 23  # a bucket is closed once it has this many
 
 
 class _Bucket(NamedTuple):
-    parameters: list[Parameter]
+    parameters: list[StoredParameter]
     array: Array  # their stretch of the flat gradient
     layer: int  # the first that uses any of them
 
@@ -28,7 +28,7 @@ class Buckets:
     def __init__(self, net: Net, sums: HostSums, everything: bool) -> None:
         self._sums, self._backend, self._started = sums, net.parameters.backend, 0
         self.overlaps = sums.overlaps
-        groups: list[list[Parameter]] = []
+        groups: list[list[StoredParameter]] = []
         for parameter in reversed(net.parameters.owned):
             if parameter.lr_mult or everything:
                 if not groups or self._end(groups[-1][0]) - groups[-1][-1].offset >= BUCKET_BYTES:
@@ -80,5 +80,5 @@ class Buckets:
             self._sums.start(self._buckets[self._started].array)
             self._started += 1
 
-    def _end(self, parameter: Parameter) -> int:
+    def _end(self, parameter: StoredParameter) -> int:
         return parameter.offset + self._backend.size_of(parameter.value)

@@ -5,13 +5,16 @@ Inside a plan the ops work this out for themselves; this is for the blobs that c
 
 import itertools
 from collections.abc import Container
+from typing import Any
 
+from netrun.net.definition.declared_parameters import DeclaredParameters
 from netrun.net.definition.wiring import Wiring
-from netrun.net.runtime.parameters import Parameters
 
 
 class Flow:
-    def __init__(self, wiring: Wiring, parameters: Parameters) -> None:
+    """Which layers have a backward pass, and which blobs it sends gradients to."""
+
+    def __init__(self, wiring: Wiring, parameters: DeclaredParameters[Any, Any]) -> None:
         forced, learning, wanting = wiring.force_backward, [], set[str]()
         self.down: list[list[bool]] = []  # for each layer: which of its bottoms want a gradient
         for wired in wiring.layers:

@@ -67,7 +67,7 @@ def _class_counts(outline: Outline) -> dict[Value | None, int]:
     for layer in outline.layers:
         if layer.blobs is None and role_of(layer.spec).judges:  # its classes are not known, but 0 is always one
             counts.update((outline.made(name), 1) for name in layer.wired.bottoms[1:])
-    for node in reversed([node for layer in outline.layers for node in layer.nodes]):
+    for node in reversed(outline.nodes):
         if isinstance(node.op, ops.Labelled | ops.Contrastive):
             count = node.inputs[0].shape[node.op.axis] if isinstance(node.op, ops.Labelled) else 2
             counts[node.inputs[-1]] = min(count, counts.get(node.inputs[-1], count))

@@ -9,7 +9,7 @@ from netrun.errors import DefinitionError, located, require, suggestion
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.schema import Message
-from netrun.layer_types import Context, LayerType, make_layer
+from netrun.layer_types import Context, LayerType, Role, make_layer
 from netrun.layer_types.data.images import ImageData
 from netrun.layer_types.on_host.host import HostLayer
 from netrun.net.definition.paired_sources import put_in_step
@@ -80,16 +80,23 @@ class Wiring:
             with located(definition.place(index)):
                 self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
         require(self.layers, f"{definition.path}: the net has no layers in this phase")
-        self._check_labels()
-        self._seeded_as = put_in_step(self.layers)
-        if self._seeded_as:
-            self.reseed(seed)
-        self.inputs = [top for wired in self.layers if wired.layer.type == "Input" for top in wired.tops]
+        self._seed, self._seeded_as = seed, dict[int, int]()
+        self.inputs = [top for wired in self.layers if wired.layer.role is Role.INPUT for top in wired.tops]
         self.outputs = sorted(self._unused)
         # A host layer is a stage of its own, and each run of layers between is one.
         hosts = [index for index, wired in enumerate(self.layers) if isinstance(wired.layer, HostLayer)]
         self.staged = bool(hosts)
         self.stage_stops = sorted({*hosts, *(index + 1 for index in hosts), len(self.layers)} - {0})
+
+    def open(self) -> None:
+        """Have the layers read the files that they name, as they must before the net runs."""
+        for wired in self.layers:
+            with located(wired.place):
+                wired.layer.open()
+        self._check_labels()
+        self._seeded_as = put_in_step(self.layers)
+        if self._seeded_as:
+            self.reseed(self._seed)
 
     def is_output(self, blob: str, layer: int) -> bool:
         """Whether what this layer leaves in the blob is one of the net's outputs."""
@@ -142,7 +149,7 @@ class Wiring:
 
     def _check_labels(self) -> None:
         """A list's labels must be whole numbers only if a layer uses them."""
-        used = {name for wired in self.layers if wired.layer.type != "Silence" for name in wired.bottoms}
+        used = {name for wired in self.layers if not wired.layer.discards for name in wired.bottoms}
         for wired in self.layers:
             if isinstance(wired.layer, ImageData) and (fault := wired.layer.label_fault):
                 if used.intersection(wired.tops[1:]):

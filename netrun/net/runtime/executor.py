@@ -35,7 +35,11 @@ class Reduction:
 
 
 class Executor:
-    def __init__(self, wiring: Wiring, backend: Backend, keep: Collection[str] | None, training: bool) -> None:
+    """A net's blobs, parameters and stages. `lender` has weights that it is to share."""
+
+    def __init__(
+        self, wiring: Wiring, backend: Backend, keep: Collection[str] | None, training: bool, lender: Parameters | None
+    ) -> None:
         self.wiring, self.backend, self.parameters = wiring, backend, Parameters(backend)
         self.all_layers = range(len(wiring.layers))
         self.moment = (0, 0)  # (iteration, passes made in it): what makes one pass's random draws differ from another's
@@ -67,7 +71,9 @@ class Executor:
             else Segment(wiring, self.parameters, span, self.blobs, lean=keep is not None)
             for span in spans
         ]
-        self.parameters.allocate()
+        self.parameters.allocate(training, lender)
+        if training or wiring.force_backward:
+            self.parameters.allocate_gradients()
         self.has_backward = keep is None or training or wiring.force_backward
         self.flow = Flow(wiring, self.parameters) if self.has_backward else None
         for stage in self.stages:
@@ -101,6 +107,7 @@ class Executor:
         """
         require(self.flow, "a TEST net that is built with `keep` has no backward pass")
         assert self.flow
+        self.parameters.allocate_gradients()
         if self._plain(self.backward_hooks) and layers and isinstance(only := self.stages[0], Segment):
             only.backward(layers, accumulate, None, bind)
             return

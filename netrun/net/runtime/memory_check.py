@@ -9,7 +9,7 @@ from netrun.backends import Backend
 from netrun.backends.host_memory import require_memory
 from netrun.errors import NetrunError, located, shape_text
 from netrun.layer_types.data.source import Source
-from netrun.net.definition.outline import Outline
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wiring
 from netrun.plan.graph import Shape
 
@@ -24,11 +24,11 @@ def require_capacity(wiring: Wiring, backend: Backend, training: bool, lean: boo
     if backend.xp is not np or not (training or lean or sources):
         return
     given = {top: shape for source in sources for top, shape in _batch_shapes(source).items()}
-    outline = Outline(wiring.definition, input_shapes=dict(given.items()), wiring=wiring).check()
-    owned = outline.parameters.owned
+    graph = NetGraph(wiring, given, dry=True).check()
+    owned = graph.parameters.owned
     copies = 1 + training * (1 + lean)  # the weights, their gradients and a solver's history
     weights = sum(p.value.size * (copies if p.lr_mult else 1) for p in owned)
-    sizes = {name: math.prod(shape) for name, shape in outline.shapes.items() if shape is not None}
+    sizes = {name: math.prod(shape) for name, shape in graph.shapes.items() if shape is not None}
     if wiring.inputs and not lean:
         sizes = {}
     saved = {name for p in owned if training and p.lr_mult for name in p.owner.bottoms[:1]}  # for the backward pass

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from netrun.net.runtime.parameters import Parameter, Parameters
+from netrun.net.runtime.parameters import Parameters, StoredParameter
 from netrun.net.runtime.synced_array import Tensor
 from netrun.plan.graph import Array, Node, Value, read_by, written_by
 from netrun.plan.layout import Storage
@@ -67,7 +67,7 @@ class Prepared:
             if recipe in self._entries:
                 self._entries.move_to_end(recipe)
 
-    def provide(self, plan: Plan, recipes: Recipes, used: Iterable[Parameter]) -> dict[Value, Array]:
+    def provide(self, plan: Plan, recipes: Recipes, used: Iterable[StoredParameter]) -> dict[Value, Array]:
         """The arrays of the plan's prepared values."""
         if missing := {recipe: value for value, recipe in recipes.items() if recipe not in self._entries}:
             makers = {value: node for node in plan.preparation for value in node.writes()}

@@ -1,22 +1,17 @@
-"""A net's learned blobs: who owns and shares them, where they are stored, and their first values."""
+"""The storage of a net's learned blobs, which other nets may share and Python may edit or replace."""
 
 import functools
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
 
-from netrun import randomness
 from netrun.backends import Backend
 from netrun.errors import located, require, shape_text
-from netrun.formats import schema
-from netrun.formats.schema import Message
-from netrun.formats.weights.blobs import StoredArray
-from netrun.layer_types import fillers
-from netrun.layer_types.forks import dialects
 from netrun.layer_types.on_host.host import BlobVec
 from netrun.layer_types.on_host.python import Python
+from netrun.net.definition.declared_parameters import DeclaredParameters, Parameter, StoredBlobs
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wired
 from netrun.net.runtime.blob import Blob, loose_blob
 from netrun.net.runtime.synced_array import Tensor
@@ -25,72 +20,32 @@ from netrun.plan.layout import plain
 from netrun.plan.memory import aligned
 
 
-@dataclass(eq=False)
-class Parameter:
-    owner: Wired
-    slot: int
-    filler: Message | None  # None if its layer has filled it
-    learned: bool
-    value: Value
-    gradient_value: Value
+@dataclass(eq=False, kw_only=True)
+class StoredParameter(Parameter):
+    """A parameter, with its values and its gradient."""
+
     order: Order
     values: Tensor
     gradient: Tensor
     offset: int  # in bytes, in each of the flat buffers
-    multipliers: dict[str, float] = field(default_factory=dict)  # those that the file gives
-    filled: bool = False
     blobs: WeakSet[Blob] = field(default_factory=WeakSet)  # those that have shown it to Python
 
-    @property
-    def lr_mult(self) -> float:
-        return self.multipliers.get("lr_mult", 1) if self.learned else 0
 
-    @property
-    def decay_mult(self) -> float:
-        return self.multipliers.get("decay_mult", 1)
+class Parameters(DeclaredParameters[StoredParameter, Blob]):
+    """The parameters of a net that runs, and the states that its layers keep between passes."""
 
-
-class Parameters:
     def __init__(self, backend: Backend) -> None:
+        super().__init__()
         self.backend = backend
-        self.owned: list[Parameter] = []  # each once, in the order of a solverstate's history
-        self.by_layer: dict[str, list[tuple[Parameter, Blob]]] = {}  # what the passes use
         self.generation = 0  # rises when a layer gets other storage for a blob, which outdates every plan
         self.size = 0
-        self.loss = Value(())  # of the last forward pass; the update reads it, so it is stored here
         self.states: dict[tuple[int, int, Shape], Array] = {}
-        self._users: dict[str, Wired] = {}
-        self.borrowed: dict[Parameter, Array] = {}  # those stored in another net, with their unused place in this one
+        self.borrowed: dict[StoredParameter, Array] = {}  # those stored in another net, with any unused place here
         self.short: Any = None  # the ShortWeights, if a solver keeps such a copy
-        self._named: dict[str, Parameter] = {}
-        self._shapes: dict[tuple[str, int], Shape] = {}  # as the layers declared them
+        self._value_memory: Array = None  # a test net that shares another's weights has none
+        self._gradient_memory: Array = None  # a test net has none until a backward pass
         self._moved: WeakSet[Blob] = WeakSet()  # those that a script has put in another place in this net
         self._lists: dict[str, BlobVec] = {}  # by a layer's label: what Python sees, and may change
-
-    def declare(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
-        """A layer's blob. Once it exists, its shape must stay the same."""
-        name, specs = self._key(wired), wired.layer.definition.param
-        self._users[name], blobs = wired, self.by_layer.setdefault(name, [])
-        if slot < len(blobs):
-            if (first := self._shapes[name, slot]) != shape:
-                require(False, f"its weights are {shape_text(first)}, but the new input would need {shape_text(shape)}")
-            return blobs[slot][0]
-        require(0 not in shape, f"its weights would be {shape_text(shape)}, as the bottom is empty")
-        spec = specs[slot] if slot < len(specs) else schema.ParamSpec()
-        if name != wired.layer.name:  # files know layers by name, so the two must have the same blobs
-            same = [parameter for parameter, _ in self.by_layer[wired.layer.name][slot : slot + 1]]
-            require(same == [self._named.get(spec.name)], "another layer with weights has the same name")
-        parameter = self._named.get(spec.name) or self._create(wired, slot, shape, filler, learned)
-        if spec.name:
-            self._named[spec.name] = parameter
-        _check_sharing(parameter, spec, Value(shape))
-        blobs.append(
-            (parameter, Blob(f"blob {slot} of layer {wired.layer.name!r}", parameter.values, parameter.gradient, shape))
-        )
-        self._shapes[name, slot] = shape
-        parameter.blobs.add(blobs[-1][1])
-        self.blobs(wired).append(blobs[-1][1])
-        return parameter
 
     def blobs(self, wired: Wired) -> BlobVec:
         """The layer's list, as in `net.params`. What a script does to it counts from the next `enter`."""
@@ -118,29 +73,59 @@ class Parameters:
     def state(self, key: tuple[int, int], value: Value) -> Array:
         """Storage that a layer keeps between passes, one for each shape that it has had."""
         if (*key, value.shape) not in self.states:
-            memory = self.backend.allocate(self.backend.size_of(value))
-            self.states[*key, value.shape] = self.backend.view(memory, 0, value, plain(value.shape))
+            self.states[*key, value.shape] = self._new_array(value, plain(value.shape))
         return self.states[*key, value.shape]
 
-    def _create(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> Parameter:
-        filler, backend = schema.FillerParameter() if filler is None else filler, self.backend
-        fillers.check_filler(filler, shape)
-        value, tensors = Value(shape), (Tensor(backend, shape), Tensor(backend, shape))
-        order = backend.parameter_order(shape)
-        self.owned.append(Parameter(wired, slot, filler, learned, value, value.like(), order, *tensors, self.size))
-        for tensor, volatile in zip(tensors, (wired.layer.training, True), strict=True):
-            tensor.permanent, tensor.volatile = True, volatile
-        self.size += aligned(backend.size_of(value))
-        return self.owned[-1]
+    def serve(self, graph: NetGraph) -> dict[Value, Array]:
+        """Get ready for a graph's passes, and return the storage of its states."""
+        for parameter in graph.changed:
+            parameter.values.volatile = True
+        return {value: self.state(key, value) for value, key in graph.states.items()}
 
-    def allocate(self) -> None:
-        self.loss_array = self.backend.view(self.backend.allocate(self.backend.size_of(self.loss)), 0, self.loss, ())
-        self._value_memory, self.gradient_memory = self.backend.allocate(self.size), self.backend.allocate(self.size)
+    def _new_parameter(self, wired: Wired, *fields: Any) -> StoredParameter:  # type: ignore[override]
+        backend, value = self.backend, fields[-1]
+        values, gradient = Tensor(backend, value.shape), Tensor(backend, value.shape)
+        for tensor, volatile in (values, wired.layer.training), (gradient, True):
+            tensor.permanent, tensor.volatile = True, volatile
+        offset, self.size = self.size, self.size + aligned(backend.size_of(value))
+        order = backend.parameter_order(value.shape)
+        return StoredParameter(wired, *fields, order=order, values=values, gradient=gradient, offset=offset)
+
+    def _new_blob(self, wired: Wired, parameter: StoredParameter, shape: Shape) -> Blob:
+        name = f"blob {len(self.of(wired))} of layer {wired.layer.name!r}"
+        blob = Blob(name, parameter.values, parameter.gradient, shape)
+        parameter.blobs.add(blob)
+        self.blobs(wired).append(blob)
+        return blob
+
+    def allocate(self, training: bool, lender: "Parameters | None") -> None:
+        """Give the parameters storage, once all are declared. A test net gets none for those that `lender` has."""
+        self.loss_array = self._new_array(self.loss, ())
         self._watched = {id(wired): (wired, self.blobs(wired), self.of(wired)) for wired in self._users.values()}
         self._by_gradient = {parameter.gradient: parameter for parameter in self.owned}
+        if training or not lender:
+            self._value_memory = self.backend.allocate(self.size)
+        if lender:
+            self.share(lender)
         for parameter in self.owned:
-            parameter.values.pin(self.view(self._value_memory, parameter))
-            parameter.gradient.pin(self.view(self.gradient_memory, parameter))
+            if parameter not in self.borrowed:
+                parameter.values.pin(self._own_place(parameter))
+
+    def allocate_gradients(self) -> None:
+        """Give the gradients storage, if they have none yet, and put there whatever Python has written to them."""
+        if self._gradient_memory is None:
+            memory = self.backend.allocate(self.size)
+            for parameter in self.owned:
+                parameter.gradient.pin(array := self.view(memory, parameter))
+                if parameter.gradient.mirror is not None:
+                    parameter.gradient.enter(array)
+            self._gradient_memory = memory
+
+    @property
+    def gradient_memory(self) -> Array:
+        """All the gradients, as one buffer."""
+        self.allocate_gradients()
+        return self._gradient_memory
 
     @property
     def value_memory(self) -> Array:
@@ -149,52 +134,36 @@ class Parameters:
             parameter.values.volatile = True
         return self._value_memory
 
-    def view(self, memory: Array, parameter: Parameter) -> Array:
+    def view(self, memory: Array, parameter: StoredParameter) -> Array:
         """The parameter's part of a buffer of `size` bytes."""
         return self.backend.view(memory, parameter.offset, parameter.value, parameter.order)
 
-    def arrays(self, used: Iterable[Parameter]) -> dict[Value, Array]:
-        pairs = (((p.value, p.values.array), (p.gradient_value, p.gradient.array)) for p in used)
-        return {self.loss: self.loss_array} | dict(itertools.chain.from_iterable(pairs))
+    def arrays(self, used: Iterable[StoredParameter]) -> dict[Value, Array]:
+        """The storage that a forward pass needs."""
+        return {self.loss: self.loss_array} | {p.value: p.values.array for p in used}
 
-    def orders(self, used: Iterable[Parameter]) -> dict[Value, Order]:
-        return {value: p.order for p in used for value in (p.value, p.gradient_value)} | {self.loss: ()}
+    def gradient_arrays(self) -> dict[Value, Array]:
+        """The further storage that a backward pass needs."""
+        self.allocate_gradients()
+        return {p.gradient_value: p.gradient.array for p in self.owned}
 
     def fill_the_rest(self) -> None:
         for p in self.owned:
             if p.filler is not None and not p.filled:
-                seed = randomness.derive(p.owner.layer.context.seed, p.slot)
-                p.values.write(fillers.fill(p.filler, p.value.shape, seed))
+                p.values.write(p.first_values())
 
-    def load(self, weights: Mapping[str, Sequence[StoredArray | None]], source: str) -> list[str]:
+    def load(self, weights: StoredBlobs, source: str) -> list[str]:
         """Take the layers that match by name, all or none, and return their names."""
-        layers = {name: (self._users[name].layer, len(pairs)) for name, pairs in self.by_layer.items()}
-        weights = dialects.adapted(weights, layers, source)
-        matched = {name: self.blobs(self._users[name]) for name in self.by_layer if name in weights}
-        for name, blobs in matched.items():
-            stored, wired = weights[name], self._users[name]
-            # A file may leave out a blob that is shared with an earlier layer.
-            fits = len(stored) <= len(blobs) and all(
-                array.fits(blob.shape) if array else self.is_shared(wired, slot)
-                for slot, (blob, array) in enumerate(itertools.zip_longest(blobs, stored))
-            )
-            self._require_fit(fits, name, [array.values.shape for array in stored if array], source)
-        for name, blobs in matched.items():
-            for blob, array in zip(blobs, weights[name], strict=False):
+        matched = self.match(weights, source)
+        for name, arrays in matched.items():
+            for blob, array in zip(self.blobs(self._users[name]), arrays, strict=False):
                 if array:
                     blob.values.write(array.values.reshape(blob.values.shape))
-            for (parameter, _), array in zip(self.by_layer[name], weights[name], strict=False):
-                parameter.filled |= bool(array)
         return list(matched)
-
-    def is_shared(self, wired: Wired, slot: int) -> bool:
-        """Whether the definition makes this blob of the layer a second name for an earlier one."""
-        first = next((self._named.get(spec.name) for spec in wired.layer.definition.param[slot : slot + 1]), None)
-        return first is not None and (first.owner is not wired or first.slot != slot)
 
     def share(self, other: "Parameters") -> None:
         """Use the other net's storage for the layers that match by name."""
-        taken: dict[Parameter, Parameter] = {}
+        taken: dict[StoredParameter, StoredParameter] = {}
         for name in self.by_layer.keys() & other.by_layer.keys():
             for net in self, other:
                 net._take_changes([net._users[name]])
@@ -209,25 +178,33 @@ class Parameters:
             )
         self._borrow({mine: source.values for mine, source in taken.items() if mine.values is not source.values})
 
-    def _can_borrow(self, parameter: Parameter, values: Tensor) -> bool:
+    def _own_place(self, parameter: StoredParameter) -> Array:
+        if self._value_memory is None:
+            return self._new_array(parameter.value, parameter.order)
+        return self.view(self._value_memory, parameter)
+
+    def _new_array(self, value: Value, order: Order) -> Array:
+        return self.backend.view(self.backend.allocate(self.backend.size_of(value)), 0, value, order)
+
+    def _can_borrow(self, parameter: StoredParameter, values: Tensor) -> bool:
         return values.permanent and values.shape == parameter.value.shape and values.backend.place == self.backend.place
 
-    def _borrow(self, sources: Mapping[Parameter, Tensor]) -> None:
+    def _borrow(self, sources: Mapping[StoredParameter, Tensor]) -> None:
         for parameter, values in sources.items():
             self.generation += 1
-            self.borrowed[parameter] = self.view(self._value_memory, parameter)
+            self.borrowed[parameter] = None if self._value_memory is None else self._own_place(parameter)
             values.volatile |= parameter.values.volatile
             parameter.values, parameter.filled = values, True
             for blob in parameter.blobs:
                 if blob.gradient is parameter.gradient:
                     blob.values = values
 
-    def _give_back(self, parameter: Parameter) -> None:
+    def _give_back(self, parameter: StoredParameter) -> None:
         """Use this net's own storage again, if another's was borrowed."""
         if parameter in self.borrowed:
             own = Tensor(self.backend, parameter.value.shape)
             own.permanent = True
-            own.pin(self.borrowed[parameter])
+            own.pin(self._own_place(parameter))
             self._borrow({parameter: own})
             del self.borrowed[parameter]
 
@@ -285,32 +262,12 @@ class Parameters:
         parameter.blobs.add(given)
         self.of(wired)[slot], self.blobs(wired)[slot], parameter.filled = (parameter, given), given, True
 
-    def _require_fit(self, fit: bool, name: str, shapes: list[Shape], source: str) -> None:
-        own = [blob.shape for blob in self.blobs(self._users[name])]
-        require(
-            fit,
-            f"{self._users[name].place}: its blobs are {_listed(own)}, but those in {source} are {_listed(shapes)}; "
-            "to learn the layer afresh, rename it",
-        )
-
-    def of(self, wired: Wired) -> list[tuple[Parameter, Blob]]:
-        return self.by_layer.get(self._key(wired), [])
-
-    def _key(self, wired: Wired) -> str:
-        """The layer's name, unless another layer with weights has that."""
-        name = wired.layer.name
-        return name if self._users.get(name, wired) is wired else f"{wired.label}\0"
-
     def clear_gradients(self) -> None:
-        self.backend.write(self.gradient_memory.view(self.backend.real), 0)
+        if self._gradient_memory is not None:
+            self.backend.write(self._gradient_memory.view(self.backend.real), 0)
         for parameter in self.owned:
             if parameter.gradient.mirror is not None:
                 parameter.gradient.mirror[...] = 0
-
-    def unfilled(self) -> list[str]:
-        """The layers that have no weights but their fillers'."""
-        unfilled = (key for key, blobs in self.by_layer.items() if not all(parameter.filled for parameter, _ in blobs))
-        return [*dict.fromkeys(self._users[key].layer.name for key in unfilled)]
 
     def enter(self, layers: Sequence[Wired] | None = None) -> None:
         """Before a pass, of these layers or of all: take up what Python may have written."""
@@ -318,7 +275,7 @@ class Parameters:
         for parameter in self._used_by(layers):
             if (values := parameter.values).mirror is not None:
                 values.enter(values.array)
-            if (gradient := parameter.gradient).mirror is not None:
+            if (gradient := parameter.gradient).mirror is not None and gradient.array is not None:
                 gradient.enter(gradient.array)
 
     def leave(self, layers: Sequence[Wired] | None = None) -> None:
@@ -326,24 +283,8 @@ class Parameters:
         for parameter in self._used_by(layers):
             if (values := parameter.values).mirror is not None and values.volatile:
                 values.leave(values.array)
-            if (gradient := parameter.gradient).mirror is not None:
+            if (gradient := parameter.gradient).mirror is not None and gradient.array is not None:
                 gradient.leave(gradient.array)
 
-    def _used_by(self, layers: Sequence[Wired] | None) -> Iterable[Parameter]:
+    def _used_by(self, layers: Sequence[Wired] | None) -> Iterable[StoredParameter]:
         return self.owned if layers is None else [parameter for wired in layers for parameter, _ in self.of(wired)]
-
-
-def _listed(shapes: Iterable[Shape]) -> str:
-    return "(" + ", ".join(map(shape_text, shapes)) + ")"
-
-
-def _check_sharing(parameter: Parameter, spec: Message, wanted: Value) -> None:
-    shared = f"the param {spec.name!r}, shared with layer {parameter.owner.layer.name!r},"
-    permissive = schema.enum_name(spec, "share_mode") == "PERMISSIVE"
-    require(
-        wanted.size == parameter.value.size if permissive else wanted.shape == parameter.value.shape,
-        f"{shared} is {shape_text(parameter.value.shape)} there but {shape_text(wanted.shape)} here",
-    )
-    for name in filter(spec.HasField, ("lr_mult", "decay_mult")):
-        given = getattr(spec, name)
-        require(parameter.multipliers.setdefault(name, given) == given, f"{shared} has another {name} there")

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from netrun.backends import Backend
 from netrun.errors import DataError
 from netrun.layer_types import LayerType
-from netrun.net.definition.trace import Trace
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wired
 from netrun.plan import ops
 from netrun.plan.graph import Array, Shape, Value
@@ -25,9 +25,9 @@ class Check(NamedTuple):
     source: LayerType | None  # the layer that reads the labels, if they come straight from one
 
 
-def label_checks(trace: Trace, arrays: Mapping[Value, Array]) -> list[Check]:
-    layers = trace.wiring.layers
-    sources = {value: layers[index].layer for index, values in trace.feeds.items() for value in values}
+def label_checks(graph: NetGraph, arrays: Mapping[Value, Array]) -> list[Check]:
+    layers = graph.wiring.layers
+    sources = {value: layers[index].layer for index, values in graph.feeds.items() for value in values}
     return [
         Check(
             n.layer,
@@ -38,7 +38,7 @@ def label_checks(trace: Trace, arrays: Mapping[Value, Array]) -> list[Check]:
             arrays[n.outputs[1]],
             sources.get(n.inputs[-1]),
         )
-        for n in trace.nodes
+        for n in graph.nodes
         if isinstance(n.op, ops.Labelled)
     ]
 

@@ -8,13 +8,14 @@ import numpy as np
 
 from netrun.errors import DefinitionError, NetrunError, require
 from netrun.net.definition.gradient_flow import Flow
-from netrun.net.definition.trace import Trace
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.bound_plan import Bind, Fed, Program
 from netrun.net.runtime.packed_weights import Prepared, recipes_of
 from netrun.net.runtime.parameters import Parameters
 from netrun.net.runtime.pass_result import Check
+from netrun.net.runtime.plan_request import plan_request
 from netrun.net.runtime.tracer import Key, Traced, Tracer
 from netrun.plan.planner import make_plan
 
@@ -37,12 +38,12 @@ class Segment:
     ) -> None:
         self.layers, self._wiring, self._parameters, self._lean = layers, wiring, parameters, lean
         self._backend, self._tracer = parameters.backend, Tracer(wiring, parameters, layers, blobs)
-        trace = self._tracer.first
-        self._blobs = {name: blobs[name] for name in trace.versions}
-        for name, default in trace.defaults.items():
+        graph = self._tracer.first
+        self._blobs = {name: blobs[name] for name in graph.versions}
+        for name, default in graph.defaults.items():
             blobs[name].values.default, blobs[name].kept = default, True
-        self._shape_blobs(trace)
-        self._traced = self._tracer.label(trace)
+        self._shape_blobs(graph)
+        self._traced = self._tracer.label(graph)
         self._cuts: frozenset[int] = frozenset()
         self._whole_passes, self._patience = 0, PATIENCE
         self._programs: OrderedDict[Key, Program] = OrderedDict()
@@ -86,20 +87,20 @@ class Segment:
         if running:
             program.backward(running, accumulate, bind).run()
         if current is not None and layers.start == self.layers.start:
-            trace = program.trace
-            current.difference_update(trace.versions)
-            current.update(name for name, (_, value) in trace.inputs.items() if value in program.plan.gradients)
+            graph = program.graph
+            current.difference_update(graph.versions)
+            current.update(name for name, (_, value) in graph.inputs.items() if value in program.plan.gradients)
 
     def reshape(self) -> None:
         """Take up the inputs' shapes, and those of the batches that are about to be read."""
         self._take_shapes(self.layers)
-        self._shape_blobs(self._traced.trace)
+        self._shape_blobs(self._traced.graph)
 
     def resume(self, fed: Fed) -> None:
         """Go on from the segment that this one is a copy of, once the blobs are as they were there."""
         self.fed = fed
         with suppress(NetrunError):  # the next forward pass reports shapes that do not fit
-            self._switch(self._tracer.choose(self.layers, self._traced, self._known_trace))
+            self._switch(self._tracer.choose(self.layers, self._traced, self._known_graph))
 
     def unfuse(self) -> None:
         """Let a pass start or stop at any layer."""
@@ -108,16 +109,16 @@ class Segment:
     def program(self) -> Program:
         """The program for the shapes that were last taken up."""
         if self._program is None:
-            key, trace, _ = self._traced
+            key, graph, _ = self._traced
             program = self._programs.get(key)
-            if program and program.trace is trace:
+            if program and program.graph is graph:
                 self._prepared.touch(program.recipes)
             else:
-                program = self._programs[key] = self._plan(trace)
+                program = self._programs[key] = self._plan(graph)
             self._programs.move_to_end(key)
             while self._holds_too_many():
                 self._programs.popitem(last=False)
-            if len(self._parameters.states) > MOST_STATES * len(trace.states) > 0:
+            if len(self._parameters.states) > MOST_STATES * len(graph.states) > 0:
                 self._drop_idle_states()
             if self._cuts:  # a partial pass may read what nothing has written
                 self._backend.write(self._memory[: program.plan.size], 0)
@@ -130,16 +131,16 @@ class Segment:
 
     def _take_shapes(self, layers: range) -> None:
         """For a forward pass of these layers."""
-        traced = self._tracer.choose(layers, self._traced, self._known_trace)
+        traced = self._tracer.choose(layers, self._traced, self._known_graph)
         if traced is not self._traced:
             remade = {top for wired in self._wiring.layers[layers.start : layers.stop] for top in wired.tops}
             same_shapes = traced.key[1:] == self._traced.key[1:]
             self._switch(traced, remade.difference(self._wiring.entering(layers)) if not same_shapes else ())
-        if layers == self.layers and self._shaped is not traced.trace:
-            self._shape_blobs(traced.trace)
+        if layers == self.layers and self._shaped is not traced.graph:
+            self._shape_blobs(traced.graph)
 
-    def _known_trace(self, key: Key) -> Trace | None:
-        return program.trace if (program := self._programs.get(key)) else None
+    def _known_graph(self, key: Key) -> NetGraph | None:
+        return program.graph if (program := self._programs.get(key)) else None
 
     def _switch(self, traced: Traced, remade: Collection[str] = ()) -> None:
         """Every blob keeps its values, unless it is about to be `remade`."""
@@ -149,15 +150,15 @@ class Segment:
         self._traced = traced
 
     def _cover(self, layers: range, flow: Flow) -> range:
-        """The part of a backward pass that has work to do, once the trace has that part."""
+        """The part of a backward pass that has work to do, once the graph has that part."""
         last, wired = self._traced, self._wiring.layers
         if last.covers(layers) and last.generation == self._parameters.generation:
             return layers
-        traced = last.trace.layers
+        traced = last.graph.span
         needed = [*traced, *(index for index in layers if flow.runs[index] and wired[index].bottoms)]
         wanted = range(min(needed), max(needed) + 1)
         if wanted != traced or last.generation != self._parameters.generation:
-            wider = self._tracer.choose(wanted, last, self._known_trace)
+            wider = self._tracer.choose(wanted, last, self._known_graph)
             if not self._tracer.fits(wider, traced):
                 raise DefinitionError(
                     f"{wired[traced.start].place}: its bottoms were reshaped for the forward pass that started here, "
@@ -168,13 +169,13 @@ class Segment:
 
     def _restore(self, program: Program, stop: int, flow: Flow) -> None:
         """Before a backward pass of layers that have had no forward pass in this program: their blobs stand for it."""
-        trace, wired = program.trace, self._wiring.layers
-        lacking = self._lacking.intersection(range(trace.layers.start, stop))
-        overwriting = {layer for name in trace.inputs for layer, _ in trace.versions[name][1:] if wired[layer].bottoms}
+        graph, wired = program.graph, self._wiring.layers
+        lacking = self._lacking.intersection(range(graph.span.start, stop))
+        overwriting = {layer for name in graph.inputs for layer, _ in graph.versions[name][1:] if wired[layer].bottoms}
         for index in lacking & {*overwriting, *(layer for layer, _, _ in self._parameters.states)}:
             require(not flow.runs[index], f"{wired[index].place}: its backward pass needs a forward pass before it")
         self._parameters.enter([wired[index] for index in lacking])
-        program.restore(lacking, set(trace.layers) - self._lacking, self.fed)
+        program.restore(lacking, set(graph.span) - self._lacking, self.fed)
         self._lacking -= lacking
 
     def _cut(self, cuts: Collection[int]) -> None:
@@ -192,7 +193,7 @@ class Segment:
         self._vacate()
         self._forget()
         self._cuts = cuts
-        if old and not lacking.issuperset(old.trace.layers):
+        if old and not lacking.issuperset(old.graph.span):
             program = self.program()
             program.take_over(old)
             for tensor, value in homes.items():
@@ -206,21 +207,21 @@ class Segment:
 
     def _holds_too_many(self) -> bool:
         return len(self._programs) > MOST_PROGRAMS and (
-            len(self._programs) * len(self._traced.trace.nodes) > MOST_NODES
+            len(self._programs) * len(self._traced.graph.nodes) > MOST_NODES
             or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
         )
 
     def _drop_idle_states(self) -> None:
         """Those of the shapes that no program has any longer."""
         states = self._parameters.states
-        used = {id(array) for program in self._programs.values() for array in program.trace.states.values()}
+        used = {id(array) for program in self._programs.values() for array in program.states.values()}
         for key in [key for key, array in states.items() if key[0] in self.layers and id(array) not in used]:
             del states[key]
 
-    def _shape_blobs(self, trace: Trace) -> None:
+    def _shape_blobs(self, graph: NetGraph) -> None:
         for name, blob in self._blobs.items():
-            blob.values.reshape(trace.versions[name][-1].value.shape)
-        self._shaped = trace
+            blob.values.reshape(graph.versions[name][-1].value.shape)
+        self._shaped = graph
 
     def _vacate(self, remade: Collection[str] = ()) -> None:
         own = set(map(id, self._program.arrays.values())) if self._program else ()
@@ -230,9 +231,9 @@ class Segment:
                     tensor.vacate(keep=tensor.given or name not in remade)
         self._program, self._lacking = None, set(self.layers)
 
-    def _plan(self, trace: Trace) -> Program:
-        kept = {name: blob for name, blob in self._blobs.items() if blob.kept and name in trace.versions}
-        plan = make_plan(trace.request(kept, self._cuts, self.flow, not self._lean), self._backend)
+    def _plan(self, graph: NetGraph) -> Program:
+        kept = {name: blob for name, blob in self._blobs.items() if blob.kept and name in graph.versions}
+        plan = make_plan(plan_request(graph, kept, self._cuts, self.flow, not self._lean), self._backend)
         if plan.size > self._memory.size:
             size = max(plan.size, int(GROWTH * self._memory.size) * (self._backend.xp is np))
             self._programs.clear()
@@ -243,4 +244,4 @@ class Segment:
             for key in [key for key, each in self._programs.items() if not surplus.isdisjoint(each.recipes.values())]:
                 del self._programs[key]
             self._prepared.drop(surplus)
-        return Program(trace, plan, self._prepared, recipes, self._memory, kept)
+        return Program(graph, self._parameters, plan, self._prepared, recipes, self._memory, kept)

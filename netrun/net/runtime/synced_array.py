@@ -78,7 +78,7 @@ class Tensor:
         return self.backend.read(self.array)
 
     def write(self, values: ArrayLike) -> None:
-        if self.array is None and not self.permanent:
+        if self.array is None:
             self.replace(values)
             return
         self.writes, self._entered = self.writes + 1, None

@@ -1,22 +1,24 @@
-"""Chooses the trace that a segment's next pass runs, from the shapes that its blobs have now."""
+"""Chooses the graph that a segment's next pass runs, from the shapes that its blobs have now."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 from netrun.layer_types import LayerType
-from netrun.net.definition.trace import Trace
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.parameters import Parameters
 from netrun.plan.graph import Shape
 
-# All that decides a trace: the parameters' generation, its first layer, the shapes that it takes, its sources' batches.
+# All that decides a graph: the parameters' generation, its first layer, the shapes that it takes, its sources' batches.
 Key = tuple[int, int, tuple[Shape, ...], tuple[Hashable, ...]]
 
 
 class Traced(NamedTuple):
+    """A graph, with all that decided it."""
+
     key: Key
-    trace: Trace
+    graph: NetGraph
     batches: Mapping[int, Hashable]  # as in the key, by layer
 
     @property
@@ -24,57 +26,68 @@ class Traced(NamedTuple):
         return self.key[0]
 
     def covers(self, layers: range) -> bool:
-        return self.trace.layers.start <= layers.start and layers.stop <= self.trace.layers.stop
+        return self.graph.span.start <= layers.start and layers.stop <= self.graph.span.stop
 
 
 class Tracer:
     """As in Caffe, a pass depends on the blobs that its layers read, whatever earlier or later layers make of them.
 
-    So a trace may start in the middle of the segment, and may end before a layer that would refuse its shapes.
+    So a graph may start in the middle of the segment, and may end before a layer that would refuse its shapes.
     """
 
     def __init__(self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob]) -> None:
         self._wiring, self._parameters, self._layers, self._blobs = wiring, parameters, layers, blobs
         entering = wiring.entering(layers)
-        self.first = Trace(wiring, parameters, layers, {name: blobs[name].values.shape for name in entering})
+        self.first = self._build(layers, {name: blobs[name].values.shape for name in entering}, layers.stop)
         self._inputs = list(self.first.inputs)
         self._sources = {i: wiring.layers[i].layer for i in layers if not wiring.layers[i].bottoms}
 
-    def label(self, trace: Trace) -> Traced:
-        """A trace of the present shapes, with its key."""
-        names, sources = self._given(trace.layers.start)
-        key = self._key(trace.layers.start, names, sources)
-        return Traced(key, trace, dict(zip(sources, key[3], strict=True)))
+    def label(self, graph: NetGraph) -> Traced:
+        """A graph of the present shapes, with its key."""
+        names, sources = self._given(graph.span.start)
+        key = self._key(graph.span.start, names, sources)
+        return Traced(key, graph, dict(zip(sources, key[3], strict=True)))
 
-    def choose(self, layers: range, last: Traced, known: Callable[[Key], Trace | None]) -> Traced:
-        """A trace for a forward pass of these layers: the `last` one if it will do, else a `known` or a new one."""
+    def choose(self, layers: range, last: Traced, known: Callable[[Key], NetGraph | None]) -> Traced:
+        """A graph for a forward pass of these layers: the `last` one if it will do, else a `known` or a new one."""
         if layers != self._layers and self.fits(last, layers):
             return last
         names, sources = self._given(layers.start)
         key = self._key(layers.start, names, sources)
-        if key == last.key and (last.trace.layers == layers or last.covers(layers)):
+        if key == last.key and (last.graph.span == layers or last.covers(layers)):
             return last
-        trace = known(key)
-        if not trace or trace.layers.stop < layers.stop:
+        graph = known(key)
+        if not graph or graph.span.stop < layers.stop:
             shapes = dict(zip(names, key[2], strict=True))
             onward = range(layers.start, self._layers.stop)
-            trace = Trace(self._wiring, self._parameters, onward, shapes, needed=layers.stop)
-        return Traced(key, trace, dict(zip(sources, key[3], strict=True)))
+            graph = self._build(onward, shapes, needed=layers.stop)
+        return Traced(key, graph, dict(zip(sources, key[3], strict=True)))
 
     def fits(self, traced: Traced, layers: range) -> bool:
-        """Whether the trace has these layers, for the shapes that they would be given now."""
+        """Whether the graph has these layers, for the shapes that they would be given now."""
         if traced.generation != self._parameters.generation or not traced.covers(layers):
             return False
-        trace, wiring = traced.trace, self._wiring
-        given = {name: trace.held(name, layers.start) for name in wiring.entering(layers)}
+        graph, wiring = traced.graph, self._wiring
+        given = {name: graph.held(name, layers.start) for name in wiring.entering(layers)}
         for index in filter(self._sources.__contains__, layers):
             if self._sources[index].upcoming() != traced.batches[index]:
                 return False
-            given |= {name: trace.inputs[name].value for name in wiring.layers[index].tops if name in trace.inputs}
+            given |= {name: graph.inputs[name].value for name in wiring.layers[index].tops if name in graph.inputs}
         return all(value and value.shape == self._blobs[name].shape for name, value in given.items())
 
+    def _build(self, layers: range, shapes: Mapping[str, Shape], needed: int) -> NetGraph:
+        """It ends before the first layer that cannot take its bottoms, which is an error if before `needed`."""
+        graph = NetGraph(self._wiring, shapes, self._parameters, layers)
+        for index, layer in enumerate(graph.layers, layers.start):
+            if layer.problem:
+                if index < needed:
+                    raise layer.problem
+                return self._build(range(layers.start, index), shapes, needed)
+        self._parameters.serve(graph)
+        return graph
+
     def _given(self, start: int) -> tuple[list[str], Mapping[int, LayerType]]:
-        """The blobs that a trace from this layer on takes as they are, and its sources."""
+        """The blobs that a graph from this layer on takes as they are, and its sources."""
         if start == self._layers.start:
             return self._inputs, self._sources
         later = (name for name, (layer, _) in self.first.inputs.items() if layer >= start)

@@ -153,7 +153,7 @@ def _misfits(outline: Outline, stored: Weights, source: str) -> Iterator[str]:
         name = layer.spec.name
         if name in stored and layer.blobs is not None:
             try:
-                outline.parameters.load({name: stored[name]}, source)
+                outline.parameters.match({name: stored[name]}, source)
             except NetrunError as error:
                 yield str(error)
         elif any(parameter.owner is layer.wired for parameter, _ in outline.parameters.of(layer.wired)):

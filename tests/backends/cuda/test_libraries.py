@@ -16,9 +16,10 @@ from netrun.backends.cuda.lowering import convolution
 from netrun.backends.formulas import Formula
 from netrun.formats.definitions.prototxt import read_net
 from netrun.net.definition.gradient_flow import Flow
-from netrun.net.definition.trace import Trace
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import NetChoice, Wiring
 from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.plan_request import plan_request
 from netrun.plan.planner import make_plan
 from netrun.plan.precision import PRODUCTS
 from tests.backends.cuda import stand_in
@@ -81,8 +82,8 @@ def test_cudnn_has_h100_plans_for_the_benchmark(name, precision):
     for shape in definition.message.layer[0].input_param.shape:
         shape.dim[0] = GPU_BATCHES[name]
     wiring, parameters = Wiring(NetChoice(definition, netrun.TRAIN)), Parameters(Backend())
-    trace = Trace(wiring, parameters, range(len(wiring.layers)), {})
-    plan = make_plan(trace.request(["data"], frozenset(), Flow(wiring, parameters), repeatable=False), Backend())
+    graph = NetGraph(wiring, {}, parameters).check()
+    plan = make_plan(plan_request(graph, ["data"], frozenset(), Flow(wiring, parameters), repeatable=False), Backend())
     nodes = [node for node in plan.forward + plan.backward if isinstance(node.op, PRODUCTS)]
     problems = {convolution.problem_of(node, precision, deterministic=True) for node in nodes}
     assert {problem.result for problem in problems} == {cudnn_plans.X, cudnn_plans.W, cudnn_plans.Y}
