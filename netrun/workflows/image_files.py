@@ -17,7 +17,7 @@ from netrun.formats.datasets.images import Image
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.files import PathLike, accessing
 from netrun.formats.schema import Message
-from netrun.formats.weights.blobs import Floats, read_mean
+from netrun.formats.weights.blobs import Floats
 from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.data.source import PREFETCHED
@@ -49,6 +49,7 @@ class PhotoRecipe:
 
 
 def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
+    """How to prepare image files for the net. An error says what is missing or does not fit."""
     inputs = deployment.inputs
     require(len(inputs) == 1, f"the net must have one input, the image, but it has {', '.join(map(repr, inputs))}")
     [(blob, shape)] = inputs.items()
@@ -57,7 +58,10 @@ def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
         f"the input {blob!r} is {shape_text(shape)}, not a batch of images with 1 or 3 channels",
     )
     shape, trained = shape[1:], deployment.preprocessing.get(blob, ImageTransform())
-    mean = trained.read_mean() if given.mean is None else _given_mean(given.mean)
+    if given.mean is not None:
+        file, values = (given.mean, ()) if isinstance(given.mean, str) else ("", tuple(given.mean))
+        trained = replace(trained, mean_file=file, mean_value=values, net_path=Path())
+    mean = trained.read_mean()
     whole = mean.shape[1:] if mean is not None and mean.size > len(mean) else None
     if whole and mean is not None and trained.warps:
         top, left = ((side - trained.crop) // 2 for side in whole)
@@ -80,21 +84,6 @@ def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
     )
     scale, crop = trained.scale if given.scale is None else given.scale, 0 if size == shape[1:] else shape[1]
     return PhotoRecipe(shape, ImageTransform(shape[0] == 3, tuple(size), crop=crop, scale=scale), mean, given.rgb)
-
-
-def _given_mean(mean: str | Sequence[float] | None) -> Floats | None:
-    if not isinstance(mean, str):
-        return None if mean is None else np.array(mean, np.float32).reshape(-1, 1, 1)
-    if Path(mean).suffix.lower() != ".npy":
-        return read_mean(mean)
-    try:
-        with accessing(mean):
-            array = np.array(np.lib.format.open_memmap(mean, "r"), np.float32)
-    except (ValueError, TypeError):
-        raise FileError(f"{mean} is not a .npy file of numbers") from None
-    if not array.size or (array.ndim > 3 and array.size != np.prod(array.shape[-3:])):
-        raise FileError(f"{mean} is not a mean: its shape is {shape_text(array.shape)}")
-    return array.reshape(-1, 1, 1) if array.ndim < 2 else array.reshape(-1, *array.shape[-2:])
 
 
 def image_files(given: Sequence[PathLike]) -> list[str]:

@@ -10,7 +10,7 @@ from netrun.data.database import write_database
 from netrun.formats import schema
 from netrun.formats.datasets import datum
 from netrun.formats.definitions.prototxt import read_net
-from netrun.workflows.datasets.mean import as_blob
+from netrun.formats.weights.blobs import mean_bytes
 
 STORED_SIDES = {28: 32, 32: 40}  # by the side of the crop; any other is cut from 256
 
@@ -21,7 +21,7 @@ def write_project(job: Job, folder: Path, iterations: int = 0) -> Path:
     shape, random = (channels, *[STORED_SIDES.get(side, 256)] * 2), np.random.default_rng(0)
     records = [datum.encode(random.integers(256, size=shape, dtype=np.uint8), i % 10) for i in range(4 * batch + 1)]
     write_database(folder / "lmdb", records, sum(map(len, records)))
-    (folder / "mean").write_bytes(as_blob(np.full(shape, 127.5, np.float32)))
+    (folder / "mean").write_bytes(mean_bytes(np.full(shape, 127.5, np.float32)))
     net = read_net(job["prototxt"]).message
     layer = schema.LayerParameter(
         name="data",

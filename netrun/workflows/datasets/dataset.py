@@ -115,7 +115,7 @@ def _class_names(folder: Path, classes: PathLike | None) -> list[str]:
             _require_target(path)
     if not found:
         raise FileError(f"{folder} has no class folders, MNIST files, or files of CIFAR's binary version")
-    names = [name for _, name in lists.read_lines(Path(classes))] if classes else found
+    names = lists.read_names(Path(classes)) if classes else found
     for name in sorted(set(found) - set(names)):
         raise FileError(f"{classes} does not list the class {name!r}, which {folder} has")
     return names

@@ -1,6 +1,5 @@
 """Works out the mean image of a database."""
 
-import io
 import itertools
 from pathlib import Path
 
@@ -9,9 +8,9 @@ import numpy as np
 from netrun.data.database import DatabaseImages, open_database
 from netrun.data.images import ImageBatcher
 from netrun.errors import DataError, shape_text
-from netrun.formats import outputs, schema
+from netrun.formats import outputs
 from netrun.formats.files import PathLike
-from netrun.formats.weights.blobs import Floats
+from netrun.formats.weights.blobs import Floats, mean_bytes
 from netrun.workflows.presentation.progress import Progress, silent
 
 AT_ONCE = 64  # records
@@ -42,17 +41,5 @@ def compute_mean(source: PathLike, target: PathLike | None = None, progress: Pro
         progress(count, database.known_size)
     mean = np.ascontiguousarray(total / count, np.float32)
     if target:
-        outputs.write_output(target, as_npy(mean) if Path(target).suffix == ".npy" else as_blob(mean))
+        outputs.write_output(target, mean_bytes(mean, npy=Path(target).suffix == ".npy"))
     return mean
-
-
-def as_npy(mean: Floats) -> bytes:
-    np.save(content := io.BytesIO(), mean)
-    return content.getvalue()
-
-
-def as_blob(mean: Floats) -> bytes:
-    """The bytes of a mean file, with the four old axes, which scripts read by name."""
-    channels, height, width = mean.shape
-    blob = schema.StoredBlob(num=1, channels=channels, height=height, width=width, data=[mean.astype("<f4").tobytes()])
-    return blob.SerializeToString()
