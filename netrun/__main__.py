@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m netrun`."""
+
 from netrun.cli import main
 
 main()

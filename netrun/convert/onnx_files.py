@@ -20,14 +20,14 @@ def write_model(path: Path, model: Any, graph: Any, initializers: Mapping[str, N
 
 
 def more_outputs(names: Iterable[str]) -> bytes:
-    """Appended to a model's bytes, this makes these values outputs too."""
+    """Returns bytes that, appended to a model's, make these values outputs too."""
     onnx = extra("onnx")
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
 
 
 def open_session(model: Path | bytes) -> Any:
-    """It runs the graph as written, and makes no second copy of the weights."""
+    """Returns a session that runs the graph as written, and makes no second copy of the weights."""
     runtime = extra("onnxruntime")
     runtime.disable_telemetry_events()  # for a runtime that the caller's own code loaded earlier
     options = runtime.SessionOptions()

@@ -64,7 +64,7 @@ class Database:
 
 class _Lmdb(Database):
     def __init__(self, path: Path, file: Path) -> None:
-        self.path, self._reader = path, lmdb_files.Reader(file, path)
+        self.path, self._reader = path, lmdb_files.LmdbReader(file, path)
         self.known_size = self._reader.size
 
     def items(self, start: bytes = b"") -> Iterator[Record]:
@@ -85,7 +85,7 @@ class _Lmdb(Database):
 
 class _LevelDb(Database):
     def __init__(self, path: Path) -> None:
-        self.path, self._reader = path, leveldb.Reader(path)
+        self.path, self._reader = path, leveldb.LevelDbReader(path)
         if not any(self.items()):
             raise FileError(f"the LevelDB {path} is empty")
 
@@ -98,7 +98,7 @@ class _LevelDb(Database):
                     start = key + b"\0"
                 return
             except FileError:  # LevelDB merges its tables into new ones whenever another program has it open
-                self._reader = leveldb.Reader(self.path)
+                self._reader = leveldb.LevelDbReader(self.path)
                 if self._reader.tables == reader.tables:
                     raise
 
@@ -122,7 +122,7 @@ class DatabaseImages(Images[Record]):
         first = next(database.items())
         with located(self.name(first)):
             self.encoded = datum.is_encoded(first[1])
-            self._layout = None if self.encoded else datum.Layout(first[1])
+            self._layout = None if self.encoded else datum.RecordLayout(first[1])
         self._small = len(first[1]) <= SMALL_RECORD
 
     @property

@@ -17,7 +17,7 @@ HELD_BYTES = 2**22  # of rows, before an HDF5 file is opened to take them
 
 @contextmanager
 def npy_writer(path: Path) -> Iterator[Append]:
-    """For one array."""
+    """Gives a function that adds rows to the one array of a new .npy file."""
     shape: list[int] = []
     with writing(path) as place, place.open("wb") as file:
 

@@ -35,12 +35,12 @@ _OLD_OUTPUT = re.compile(rf"\b(Test) (score #\d+): {_NUMBER}$")
 
 
 def column(output: str, test_net: int | None = None) -> str:
-    """Of an output of the training net, or of a test net. Its first word keeps a spreadsheet from running a name."""
+    """Returns the heading of a training or test net's output. Its first word keeps a spreadsheet from running it."""
     return f"train {output}" if test_net is None else f"test#{test_net} {output}" if test_net else f"test {output}"
 
 
 def row_writer(file: TextIO, columns: Iterable[str], header: bool = False) -> Any:
-    """Figures that have no column are left out."""
+    """Returns a CSV writer of rows, which leaves out the figures that have no column."""
     columns = list(columns)
     if header:  # quoted, as a spreadsheet may also split cells at a semicolon or a tab
         csv.writer(file, quoting=csv.QUOTE_ALL, lineterminator="\n").writerow(columns)
@@ -48,7 +48,7 @@ def row_writer(file: TextIO, columns: Iterable[str], header: bool = False) -> An
 
 
 def read_rows(path: Path, with_notes: bool = False) -> list[Row]:
-    """The cells that are not empty. A last row that lacks some cells was cut short by a crash, and is left out.
+    """Returns each row's cells that are not empty. A last row that lacks some was cut by a crash, and is left out.
 
     A spreadsheet may have saved the file again. `with_notes` passes over a title, and added columns of text.
     """
@@ -116,7 +116,7 @@ def figures(row: Row) -> Iterator[tuple[str, float]]:
 
 
 def read_curves(path: Path) -> Curves:
-    """From a file whose name ends in .csv, or else from a log."""
+    """Returns a run's curves, from a file whose name ends in .csv, or else from a log."""
     curves: Curves = defaultdict(dict)
     if path.suffix.lower() == ".csv":
         for row in read_rows(path, with_notes=True):
@@ -131,7 +131,7 @@ def read_curves(path: Path) -> Curves:
 
 
 def _logged(lines: Iterable[str]) -> Curves:
-    """Where the log goes back to an earlier iteration, the resumed run replaces what it repeats."""
+    """Returns a log's curves. Where it goes back to an earlier iteration, the resumed run replaces what it repeats."""
     curves: Curves = defaultdict(dict)
     iteration, test_net = None, 0
     reported, arrays = set[str](), set[str]()  # an output that one report names twice is no single number

@@ -1,4 +1,4 @@
-"""TensorBoard's event files."""
+"""Writes a run's figures as TensorBoard's event files."""
 
 import time
 from collections.abc import Iterable

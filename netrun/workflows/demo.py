@@ -1,4 +1,4 @@
-"""`netrun demo`: writes a small but real Caffe project."""
+"""Writes a small but real Caffe project, for `netrun demo`."""
 
 import itertools
 import string

@@ -1,4 +1,4 @@
-"""`netrun models`: the ready prototxts. The folder beside this file is a link to the repository's prototxts/."""
+"""Lists and copies the ready models, whose folder beside this file is a link to the repository's prototxts/."""
 
 import itertools
 import shutil
@@ -12,7 +12,7 @@ FOLDER = Path(__file__).with_name("prototxts")
 
 
 def training_net(name: str) -> Path:
-    """Each has a name of its own, as a solver would take a file of the same name in the working directory first."""
+    """Returns a model's net, which is named after it: a solver would take a namesake in the working directory first."""
     return FOLDER / name / f"{name}_train_val.prototxt"
 
 

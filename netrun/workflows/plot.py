@@ -1,4 +1,4 @@
-"""`netrun plot`"""
+"""Draws the loss, accuracy and learning rate of training runs, for `netrun plot`."""
 
 import os
 import re

@@ -173,7 +173,7 @@ def stored(image, **fields):
 def test_records_of_one_layout_are_read_without_parsing(images, flag):
     labels = [0, 1, 127, 128, 70000, -1, 3]
     written = [stored(x, label=label, **flag).SerializeToString() for x, label in zip(images, labels, strict=True)]
-    layout = datum.Layout(written[0])
+    layout = datum.RecordLayout(written[0])
     np.testing.assert_equal(layout.decode(written), (images, labels))
     np.testing.assert_equal(layout.decode_one(written[4]), (images[4], labels[4]))
     turned = stored(images[0].transpose(0, 2, 1), **flag).SerializeToString()

@@ -7,7 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 import netrun
-from netrun.cli.commands.model import models, vocabulary
+from netrun.cli.commands.datasets import vocabulary
+from netrun.cli.commands.models import models
 from netrun.errors import NetrunError
 from netrun.formats.datasets import mnist
 from netrun.formats.definitions.prototxt import read_net, read_solver

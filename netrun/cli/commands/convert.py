@@ -1,4 +1,4 @@
-"""`netrun convert`"""
+"""The commands that rewrite a model in another format or syntax: `netrun convert` and `netrun upgrade`."""
 
 from typing import Any
 
@@ -30,12 +30,11 @@ FORMATS = (
 @input_shape
 @flag("fixed_shape", is_flag=True, help="Leave no size of the inputs free.")
 @flag("fold", is_flag=True, help="Fold BatchNorm and Scale into the layers before them; writes a prototxt too.")
-@flag("allow_unfilled", is_flag=True, help="Go on even if some layers get no weights.")
+@flags.allow_unfilled
 @flag("random_weights", is_flag=True, help="Make up the weights, to try or time a net.")
 @flag("iteration", type=click.IntRange(0, 2**31 - 1), help="That of a Minerva snapshot, for its solverstate.")
-@flags.level
-@flags.stage
-def convert(files: list[str], output: str, level: int | None, **options: Any) -> None:
+@flags.level_and_stages
+def convert(files: list[str], output: str, **options: Any) -> None:
     """Convert a model to or from ONNX, PyTorch and other formats, and check the result.
 
     \b
@@ -46,5 +45,22 @@ def convert(files: list[str], output: str, level: int | None, **options: Any) ->
     """
     from netrun.workflows.convert import Options, convert
 
-    result = convert(files, output, Options(level=level or 0, **options))
+    result = convert(files, output, Options(**options))
     print(f"Wrote {' and '.join(map(str, result.files))}", *result.notes, f"Checked: {result.check}", sep="\n")
+
+
+@netrun.command()
+@click.argument("source", metavar="IN")
+@click.argument("target", metavar="[OUT]", required=False)
+def upgrade(source: str, target: str | None) -> None:
+    """Rewrite an old net, solver or caffemodel in today's form.
+
+    Without OUT, the file is replaced, and the original is kept as IN.old.
+    """
+    from netrun.workflows import upgrade as workflow
+
+    changed, original = workflow.upgrade(source, target)
+    if changed:
+        click.echo(f"Wrote {target or source}" + f"; the original is {original}" * bool(original))
+    else:
+        click.echo(f"{source} is in today's form already")

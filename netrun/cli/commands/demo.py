@@ -1,4 +1,4 @@
-"""`netrun demo`"""
+"""The command that writes a small project, and trains and tests it: `netrun demo`."""
 
 import contextlib
 import shlex

@@ -1,7 +1,8 @@
-"""`netrun test`"""
+"""The command that scores trained weights: `netrun test`."""
 
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -16,28 +17,23 @@ from netrun.cli.options.flags import flag, one_of
 @flags.model
 @flags.weights
 @flag("iterations", type=click.IntRange(1), help="Batches to score. Default: exactly one pass over the data.")
-@flag("allow_unfilled", is_flag=True, help="Score the net even if some layers get no weights.")
+@flags.allow_unfilled
 @flag("multiview", is_flag=True, help="Let each image's centre, corners and their mirror images vote.")
 @flag("confusion", is_flag=True, help="Print which classes are taken for which.")
 @flag("confusion_file", metavar="FILE", help="Write the confusion matrix as a .csv, or draw it as a .png or .svg.")
 @flag("labels", metavar="FILE", help="The classes' names, one a line.")
-@flags.level
-@flags.stage
+@flags.level_and_stages
 @flags.device
 def test(
     model_file: str | None,
     weights_files: list[str],
     model: str | None,
     weights: list[str],
-    iterations: int | None,
-    allow_unfilled: bool,
     multiview: bool,
     confusion: bool,
     confusion_file: str | None,
     labels: str | None,
-    level: int | None,
-    stages: list[str],
-    gpu: int | None,
+    **options: Any,
 ) -> None:
     """Score trained weights on the data of a net's TEST phase."""
     from netrun.cli.output.display import choose_display
@@ -51,8 +47,8 @@ def test(
         if confusion_file:
             write = stack.enter_context(confusions.confusion_file(confusion_file, names, model, *weights, *inputs))
         with choose_display() as display:
-            settings = iterations, level or 0, stages, allow_unfilled, display.after_batch
-            result = evaluate(model, weights, *settings, multiview, bool(confusion or confusion_file), labels)
+            options |= {"multiview": multiview, "needs_classes": bool(confusion or confusion_file), "labels": labels}
+            result = evaluate(model, weights, after_batch=display.after_batch, **options)
             display.evaluated(result)
         if result.tally:
             for rank, accuracy in result.tally.accuracies.items():

@@ -1,4 +1,4 @@
-"""`netrun gradcheck`"""
+"""The command that checks each layer's gradients, and prints its verdicts: `netrun gradcheck`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -35,16 +35,15 @@ def _show(checked: "Checked") -> None:
 @flag("batch_size", type=click.IntRange(1), default=2, show_default=True, help="For the net's data layers.")
 @flag("synthetic", is_flag=True, help="Use made-up data, even if the net's own is there.")
 @shape_flag.input_shape
-@flags.level
-@flags.stage
-def gradcheck(model: str, level: int | None, **options: Any) -> None:
+@flags.level_and_stages
+def gradcheck(model: str, **options: Any) -> None:
     """Compare each layer's gradients with finite differences, in float64.
 
     This runs the net's Python layers.
     """
     from netrun.workflows.gradcheck import gradcheck
 
-    results = gradcheck(model, level=level or 0, after_layer=_show, **options)
+    results = gradcheck(model, after_layer=_show, **options)
     if wrong := [checked.wired for checked in results if checked.faults]:
         others = f", and so are those of {len(wrong) - 1} more layers" * (len(wrong) > 1)
         raise NetrunError(f"{wrong[0].place}: its gradients are wrong{others}")

@@ -1,4 +1,4 @@
-"""`netrun plot`"""
+"""The command that draws the curves of training runs: `netrun plot`."""
 
 import click
 

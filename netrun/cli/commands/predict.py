@@ -1,4 +1,4 @@
-"""`netrun predict`"""
+"""The command that runs a trained net on images, and prints the results as text or JSON: `netrun predict`."""
 
 import json
 import math
@@ -29,34 +29,19 @@ if TYPE_CHECKING:
 @flag("json", "as_json", is_flag=True, help="Print a JSON array, with an object for each image.")
 @flag("raw", is_flag=True, help="Print the outputs' values as they are, in JSON.")
 @flag("batch_size", type=click.IntRange(1), metavar="N", help="Images in a pass. Default: by the net's size.")
-@flag("allow_unfilled", is_flag=True, help="Run the net even if some layers get no weights.")
+@flags.allow_unfilled
 @shape_flag.input_shape
-@flags.level
-@flags.stage
+@flags.level_and_stages
 @flags.device
-def predict(
-    model: str,
-    weights: str,
-    images: list[str],
-    mean: str | list[float] | None,
-    scale: float | None,
-    resize: tuple[int, ...] | None,
-    rgb: bool,
-    as_json: bool,
-    level: int | None,
-    gpu: int | None,
-    **options: Any,
-) -> None:
+def predict(as_json: bool, **options: Any) -> None:
     """Print the top classes or the boxes that a trained net finds in images.
 
     IMAGES are files or folders. MODEL is a deploy net, or the training net, whose preprocessing is then used.
     """
-    from netrun.workflows import image_files, predict
+    from netrun.workflows.predict import predict
 
-    overrides = image_files.Overrides(mean, scale, resize, rgb)
-    results = predict.predict(model, weights, images, overrides, level=level or 0, **options)
     as_json, count, failed = as_json or options["raw"], 0, 0
-    for count, result in enumerate(results, 1):
+    for count, result in enumerate(predict(**options), 1):
         if result.error:
             failed += 1
             click.echo(printable(f"netrun: {result.image}: {result.error}"), err=True)

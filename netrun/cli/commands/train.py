@@ -1,4 +1,4 @@
-"""`netrun train`"""
+"""The command that trains a net, on one rank or several: `netrun train`."""
 
 import functools
 import signal
@@ -25,7 +25,7 @@ EFFECT = click.Choice(["stop", "snapshot", "none"])
 @flag("resume", is_flag=True, help="Go on from the newest whole snapshot, or start if there is none.")
 @flag("keep", type=click.IntRange(1), metavar="N", help="Keep only this run's newest N snapshots.")
 @flags.weights
-@flags.level
+@flags.level_flag()
 @flags.stage
 @flag("tensorboard", is_flag=True, help="Also write TensorBoard events, in PREFIX_tensorboard/.")
 @flag("sigint_effect", type=EFFECT, default="stop", show_default=True, help="What Ctrl-C does.")

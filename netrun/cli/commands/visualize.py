@@ -1,7 +1,7 @@
-"""`netrun visualize`"""
+"""The commands that draw what a trained net has learned: `netrun visualize`."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -9,9 +9,6 @@ from netrun.cli.group import netrun
 from netrun.cli.options import flags, image_flags, shape_flag
 from netrun.cli.options.flags import flag
 from netrun.cli.output.progress import shown_progress
-
-if TYPE_CHECKING:
-    from netrun.workflows.visualize import Subject
 
 
 @netrun.group()
@@ -21,7 +18,7 @@ def visualize() -> None:
 
 def _picture(default: str, count: int, counted: str) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
-        command = shape_flag.input_shape(flags.level(flags.stage(command)))
+        command = shape_flag.input_shape(flags.level_and_stages(command))
         command = flag("count", type=click.IntRange(1), default=count, show_default=True, help=counted)(command)
         command = flag("output", "-o", default=default, show_default=True, help="A .png, .svg, .pdf or .jpg.")(command)
         return click.argument("model")(click.argument("weights")(command))
@@ -34,23 +31,15 @@ def _shown_images(command: Any) -> Any:
     return click.argument("images", nargs=-1)(layer(image_flags.preprocessing(flags.device(command))))
 
 
-def _subject(level: int | None, gpu: int | None, **options: Any) -> "Subject":
-    from netrun.workflows.image_files import Overrides
-    from netrun.workflows.visualize import Subject
-
-    overrides = Overrides(*map(options.pop, ("mean", "scale", "resize", "rgb")))
-    return Subject(overrides=overrides, level=level or 0, **options)
-
-
 @visualize.command()
 @_picture("filters.png", 256, "The most filters to draw.")
 @flag("layer", metavar="NAME", help="Default: the first that has filters.")
-@flag("rgb", is_flag=True, help="The net takes RGB, not Caffe's BGR.")
-def filters(output: str, level: int | None, **options: Any) -> None:
+@image_flags.rgb
+def filters(output: str, **options: Any) -> None:
     """The weights of the first layer, as pictures."""
     from netrun.workflows.visualize import draw_filters
 
-    draw_filters(output=output, level=level or 0, **options)
+    draw_filters(output=output, **options)
     click.echo(f"Wrote {output}")
 
 
@@ -63,10 +52,10 @@ def patches(output: str, count: int, limit: int, **options: Any) -> None:
 
     IMAGES are files or folders. Without any, the data of the net's TEST phase is searched.
     """
-    from netrun.workflows.visualize import draw_patches
+    from netrun.workflows.visualize import Subject, draw_patches
 
     with shown_progress("images") as progress:
-        draw_patches(_subject(**options), output, count, limit, progress)
+        draw_patches(Subject(**options), output, count, limit, progress)
     click.echo(f"Wrote {output}")
 
 
@@ -78,7 +67,7 @@ def heatmap(output: str, count: int, **options: Any) -> None:
 
     IMAGES are files or folders. Without any, the first records of the net's TEST phase are drawn.
     """
-    from netrun.workflows.visualize import draw_heat_maps
+    from netrun.workflows.visualize import Subject, draw_heat_maps
 
-    draw_heat_maps(_subject(**options), output, count)
+    draw_heat_maps(Subject(**options), output, count)
     click.echo(f"Wrote {output}")

@@ -1,1 +1,1 @@
-"""Flags that several commands take."""
+"""The flags that several commands take, by subject."""

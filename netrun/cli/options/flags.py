@@ -7,12 +7,15 @@ from typing import Any
 
 import click
 
+import netrun
 from netrun.errors import NetrunError
+from netrun.logs import log
 
 BACKEND = click.Choice(["lmdb", "leveldb"])
+PHASES = {"TRAIN": netrun.TRAIN, "TEST": netrun.TEST}
 
 
-class Program(click.Command):
+class CaffeProgram(click.Command):
     """Reads flags as Caffe's programs do: a switch is -name, -noname or -name=false, and glog's flags are accepted."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
@@ -25,8 +28,6 @@ class Program(click.Command):
 
 
 def note_backend(backend: str) -> None:
-    from netrun.logs import log
-
     if backend != "lmdb":
         log.warning("Writing an LMDB, not a LevelDB; netrun reads it whatever a Data layer's `backend` says")
 
@@ -48,30 +49,18 @@ def gpu_numbers(text: str) -> list[int]:
     return list(range(driver.gpu_count()))
 
 
-def _use_gpu(context: click.Context, parameter: click.Parameter, value: str | None) -> int | None:
-    if not value:
-        return None
+def _use_gpu(numbers: str) -> None:
     from netrun.backends import use_gpu
 
-    numbers = gpu_numbers(value)
-    if len(numbers) > 1:
-        raise NetrunError(f"--gpu {value} names {len(numbers)} GPUs, but only `netrun train` runs on several")
-    use_gpu(numbers[0])
-    return numbers[0]
+    first, *others = gpu_numbers(numbers)
+    if others:
+        raise NetrunError(f"--gpu {numbers} names {1 + len(others)} GPUs, but only `netrun train` runs on several")
+    use_gpu(first)
 
 
-def _use_precision(context: click.Context, parameter: click.Parameter, value: str | None) -> None:
-    if value:
-        from netrun.backends import set_precision
-
-        set_precision(value)
-
-
-def _use_threads(context: click.Context, parameter: click.Parameter, value: int | None) -> None:
-    if value:
-        from netrun.backends import set_threads
-
-        set_threads(value)
+def _applied(setter: Callable[[Any], object]) -> dict[str, Any]:
+    """Returns the settings of a flag whose value goes straight to `setter`, and not to the command."""
+    return {"callback": lambda context, parameter, value: value and setter(value), "expose_value": False}
 
 
 def one_of(name: str, positional: Any, flagged: Any) -> Any:
@@ -85,9 +74,15 @@ def one_of(name: str, positional: Any, flagged: Any) -> Any:
 
 model = flag("model", metavar="FILE", help="The net's prototxt.")
 weights = flag("weights", multiple=True, callback=_split, metavar="FILES", help="Caffemodels, separated by commas.")
-level = flag("level", type=int, help="The net's level.")
+allow_unfilled = flag("allow_unfilled", is_flag=True, help="Go on even if some layers get no weights.")
+phase_flag = functools.partial(
+    flag,
+    "phase",
+    type=click.Choice(list(PHASES), case_sensitive=False),
+    callback=lambda context, parameter, name: PHASES.get(name),
+)
+level_flag = functools.partial(flag, "level", type=int, help="The net's level.")
 stage = flag("stage", "stages", multiple=True, callback=_split, metavar="NAMES", help="Stages, separated by commas.")
-gpu = flag("gpu", callback=_use_gpu, metavar="NUMBER", help="Run on this GPU.")
 precision_flag = functools.partial(
     flag,
     "precision",
@@ -97,10 +92,15 @@ precision_flag = functools.partial(
 threads_flag = functools.partial(
     flag, "threads", type=click.IntRange(1, 1024), help="On the CPU. Default: every core allowed."
 )
-precision = precision_flag(callback=_use_precision, expose_value=False)
-threads = threads_flag(callback=_use_threads, expose_value=False)
+threads = threads_flag(**_applied(lambda count: netrun.set_threads(count)))
+
+
+def level_and_stages(command: Any) -> Any:
+    """Adds the flags that choose among a net's layers."""
+    return level_flag(default=0)(stage(command))
 
 
 def device(command: Any) -> Any:
-    """The flags that say where and how a net runs."""
-    return gpu(precision(threads(command)))
+    """Adds the flags that say where and how a net runs."""
+    gpu = flag("gpu", metavar="NUMBER", help="Run on this GPU.", **_applied(_use_gpu))
+    return gpu(precision_flag(**_applied(lambda name: netrun.set_precision(name)))(threads(command)))

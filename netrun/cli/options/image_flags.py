@@ -1,5 +1,6 @@
 """The flags that say how image files are prepared for a net."""
 
+import functools
 import math
 from typing import Any
 
@@ -34,10 +35,20 @@ def _size(text: str) -> tuple[int, ...]:
     return size
 
 
+rgb = flag("rgb", is_flag=True, help="The net takes RGB, not Caffe's BGR.")
+
+
 def preprocessing(command: Any) -> Any:
-    """The command's parameters `mean`, `scale`, `resize` and `rgb` are the fields of an Overrides."""
-    mean = flag("mean", type=_mean, metavar="FILE|B,G,R", help="To subtract: a .binaryproto, a .npy, or values.")
-    scale = flag("scale", type=_number, metavar="FACTOR", help="To multiply by after that, such as 1/255.")
-    resize = flag("resize", type=_size, metavar="H,W|SIDE", help="The size, or shorter side, to crop the centre from.")
-    rgb = flag("rgb", is_flag=True, help="The net takes RGB, not Caffe's BGR.")
-    return mean(scale(resize(rgb(command))))
+    """Adds the four flags, which the command gets together as `overrides`."""
+
+    @flag("mean", type=_mean, metavar="FILE|B,G,R", help="To subtract: a .binaryproto, a .npy, or values.")
+    @flag("scale", type=_number, metavar="FACTOR", help="To multiply by after that, such as 1/255.")
+    @flag("resize", type=_size, metavar="H,W|SIDE", help="The size, or shorter side, to crop the centre from.")
+    @rgb
+    @functools.wraps(command)
+    def merged(*, mean: Any, scale: float | None, resize: tuple[int, ...] | None, rgb: bool, **others: Any) -> None:
+        from netrun.workflows.image_files import Overrides
+
+        command(overrides=Overrides(mean, scale, resize, rgb), **others)
+
+    return merged

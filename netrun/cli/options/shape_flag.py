@@ -1,4 +1,4 @@
-"""`--input-shape` and `--synthetic`, for the commands that work on a net without its data."""
+"""The flags for working on a net without its data: `--input-shape` and `--synthetic`."""
 
 import functools
 import re
@@ -43,7 +43,7 @@ _synthetic = flag("synthetic", is_flag=True, help="Run on made-up data, in place
 
 
 def synthetic(command: Callable[..., None]) -> Any:
-    """The command's parameter `synthetic` is None without the flag, and else the input shapes, which may be empty."""
+    """Adds both flags. The command gets `synthetic`: None without that flag, else the input shapes, which may be {}."""
 
     @functools.wraps(command)
     def merged(*, synthetic: bool, input_shapes: InputShapes, **others: Any) -> None:

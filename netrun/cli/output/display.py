@@ -1,47 +1,16 @@
-"""Reports to a pipe or a file, in the words of Caffe's log. A terminal gets TerminalDisplay instead."""
+"""Chooses how a run is reported: on a terminal with a progress bar, or else as a log."""
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from netrun.logs import log
-from netrun.net import Net
-from netrun.solver import Solver
-from netrun.workflows.evaluate import Evaluation, log_batch
-from netrun.workflows.timing import Timing
-
-
-class Display:
-    def follow(self, solver: Solver) -> None:
-        log.info("Starting Optimization")
-
-    def after_batch(self, number: int, batches: int, net: Net) -> None:
-        log_batch(number, batches, net)
-
-    def evaluated(self, result: Evaluation) -> None:
-        log.info("Scored %s", result.scored)
-        log.info("Loss: %g", result.loss)
-        for score in result.scores:
-            log.info("%s", score)
-
-    def timed(self, timing: Timing) -> None:
-        log.info("*** Benchmark begins ***")
-        log.info("Testing for %d iterations.", timing.iterations)
-        log.info("Average time per layer: ")
-        for name, forward, backward in timing.layers:
-            log.info("%10s\tforward: %g ms.", name, forward)
-            log.info("%10s\tbackward: %g ms.", name, backward)
-        log.info("Average Forward pass: %g ms.", timing.forward)
-        log.info("Average Backward pass: %g ms.", timing.backward)
-        log.info("Average Forward-Backward: %g ms.", timing.forward + timing.backward)
-        log.info("Total Time: %g ms.", (timing.forward + timing.backward) * timing.iterations)
-        log.info("*** Benchmark ends ***")
+from netrun.cli.output.log_display import LogDisplay
 
 
 @contextmanager
-def choose_display() -> Iterator[Display]:
+def choose_display() -> Iterator[LogDisplay]:
     if not sys.stderr.isatty():
-        yield Display()
+        yield LogDisplay()
         return
     from netrun.cli.output.terminal import TerminalDisplay
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from netrun.logs import log
 from netrun.workflows.presentation.progress import Progress
 
 BAR_SECONDS, LOG_SECONDS = 0.1, 10  # between reports of progress
@@ -25,8 +26,6 @@ def _every(seconds: float, report: Progress) -> Progress:
 @contextmanager
 def shown_progress(unit: str) -> Iterator[Progress]:
     """A bar on a terminal, and otherwise lines in the log."""
-    from netrun.logs import log
-
     if not sys.stderr.isatty():
         yield _every(LOG_SECONDS, lambda done, total: log.info("Processed %d %s.", done, unit))
         return

@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 
-from netrun.cli.output.display import Display
+from netrun.cli.output.log_display import LogDisplay
 from netrun.logs import redirected
 from netrun.net import Net
 from netrun.parallel.division import own_batch
@@ -24,7 +24,7 @@ MOST_SCORES = 8  # on one line of progress
 
 
 def plain_console(stderr: bool, width: int | None = None) -> Console:
-    """It prints names as they are, never as markup."""
+    """Returns a console that prints names as they are, never as markup."""
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
 
 
@@ -39,7 +39,7 @@ class _Handler(logging.Handler):
         )
 
 
-class TerminalDisplay(Display, Listener):
+class TerminalDisplay(LogDisplay, Listener):
     def __init__(self) -> None:
         self._console = plain_console(stderr=True)
         columns = (

@@ -1,11 +1,11 @@
-"""Activations, sums, products and normalisations."""
+"""Imports ONNX's activations, sums, products and normalisations as Caffe's layers."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from netrun.convert.from_onnx.importer import Node, imports
+from netrun.convert.from_onnx.importer import OnnxNode, imports
 from netrun.errors import require, shape_text
 from netrun.plan.graph import Shape
 
@@ -22,51 +22,51 @@ _PLAIN = {
 _POWERS: dict[str, dict[str, float]] = {"Neg": {"scale": -1}, "Reciprocal": {"power": -1}, "Sqrt": {"power": 0.5}}
 
 
-def _power(n: Node, x: str, scale: float = 1, shift: float = 0, power: float = 1) -> str:
+def _power(n: OnnxNode, x: str, scale: float = 1, shift: float = 0, power: float = 1) -> str:
     given = {"scale": (scale, 1), "shift": (shift, 0), "power": (power, 1)}
     options = {name: value for name, (value, default) in given.items() if value != default}
     return n.add("Power", [x], power_param=options) if options else x
 
 
-def _product(n: Node, *factors: str) -> str:
+def _product(n: OnnxNode, *factors: str) -> str:
     return n.add("Eltwise", factors, eltwise_param={"operation": "PROD"})
 
 
 @imports(*_PLAIN)
-def _plain(n: Node) -> str:
+def _plain(n: OnnxNode) -> str:
     return n.add(_PLAIN[n.kind], [n.blob()])
 
 
 @imports(*_POWERS)
-def _fixed_power(n: Node) -> str:
+def _fixed_power(n: OnnxNode) -> str:
     return _power(n, n.blob(), **_POWERS[n.kind])
 
 
 @imports("Pow")
-def _pow(n: Node) -> str:
+def _pow(n: OnnxNode) -> str:
     require(n.constant(1).size == 1, "Caffe needs one exponent for all values")
     return n.reshaped(_power(n, n.blob(), power=n.constant(1).item()), n.shape(), n.result)
 
 
 @imports("Identity", "Dropout", "Cast")
-def _same(n: Node) -> str:
+def _same(n: OnnxNode) -> str:
     if n.kind == "Dropout" and (ratio := n.setting(1, "ratio", 0.5)):
         return n.add("Dropout", [n.blob()], dropout_param={"dropout_ratio": ratio})
     return n.blob()
 
 
 @imports("LeakyRelu")
-def _leaky_relu(n: Node) -> str:
+def _leaky_relu(n: OnnxNode) -> str:
     return n.add("ReLU", [n.blob()], relu_param={"negative_slope": n.get("alpha", 0.01)})
 
 
 @imports("Elu")
-def _elu(n: Node) -> str:
+def _elu(n: OnnxNode) -> str:
     return n.add("ELU", [n.blob()], elu_param={"alpha": n.get("alpha", 1)})
 
 
 @imports("PRelu")
-def _prelu(n: Node) -> str:
+def _prelu(n: OnnxNode) -> str:
     slope = n.constant(1)
     if slope.size == 1:
         return n.add("PReLU", [n.blob()], [slope.reshape(())], prelu_param={"channel_shared": True})
@@ -74,7 +74,7 @@ def _prelu(n: Node) -> str:
     return n.add("PReLU", [n.blob()], [slope.ravel()])
 
 
-def _clipped(n: Node, x: str, low: float, high: float) -> str:
+def _clipped(n: OnnxNode, x: str, low: float, high: float) -> str:
     """Caffe 1.0 has no Clip: max(x, low) is relu(x - low) + low, and min(x, high) is high - relu(high - x)."""
     if any(SMALL_LIMIT < abs(limit) < 1e30 for limit in (low, high)):  # adding it would round small values off
         x = _at_least(n, x, low) if low > -1e30 else x
@@ -87,13 +87,13 @@ def _clipped(n: Node, x: str, low: float, high: float) -> str:
     return _power(n, x, shift=offset)
 
 
-def _at_least(n: Node, x: str, low: float) -> str:
+def _at_least(n: OnnxNode, x: str, low: float) -> str:
     limit = n.add("Power", [x], power_param={"scale": 0, "shift": low})  # a constant of x's shape
     return n.add("Eltwise", [x, limit], eltwise_param={"operation": "MAX"})
 
 
 @imports("Clip")
-def _clip(n: Node) -> str:
+def _clip(n: OnnxNode) -> str:
     low, high = (
         np.ravel(n.setting(slot, name, limit)).item()
         for slot, name, limit in ((1, "min", -math.inf), (2, "max", math.inf))
@@ -102,22 +102,22 @@ def _clip(n: Node) -> str:
 
 
 @imports("HardSigmoid")
-def _hard_sigmoid(n: Node) -> str:
+def _hard_sigmoid(n: OnnxNode) -> str:
     return _clipped(n, _power(n, n.blob(), n.get("alpha", 0.2), n.get("beta", 0.5)), 0, 1)
 
 
 @imports("HardSwish")
-def _hard_swish(n: Node) -> str:
+def _hard_swish(n: OnnxNode) -> str:
     return _product(n, n.blob(), _clipped(n, _power(n, n.blob(), 1 / 6, 0.5), 0, 1))
 
 
 @imports("Mish")
-def _mish(n: Node) -> str:
+def _mish(n: OnnxNode) -> str:
     return _product(n, n.blob(), n.add("TanH", [n.add("BNLL", [n.blob()])]))
 
 
 @imports("Softmax", "LogSoftmax")
-def _softmax(n: Node) -> str:
+def _softmax(n: OnnxNode) -> str:
     """Before opset 13, it takes all the axes from `axis` on as one."""
     axis, shape = n.get("axis", -1 if n.opset >= 13 else 1) % len(n.result), n.result
     if n.opset < 13 and math.prod(shape[axis + 1 :]) > 1:
@@ -131,7 +131,7 @@ def _softmax(n: Node) -> str:
     return n.reshaped(y, shape, n.result)
 
 
-def _largest(n: Node, x: str, shape: Shape, axis: int) -> str:
+def _largest(n: OnnxNode, x: str, shape: Shape, axis: int) -> str:
     """Returns the blob of the maxima along an axis, which stays, with a size of 1."""
     count, outer, inner = shape[axis], shape[:axis], shape[axis + 1 :]
     if count == 1:
@@ -146,14 +146,14 @@ def _largest(n: Node, x: str, shape: Shape, axis: int) -> str:
 
 
 @imports("LRN")
-def _lrn(n: Node) -> str:
+def _lrn(n: OnnxNode) -> str:
     require(n.get("size") % 2, "Caffe needs an odd size")
     options = {"alpha": n.get("alpha", 1e-4), "beta": n.get("beta", 0.75), "k": n.get("bias", 1)}
     return n.add("LRN", [n.blob()], lrn_param={"local_size": n.get("size"), **options})
 
 
 @imports("BatchNormalization")
-def _batch_normalization(n: Node) -> str:
+def _batch_normalization(n: OnnxNode) -> str:
     require(not n.get("training_mode"), "it is in training mode; export the model in evaluation mode")
     scale, bias, mean, variance = map(n.constant, range(1, 5))
     # The blobs are decayed sums, and their weight is that of a long run, so that training moves them at the usual pace.
@@ -167,7 +167,7 @@ def _batch_normalization(n: Node) -> str:
 
 
 @imports("Gemm", "MatMul")
-def _matrix_product(n: Node) -> str:
+def _matrix_product(n: OnnxNode) -> str:
     matrix, bias = n.constant(1), n.constant(2)
     require(matrix.ndim == 2 and not n.get("transA"), "Caffe multiplies only rows by a constant matrix")
     matrix = matrix if n.get("alpha", 1) == 1 else matrix * np.float32(n.get("alpha"))
@@ -186,7 +186,7 @@ def _span(operand: Shape, whole: Shape) -> tuple[int, int]:
     return (axes[0], axes[-1] + 1) if axes else (0, 0)
 
 
-def _with_constant(n: Node, x: str, values: Any, first: bool) -> str:
+def _with_constant(n: OnnxNode, x: str, values: Any, first: bool) -> str:
     """`first` says that the constant is the left operand."""
     adding, values = n.kind in ("Add", "Sub"), values.astype(np.float32)
     if n.kind in ("Sub", "Div") and first:
@@ -205,7 +205,7 @@ def _with_constant(n: Node, x: str, values: Any, first: bool) -> str:
     return n.add(kind, [x], [blob], frozen=preprocessing, **options)
 
 
-def _broadcast(n: Node, x: str, y: str, shape: Shape, adding: bool) -> str:
+def _broadcast(n: OnnxNode, x: str, y: str, shape: Shape, adding: bool) -> str:
     """x with y, which has this smaller shape."""
     shape = (1,) * (len(n.result) - len(shape)) + shape
     start, stop = _span(shape, n.result)
@@ -221,7 +221,7 @@ def _broadcast(n: Node, x: str, y: str, shape: Shape, adding: bool) -> str:
 
 
 @imports("Add", "Sub", "Mul", "Div")
-def _binary(n: Node) -> str:
+def _binary(n: OnnxNode) -> str:
     shapes, adding = [n.shape(0), n.shape(1)], n.kind in ("Add", "Sub")
     whole = next((slot for slot in (0, 1) if n.varies(slot) and shapes[slot] == n.result), None)
     require(whole is not None, f"Caffe cannot broadcast {' with '.join(map(shape_text, shapes))}")
@@ -239,7 +239,7 @@ def _binary(n: Node) -> str:
 
 
 @imports("Sum", "Mean", "Max")
-def _variadic(n: Node) -> str:
+def _variadic(n: OnnxNode) -> str:
     slots = range(len(n.inputs))
     require(all(n.shape(slot) == n.result for slot in slots), "Caffe needs its inputs to have one shape")
     options = {"Max": {"operation": "MAX"}, "Mean": {"coeff": [1 / len(slots)] * len(slots)}}.get(n.kind)

@@ -12,8 +12,7 @@ from netrun.errors import FileError, NetrunError, located, require, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.files import accessing, read_bytes
-from netrun.net.definition import data_shapes
-from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.input_shapes import InputShapes, by_name, unknown_shape
 
 LARGE = 2**12  # values of a constant that is fed to ONNX Runtime, which then makes no copy of it
 
@@ -72,16 +71,16 @@ class Graph:
 
 
 def _inputs(declared: list[Any], input_shapes: InputShapes | None) -> dict[str, NDArray[np.float32]]:
-    """Random values. A free batch size becomes 1."""
+    """Returns random values for each input. A free batch size becomes 1."""
     require(declared, "the model has no input")
     layer = schema.LayerParameter(type="Input", top=[value.name for value in declared])
-    given, random, inputs = data_shapes.by_name(input_shapes, [layer]), np.random.default_rng(0), {}
+    given, random, inputs = by_name(input_shapes, [layer]), np.random.default_rng(0), {}
     for value in declared:
         name, tensor = value.name, value.type.tensor_type
         require(tensor.elem_type == extra("onnx").TensorProto.FLOAT, f"the input {name!r} is not float32, as blobs are")
         sides = [max(dim.dim_value, 0) or int(not axis) for axis, dim in enumerate(tensor.shape.dim)]
         shape = given.get(name, sides)
-        require(shape and all(shape), data_shapes.unknown_shape(name))
+        require(shape and all(shape), unknown_shape(name))
         require(
             np.prod(shape, dtype=float) < 2**31, f"the input {name!r}, {shape_text(shape)}, is too large for a blob"
         )

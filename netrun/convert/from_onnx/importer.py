@@ -17,10 +17,10 @@ from netrun.errors import DefinitionError, FileError, require
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.weights.blobs import StoredArray
-from netrun.net.definition.data_shapes import InputShapes, input_layer
+from netrun.net.definition.input_shapes import InputShapes, input_layer
 from netrun.plan.graph import Shape
 
-Operator = Callable[..., str | Sequence[str]]  # from the Node, the blob of each output
+Operator = Callable[..., str | Sequence[str]]  # from the OnnxNode, the blob of each output
 Function = TypeVar("Function", bound=Operator)
 OPERATORS: dict[str, Operator] = {}
 
@@ -84,7 +84,7 @@ class Importer:
 
     def _add(self, node: Any) -> None:
         require(self.values[node.output[0]].dtype == np.float32, "its result is not float32, as blobs are")
-        first, result = len(self.net.layer), OPERATORS[node.op_type](Node(self, node))
+        first, result = len(self.net.layer), OPERATORS[node.op_type](OnnxNode(self, node))
         blobs = [result] if isinstance(result, str) else result
         require(not any(self.readers[name] for name in node.output[len(blobs) :]), "Caffe has only its first output")
         self.blobs.update(zip(node.output, blobs, strict=False))
@@ -101,7 +101,7 @@ class Importer:
                     names[:] = [new if name == old else name for name in names]
 
     def _name_outputs(self) -> None:
-        """In Caffe an output is a blob that nothing reads, so one that is read gets a copy."""
+        """Names the outputs as the graph does. In Caffe nothing reads an output, so one that is read gets a copy."""
         taken = {name for layer in self.net.layer for name in layer.bottom} | set(self.graph.inputs)
         uses = Counter(self.blobs.get(name) for name in self.graph.outputs)
         for name in self.graph.outputs:
@@ -119,7 +119,7 @@ class Importer:
             self._places.append(str(self.graph.path))
 
     def _work_in_place(self) -> None:
-        """As Caffe's nets do, to save memory."""
+        """Lets layers overwrite their bottoms where they can, as Caffe's nets do, to save memory."""
         readers = Counter(name for layer in self.net.layer for name in layer.bottom)
         reusable, homes = set[str](), dict[str, str]()
         for layer in self.net.layer:
@@ -144,7 +144,7 @@ class Importer:
         return check
 
 
-class Node:
+class OnnxNode:
     """What an operator's rule works with."""
 
     def __init__(self, importer: Importer, node: Any) -> None:
@@ -210,7 +210,7 @@ class Node:
         return made
 
     def reshaped(self, blob: str, before: Shape, after: Shape) -> str:
-        """The batch size stays free."""
+        """Returns the blob in another shape. The batch size stays free."""
         if before == after:
             return blob
         if len(after) == 2 and before[:1] == after[:1] and len(before) > 2:

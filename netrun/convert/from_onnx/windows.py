@@ -1,4 +1,4 @@
-"""Convolution, pooling and resizing. Caffe pads both ends of an axis alike, and rounds pooling up."""
+"""Imports ONNX's convolution, pooling and resizing. Caffe pads both ends of an axis alike, and rounds pooling up."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.convert.from_onnx.importer import Node, imports
+from netrun.convert.from_onnx.importer import OnnxNode, imports
 from netrun.convert.from_onnx.shapes import span
 from netrun.errors import require
 from netrun.layer_types.pooling import pooling_windows
@@ -15,7 +15,7 @@ from netrun.plan import ops
 from netrun.plan.graph import Shape
 
 
-def _geometry(n: Node, kernel: Shape, small: Shape, large: Shape) -> tuple[ops.Windows, Shape]:
+def _geometry(n: OnnxNode, kernel: Shape, small: Shape, large: Shape) -> tuple[ops.Windows, Shape]:
     """The windows over `large` that give `small`, and the padding at the far ends."""
     axes = len(kernel)
     stride, dilation = (tuple(n.get(name, [1] * axes)) for name in ("strides", "dilations"))
@@ -41,7 +41,7 @@ def _sizes(field: str, values: Sequence[int], default: int | None) -> dict[str, 
 
 
 def _filter(
-    n: Node,
+    n: OnnxNode,
     kind: str,
     x: str,
     blobs: list[NDArray[Any]],
@@ -57,7 +57,7 @@ def _filter(
 
 
 def _convolve(
-    n: Node, blobs: list[NDArray[Any]], w: ops.Windows, after: Sequence[int], groups: int, frozen: bool = False
+    n: OnnxNode, blobs: list[NDArray[Any]], w: ops.Windows, after: Sequence[int], groups: int, frozen: bool = False
 ) -> str:
     """Where the two ends' pads differ and it matters, the kernel gains taps of zero that reach into the larger."""
     pads, taps = [], []
@@ -77,7 +77,7 @@ def _convolve(
 
 
 @imports("Conv")
-def _conv(n: Node) -> str:
+def _conv(n: OnnxNode) -> str:
     blobs = [n.constant(slot) for slot in (1, 2) if n.given(slot)]
     w, after = _geometry(n, blobs[0].shape[2:], n.result[2:], n.shape()[2:])
     if margins := n.importer.margins.get(n.inputs[0]):
@@ -88,7 +88,7 @@ def _conv(n: Node) -> str:
 
 
 @imports("ConvTranspose")
-def _conv_transpose(n: Node) -> str:
+def _conv_transpose(n: OnnxNode) -> str:
     blobs = [n.constant(slot) for slot in (1, 2) if n.given(slot)]
     w, _ = _geometry(n, blobs[0].shape[2:], n.shape()[2:], n.result[2:])
     # An output that is longer than Caffe's takes taps of zero, and one that is shorter is cut.
@@ -107,7 +107,7 @@ def _unit_windows(small: Shape, large: Shape, stride: Sequence[int], pad: Sequen
 
 
 @imports("Pad")
-def _pad(n: Node) -> str:
+def _pad(n: OnnxNode) -> str:
     rank, given = len(n.result), np.reshape(n.setting(1, "pads"), (2, -1))
     pads = np.zeros((2, rank), int)
     pads[:, n.setting(3, "axes", range(rank))] = given
@@ -123,20 +123,20 @@ def _pad(n: Node) -> str:
     return _convolve(n, [np.ones((channels, 1, *w.kernel))], w, pads[1, 2:].tolist(), channels, frozen=True)
 
 
-def _pooling(n: Node, method: str, w: ops.Windows) -> str:
+def _pooling(n: OnnxNode, method: str, w: ops.Windows) -> str:
     options = _sizes("kernel_size", w.kernel, None) | _sizes("stride", w.stride, 1) | _sizes("pad", w.pad, 0)
     scalars = {name: value[0] if isinstance(value, list) else value for name, value in options.items()}
     return n.add("Pooling", [n.blob()], pooling_param={"pool": method, **scalars})
 
 
-def _scaled_pixels(n: Node, x: str, factors: NDArray[Any]) -> str:
+def _scaled_pixels(n: OnnxNode, x: str, factors: NDArray[Any]) -> str:
     if np.allclose(factors, 1, rtol=1e-7, atol=0):
         return x
     return n.add("Scale", [x], [factors], frozen=True, scale_param={"axis": 2, "num_axes": 2})
 
 
 @imports("MaxPool", "AveragePool")
-def _pool(n: Node) -> str:
+def _pool(n: OnnxNode) -> str:
     require(len(n.result) == 4, "Caffe pools only along two axes")
     w, after = _geometry(n, tuple(n.get("kernel_shape")), n.result[2:], n.shape()[2:])
     require(w.dilation == (1, 1), "Caffe's pooling has no dilation")
@@ -167,7 +167,7 @@ def _pool(n: Node) -> str:
 
 
 @imports("GlobalAveragePool", "GlobalMaxPool", "ReduceMean", "ReduceMax")
-def _global_pool(n: Node) -> str:
+def _global_pool(n: OnnxNode) -> str:
     shape = n.shape()
     axes = range(2, len(shape)) if n.kind.startswith("Global") else n.setting(1, "axes") or range(len(shape))
     require(len(shape) == 4 and sorted(axis % 4 for axis in axes) == [2, 3], "Caffe reduces only an image's two sides")
@@ -176,8 +176,8 @@ def _global_pool(n: Node) -> str:
 
 
 @imports("Resize", "Upsample")
-def _resize(n: Node) -> str:
-    """As a Deconvolution with a fixed filter for each channel."""
+def _resize(n: OnnxNode) -> str:
+    """Imports a resizing as a Deconvolution with a fixed filter for each channel."""
     shape, mode = n.shape(), n.get("mode", "nearest")
     factors, rest = np.divmod(n.result, shape)
     require(

@@ -1,4 +1,4 @@
-"""The binary version of CIFAR-10 and CIFAR-100."""
+"""Reads the images and labels in the binary version of CIFAR-10 and CIFAR-100."""
 
 from pathlib import Path
 

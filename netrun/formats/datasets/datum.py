@@ -1,4 +1,4 @@
-"""Database records."""
+"""Encodes and decodes the Datum messages that are a database's records."""
 
 import functools
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from netrun.formats.schema import Message
 # float_data is stored as a tag before each value. NumPy handles that form many times faster than protobuf does.
 _TAGGED_FLOAT, _FLOAT_TAG = np.dtype([("tag", "u1"), ("value", "<f4")]), 6 << 3 | 5
 LONGEST_FRAME = 64  # bytes of a record that are not its values
-MOST_FRAMES = 2**15  # that a Layout remembers: one for each label
+MOST_FRAMES = 2**15  # that a RecordLayout remembers: one for each label
 
 
 def encode(image: Image, label: int | None = None) -> bytes:
@@ -60,7 +60,7 @@ def decode(record: bytes, color: bool | None = None) -> tuple[Image, int]:
     return values.reshape(shape), datum.label
 
 
-class Layout:
+class RecordLayout:
     """Where a record that is not encoded has its values. Records like it are then read without parsing those."""
 
     def __init__(self, record: bytes) -> None:
@@ -87,7 +87,7 @@ class Layout:
         return None if images is None else (images, labels)
 
     def decode_one(self, record: bytes) -> tuple[Image, int] | None:
-        """The image is a view of the record."""
+        """Returns a view of the record's image, and its label, or None if it is laid out otherwise."""
         view = memoryview(record)
         if len(view) > self._bytes + LONGEST_FRAME:
             return None

@@ -1,4 +1,7 @@
-"""Image files, through OpenCV as in Caffe, so colours are BGR. It is imported late: raw records do not need it."""
+"""Decodes, resizes and encodes images through OpenCV, as Caffe does, so colours are BGR.
+
+OpenCV is imported late, as raw records do not need it.
+"""
 
 import re
 from collections.abc import Iterator

@@ -58,8 +58,8 @@ class _Logged:
         return map(self._entries.__getitem__, range(bisect.bisect_left(self._entries, (key,)), len(self._entries)))
 
 
-class Reader:
-    """Any thread may read."""
+class LevelDbReader:
+    """Reads a LevelDB's records, on any thread."""
 
     def __init__(self, folder: Path) -> None:
         with _parsing(folder / "CURRENT"):

@@ -25,7 +25,7 @@ class Listed(NamedTuple):
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Those that are not blank, of which there must be one."""
+    """Yields a text file's lines that are not blank, of which there must be one."""
     empty = True
     with accessing(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, line in enumerate(map(str.strip, file), 1):
@@ -39,12 +39,12 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def read_names(path: Path) -> list[str]:
-    """One a line, as of classes."""
+    """Returns the names in a file that has one a line, as of classes."""
     return [name for _, name in read_lines(path)]
 
 
 def read_images(path: Path) -> list[Listed]:
-    """Each line has an image's path, which may hold spaces, and then its label. In a list of bare paths, each is 0."""
+    """Returns a list's images. A line has a path, which may hold spaces, and a label; if none has one, each is 0."""
     listed, fault = read_images_loosely(path)
     if fault:
         raise fault

@@ -52,15 +52,15 @@ class _Tree(NamedTuple):
     transaction: int
 
 
-class _Stretch(NamedTuple):
+class _Records(NamedTuple):
     """The records of some neighbouring leaves."""
 
     records: list[tuple[bytes, Any]]  # a value on overflow pages is still only its slice of the file
     next_key: bytes | None  # no later record's key is less
 
 
-class Reader:
-    """Any thread may read, and any process may write meanwhile. As in Caffe, records that are appended are not seen."""
+class LmdbReader:
+    """Reads an LMDB's records on any thread, while any process writes. As in Caffe, appended records are not seen."""
 
     def __init__(self, file: Path, name: Path) -> None:
         self._name, self._lock, self._map = name, threading.Lock(), memoryview(b"")
@@ -75,20 +75,20 @@ class Reader:
         else:
             raise FileError(f"cannot open the LMDB {name}: {file} is not an LMDB's data file, or is damaged")
         this = weakref.proxy(self)  # so that the file closes with its last user
-        self._branch = functools.lru_cache(64)(functools.partial(Reader._parse_branch, this))
+        self._branch = functools.lru_cache(64)(functools.partial(LmdbReader._parse_branch, this))
         kept = 2 * SMALL_FILE // (LEAVES * self._page_size) if self._file_size() <= SMALL_FILE else 4
-        self._leaves = functools.lru_cache(kept)(functools.partial(Reader._parse_leaves, this))
+        self._leaves = functools.lru_cache(kept)(functools.partial(LmdbReader._parse_leaves, this))
         self.size, self._last = self._steadily(self._survey)
 
     def read(self, key: bytes, count: int, mapped: bool = False) -> tuple[list[tuple[bytes, Any]], bytes | None]:
         """Returns up to `count` records from `key` on, and the next key, if any. `mapped` values view the file."""
 
-        def read(tree: _Tree) -> _Stretch:
+        def read(tree: _Tree) -> _Records:
             records, after = self._find(tree, key, count)
             if apart := [value for _, value in records if type(value) is slice]:
                 values = iter((self._views if mapped else self._gather)(apart))
                 records = [(key, next(values) if type(value) is slice else value) for key, value in records]
-            return _Stretch(records, after)
+            return _Records(records, after)
 
         return self._steadily(read)
 
@@ -145,7 +145,7 @@ class Reader:
             key = stretch.next_key
         return tree.records, self._stretch(tree, None).records[-1][0]
 
-    def _find(self, tree: _Tree, key: bytes, count: int) -> _Stretch:
+    def _find(self, tree: _Tree, key: bytes, count: int) -> _Records:
         order, found = _order(tree), list[tuple[bytes, Any]]()
         by_key = _KEY if order is bytes else lambda record: order(record[0])
         while True:
@@ -154,12 +154,12 @@ class Reader:
             end = bisect.bisect_right(records, order(self._last), key=by_key)
             found += records[first : min(end, first + count + 1 - len(found))]
             if len(found) > count:
-                return _Stretch(found[:count], found[count][0])
+                return _Records(found[:count], found[count][0])
             if end < len(records) or next_key is None:
-                return _Stretch(found, None)
+                return _Records(found, None)
             key = next_key
 
-    def _stretch(self, tree: _Tree, key: bytes | None) -> _Stretch:
+    def _stretch(self, tree: _Tree, key: bytes | None) -> _Records:
         """Returns the one where the key belongs, or the last for None."""
         order, next_key = _order(tree), None
         pages: tuple[int, ...] = (tree.root,)
@@ -172,7 +172,7 @@ class Reader:
             next_key = keys[first + width] if first + width < len(keys) else next_key
         if key is not None and next_key is not None and order(next_key) <= order(key):
             raise ValueError
-        return _Stretch(self._leaves(tree.transaction, pages), next_key)
+        return _Records(self._leaves(tree.transaction, pages), next_key)
 
     def _parse_branch(self, transaction: int, page: int) -> tuple[list[bytes], tuple[int, ...]]:
         _, _, (low, high, top, _), keys = self._nodes([page], BRANCH)

@@ -1,4 +1,4 @@
-"""MNIST's IDX files."""
+"""Reads the images and labels in MNIST's IDX files."""
 
 import gzip
 import math

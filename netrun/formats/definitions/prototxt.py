@@ -1,4 +1,4 @@
-"""Nets and solvers in protobuf's text format."""
+"""Reads nets and solvers in protobuf's text format, with errors that name the line."""
 
 import codecs
 import io
@@ -37,7 +37,7 @@ class NetDefinition:
         return f"{self.path}{line}: layer {layer.name!r}"
 
     def require_known_types(self, indices: Iterable[int]) -> None:
-        """If several of these layers have unknown types, one error lists them. A lone one is left to its layer."""
+        """Raises one error that lists these layers' unknown types, if there are several. A lone one is its layer's."""
         types = ((self.message.layer[index].type, self.lines.get(index, 0)) for index in indices)
         found = [(Unknown(None, kind), line) for kind, line in types if kind not in LAYER_TYPES]
         if len(found) > 1:
@@ -122,7 +122,7 @@ def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
 
 
 def _check_limits(path: PathLike, text: str, layer_depth: int) -> None:
-    """Parsing is slow, so this comes first."""
+    """Raises an error if the text is too deep or has too many blocks. Parsing is slow, so this comes first."""
     layers = 0
     for blocks, depth in enumerate(block_depths(text), 1):
         layers += depth == layer_depth

@@ -43,7 +43,7 @@ class Unknown(NamedTuple):
 
 
 def find_unknown(text: str, root: Any) -> Iterator[tuple[Unknown, int]]:
-    """With their lines, in the text of a `root` message. Nothing inside an unknown field is looked at."""
+    """Yields the unknown names in the text of a `root` message, with their lines, but none inside an unknown field."""
     enclosing: list[Any] = []  # the fields whose blocks are open; None for an unknown one
     field = None
     for (token, line), (following, _) in itertools.pairwise(itertools.chain(tokens(text), [("", 0)])):
@@ -66,7 +66,7 @@ def find_unknown(text: str, root: Any) -> Iterator[tuple[Unknown, int]]:
 
 
 def report(path: PathLike, found: Iterable[tuple[Unknown, int]]) -> str:
-    """Empty if nothing was found. After too many names it stops looking."""
+    """Returns a message about the names, which is empty if there are none. After too many names it stops looking."""
     lines: dict[Unknown, list[int]] = defaultdict(list)
     for unknown, line in found:
         lines[unknown].append(line)

@@ -52,7 +52,7 @@ _TRANSFORMS = ("scale", "meanfile", "cropsize", "mirror")
 
 
 def upgrade_layers(connections: Sequence[Message]) -> Iterator[tuple[int, Message]]:
-    """(index as written, layer). A padding layer becomes the `pad` of the layers that read its top."""
+    """Yields (index as written, layer). A padding layer becomes the `pad` of the layers that read its top."""
     paddings: dict[str, Message] = {}  # by top
     for index, connection in enumerate(connections):
         with located(f"layer {connection.layer.name or connection.name!r}"):

@@ -1,4 +1,4 @@
-"""The HDF5 forms of a caffemodel and a solverstate."""
+"""Reads and writes the HDF5 forms of a caffemodel and a solverstate."""
 
 import io
 from collections import defaultdict
@@ -46,7 +46,7 @@ def _write(path: PathLike, groups: list[str], datasets: Mapping[str, Any]) -> No
 
 
 def read_weights(path: PathLike) -> dict[str, list[StoredArray | None]]:
-    """A shared blob is stored only with its first layer, and is None or missing elsewhere."""
+    """Returns each layer's arrays. A shared one is stored only with its first layer, and is None or missing after."""
     slots: dict[str, dict[int, StoredArray]] = defaultdict(dict)
 
     def visit(name: str, item: Any) -> None:

@@ -16,8 +16,8 @@ from netrun.formats.outputs import writing_together
 from netrun.formats.weights.embedded_net import ambiguities, read_embedded
 from netrun.formats.weights.named_arrays import READERS, Weights
 from netrun.formats.weights.solverstate import SolverState, read_state
-from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.deploy import Deployment, deploy_net
+from netrun.net.definition.input_shapes import InputShapes
 
 
 @dataclass(frozen=True)

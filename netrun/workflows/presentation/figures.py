@@ -1,4 +1,4 @@
-"""What the commands that draw with Matplotlib share."""
+"""Makes Matplotlib figures in netrun's style, and saves them."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ UNDATED = {".svg": {"Date": None}, ".pdf": {"CreationDate": None}}
 
 @contextmanager
 def new_figure(output: PathLike, *inputs: PathLike) -> Iterator[Any]:
-    """It becomes the file `output`, whole or not at all. No window opens, so it needs no display."""
+    """Gives a figure that becomes the file `output`, whole or not at all. No window opens, so it needs no display."""
     suffix = Path(output).suffix.lower()
     require(suffix in FORMATS, f"cannot draw {output}: its name must end in one of {', '.join(FORMATS)}")
     with extra("matplotlib").rc_context(STYLE), writing(output, inputs) as place:

@@ -2,12 +2,12 @@
 
 
 def printable(text: str) -> str:
-    """Control characters, and bytes that are no text, become escapes."""
+    """Returns the text with escapes for control characters, and for bytes that are no text."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def amount(value: float, units: tuple[str, ...] = ("", "k", "M", "G", "T", "P"), step: int = 1000) -> str:
-    """To three digits."""
+    """Returns the value to three digits, with its unit."""
     power = next((power for power in range(len(units)) if value < 999.5 * step**power), len(units) - 1)
     return f"{value / step**power:.3g} {units[power]}".strip()
 

@@ -1,4 +1,4 @@
-"""`netrun models` and `netrun vocabulary`"""
+"""The command that lists the ready models, and copies one: `netrun models`."""
 
 import shlex
 from pathlib import Path
@@ -24,12 +24,3 @@ def models(name: str | None, folder: str | None) -> None:
     click.echo("Wrote " + ", ".join(map(str, ready.copy_model(name, target))))
     click.echo(ready.data_note(name))
     click.echo(f"Then: netrun train {shlex.quote(str(target / 'solver.prototxt'))}")
-
-
-@netrun.command()
-@click.argument("model", metavar="NET")
-def vocabulary(model: str) -> None:
-    """Print the words that a net's TextData layer numbers, one a line, from word 0 on."""
-    from netrun.workflows.datasets import vocabulary as workflow
-
-    click.echo("\n".join(workflow.vocabulary(model)).encode())

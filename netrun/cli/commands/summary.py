@@ -1,10 +1,9 @@
-"""`netrun summary` and `netrun draw`"""
+"""The commands that show a net without running it: `netrun summary` and `netrun draw`."""
 
 from typing import Any
 
 import click
 
-from netrun import TEST, TRAIN
 from netrun.cli.group import netrun
 from netrun.cli.options import flags, shape_flag
 from netrun.cli.options.flags import flag, one_of
@@ -12,13 +11,8 @@ from netrun.errors import NetrunError
 
 
 def _choosing_a_net(command: Any) -> Any:
-    phase = flag(
-        "phase",
-        type=click.Choice(["TRAIN", "TEST"], case_sensitive=False),
-        callback=lambda context, parameter, name: {"TRAIN": TRAIN, "TEST": TEST}.get(name),
-        help="Default: TRAIN, if the net can be trained.",
-    )
-    return phase(flags.level(flags.stage(shape_flag.input_shape(command))))
+    phase = flags.phase_flag(help="Default: TRAIN, if the net can be trained.")
+    return phase(flags.level_and_stages(shape_flag.input_shape(command)))
 
 
 @netrun.command()

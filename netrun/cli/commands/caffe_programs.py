@@ -1,4 +1,4 @@
-"""The commands that stand in for Caffe itself."""
+"""The commands that stand in for an installed Caffe: its Python package, its folder and its examples' programs."""
 
 import shlex
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from netrun.cli.group import netrun
-from netrun.cli.options.flags import BACKEND, Program, flag, note_backend
+from netrun.cli.options.flags import BACKEND, CaffeProgram, flag, note_backend
 
 _PASS_ON = {"ignore_unknown_options": True, "allow_interspersed_args": False, "help_option_names": ["--help"]}
 _PATH = click.Path(path_type=Path)
@@ -55,7 +55,7 @@ def classification(model: Path, weights: Path, mean: Path, labels: Path, image: 
         click.echo(f'{found.score:.4f} - "{found.label}"')
 
 
-@netrun.command("convert_mnist_data", cls=Program, hidden=True)
+@netrun.command("convert_mnist_data", cls=CaffeProgram, hidden=True)
 @click.argument("images", type=_PATH)
 @click.argument("labels", type=_PATH)
 @click.argument("target", type=_PATH)

@@ -1,13 +1,15 @@
-"""The commands that make and read data sets, and rewrite old files."""
+"""The commands that make data sets, or work something out from one, under netrun's names and under Caffe's."""
 
+import dataclasses
 from typing import Any
 
 import click
 
 from netrun.cli.group import netrun
 from netrun.cli.options import flags
-from netrun.cli.options.flags import BACKEND, Program, flag, note_backend
+from netrun.cli.options.flags import BACKEND, CaffeProgram, flag, note_backend
 from netrun.cli.output.progress import shown_progress
+from netrun.logs import log
 
 SIDE = click.IntRange(0, 2**15)
 
@@ -27,30 +29,21 @@ SIDE = click.IntRange(0, 2**15)
 @flag("encode_type", default="", metavar="png|jpg", help="Store every image in this format.")
 @flag("check_size", is_flag=True, help="Insist that all images have one size.")
 @flag("skip_bad", is_flag=True, help="Leave out the images that cannot be read.")
-def dataset(
-    source: str,
-    target: str,
-    root: str | None,
-    classes: str | None,
-    split: str | None,
-    shuffle: bool | None,
-    seed: int,
-    **conversion: Any,
-) -> None:
+def dataset(root: str | None, **options: Any) -> None:
     """Build an LMDB from images.
 
     SOURCE is a file with `PATH LABEL` on each line, a folder with a folder for each class, or a folder of MNIST or
     CIFAR files.
     """
-    root = root.removesuffix("/") + "/" if root else ""
-    _build(source, target, conversion, root=root, classes=classes, split=split, shuffle=shuffle, seed=seed)
+    _build(root=root.removesuffix("/") + "/" if root else "", **options)
 
 
-def _build(source: str, target: str, conversion: dict[str, Any], **options: Any) -> None:
+def _build(target: str, **options: Any) -> None:
     from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 
+    stored = {field.name: options.pop(field.name) for field in dataclasses.fields(RecordFormat)}
     with shown_progress("files") as progress:
-        records, skipped = build_dataset(source, target, RecordFormat(**conversion), progress=progress, **options)
+        records, skipped = build_dataset(target=target, conversion=RecordFormat(**stored), progress=progress, **options)
     click.echo(f"Wrote {records:,} records to {target}" + f", and skipped {skipped:,}" * bool(skipped))
 
 
@@ -59,12 +52,15 @@ def _build(source: str, target: str, conversion: dict[str, Any], **options: Any)
 @click.argument("target", metavar="[OUT]", required=False)
 def mean(source: str, target: str | None) -> None:
     """Print a database's mean_value, and write its mean image to OUT (.binaryproto or .npy)."""
+    for value in _channel_means(source, target):
+        click.echo(f"mean_value: {value:g}")
+
+
+def _channel_means(source: str, target: str | None) -> list[float]:
     from netrun.workflows.datasets.mean import compute_mean
 
     with shown_progress("files") as progress:
-        image = compute_mean(source, target, progress)
-    for value in image.mean((1, 2), "float64"):
-        click.echo(f"mean_value: {value:g}")
+        return compute_mean(source, target, progress).mean((1, 2), "float64").tolist()
 
 
 @netrun.command()
@@ -73,16 +69,15 @@ def mean(source: str, target: str | None) -> None:
 @click.argument("blobs")
 @click.argument("targets", metavar="OUTS")
 @flag("iterations", type=click.IntRange(1), help="Batches to run. Default: exactly one pass over the data.")
-@flag("allow_unfilled", is_flag=True, help="Run the net even if some layers get no weights.")
-@flags.level
-@flags.stage
+@flags.allow_unfilled
+@flags.level_and_stages
 @flags.device
-def features(level: int | None, gpu: int | None, **options: Any) -> None:
+def features(**options: Any) -> None:
     """Store blobs of a net's TEST phase as .npy, HDF5 (.h5) or an LMDB (any other name).
 
     WEIGHTS, BLOBS and OUTS are separated by commas. Each blob has its own OUT, or all go into one HDF5 file.
     """
-    _extract(level=level or 0, **options)
+    _extract(**options)
 
 
 def _extract(model: str, weights: str, blobs: str, targets: str, **options: Any) -> None:
@@ -97,23 +92,15 @@ def _extract(model: str, weights: str, blobs: str, targets: str, **options: Any)
 
 
 @netrun.command()
-@click.argument("source", metavar="IN")
-@click.argument("target", metavar="[OUT]", required=False)
-def upgrade(source: str, target: str | None) -> None:
-    """Rewrite an old net, solver or caffemodel in today's form.
+@click.argument("model", metavar="NET")
+def vocabulary(model: str) -> None:
+    """Print the words that a net's TextData layer numbers, one a line, from word 0 on."""
+    from netrun.workflows.datasets import vocabulary as workflow
 
-    Without OUT, the file is replaced, and the original is kept as IN.old.
-    """
-    from netrun.workflows import upgrade as workflow
-
-    changed, original = workflow.upgrade(source, target)
-    if changed:
-        click.echo(f"Wrote {target or source}" + f"; the original is {original}" * bool(original))
-    else:
-        click.echo(f"{source} is in today's form already")
+    click.echo("\n".join(workflow.vocabulary(model)).encode())
 
 
-@netrun.command("convert_imageset", cls=Program, hidden=True)
+@netrun.command("convert_imageset", cls=CaffeProgram, hidden=True)
 @click.argument("root", metavar="ROOTFOLDER/")
 @click.argument("source", metavar="LISTFILE")
 @click.argument("target", metavar="DB_NAME")
@@ -125,29 +112,25 @@ def upgrade(source: str, target: str | None) -> None:
 @flag("encoded", type=bool, default=False)
 @flag("encode_type", default="")
 @flag("check_size", type=bool, default=False)
-def convert_imageset(root: str, source: str, target: str, backend: str, shuffle: bool, **conversion: Any) -> None:
+def convert_imageset(backend: str, **options: Any) -> None:
     """`netrun dataset`, with the arguments of Caffe's program. Like it, this skips images that cannot be read."""
     note_backend(backend)
-    _build(source, target, conversion | {"skip_bad": True}, root=root, shuffle=shuffle)
+    _build(skip_bad=True, **options)
 
 
-@netrun.command("compute_image_mean", cls=Program, hidden=True)
+@netrun.command("compute_image_mean", cls=CaffeProgram, hidden=True)
 @click.argument("source", metavar="INPUT_DB")
 @click.argument("target", metavar="[OUTPUT_FILE]", required=False)
 @flag("backend", type=BACKEND, expose_value=False)
 def compute_image_mean(source: str, target: str | None) -> None:
     """`netrun mean`, with the arguments and the log of Caffe's program."""
-    from netrun.logs import log
-    from netrun.workflows.datasets.mean import compute_mean
-
-    with shown_progress("files") as progress:
-        image = compute_mean(source, target, progress)
-    log.info("Number of channels: %d", len(image))
-    for channel, value in enumerate(image.mean((1, 2), "float64")):
+    means = _channel_means(source, target)
+    log.info("Number of channels: %d", len(means))
+    for channel, value in enumerate(means):
         log.info("mean_value channel [%d]: %g", channel, value)
 
 
-@netrun.command("extract_features", cls=Program, hidden=True)
+@netrun.command("extract_features", cls=CaffeProgram, hidden=True)
 @click.argument("weights")
 @click.argument("model")
 @click.argument("blobs")

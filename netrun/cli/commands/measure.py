@@ -1,13 +1,12 @@
-"""The commands that measure and describe the machine."""
+"""The commands that measure a net's speed and describe the GPUs: `netrun time` and `netrun device_query`."""
+
+from typing import Any
 
 import click
 
-from netrun import TEST, TRAIN
 from netrun.cli.group import netrun
 from netrun.cli.options import flags, shape_flag
 from netrun.cli.options.flags import flag, one_of
-
-PHASES = {"TRAIN": TRAIN, "TEST": TEST}
 
 
 @netrun.command()
@@ -15,22 +14,11 @@ PHASES = {"TRAIN": TRAIN, "TEST": TEST}
 @flags.model
 @flags.weights
 @flag("iterations", type=click.IntRange(1), default=50, show_default=True, help="Passes to average over.")
-@flag("phase", type=click.Choice(list(PHASES), case_sensitive=False), default="TRAIN", show_default=True)
-@flags.level
-@flags.stage
+@flags.phase_flag(default="TRAIN", show_default=True)
+@flags.level_and_stages
 @flags.device
 @shape_flag.synthetic
-def time(
-    model_file: str | None,
-    model: str | None,
-    weights: list[str],
-    iterations: int,
-    phase: str,
-    level: int | None,
-    stages: list[str],
-    gpu: int | None,
-    synthetic: shape_flag.InputShapes | None,
-) -> None:
+def time(model_file: str | None, model: str | None, **options: Any) -> None:
     """Time each layer, and each step of the plan with its GFLOP/s or GB/s."""
     from netrun.cli.output.display import choose_display
     from netrun.cli.output.step_table import print_steps
@@ -38,7 +26,7 @@ def time(
 
     model = one_of("model", model_file, model)
     with choose_display() as display:
-        timing = time_net(model, iterations, PHASES[phase], level or 0, stages, weights, synthetic)
+        timing = time_net(model, **options)
         display.timed(timing)
     print_steps(timing)
 
