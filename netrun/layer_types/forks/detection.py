@@ -16,7 +16,8 @@ class DetectionOutput(HostLayer):
 
     The top is 1 x 1 x n x 7, with rows of (image, class, score, left, top, right, bottom) in the order of image,
     class and falling score. If nothing is found, each image has a row of its index and then -1.
-    `clip` keeps boxes inside the image. A second top, samples x 1 x 1 x 1, has each image's number of boxes.
+    `clip` keeps boxes inside the image. With a second top, which counts each image's boxes, the layout is TensorRT's:
+    samples x 1 x keep_top_k x 7, with clipped boxes by falling score, and then rows of the image's index, -1 and zeros.
     """
 
     bottoms, tops = (3, 3), (1, 2)
@@ -33,6 +34,7 @@ class DetectionOutput(HostLayer):
         # The most that each class may offer, and that each image may keep.
         self.top_k = nms.top_k if nms.HasField("top_k") and nms.top_k >= 0 else None
         self.keep_top_k = p.keep_top_k if p.keep_top_k >= 0 else None
+        require(len(self.definition.top) == 1 or self.keep_top_k, "a second top needs a keep_top_k above 0")
         if p.save_output_param.output_directory or p.visualize:
             log.info("The layer %r neither saves nor shows its detections; they are in its top", self.name)
 
@@ -50,7 +52,7 @@ class DetectionOutput(HostLayer):
         ):
             given = math.prod(shape[1:])
             require(given == count * each, f"{count} priors need {count * each} {what}, {each} each, but got {given}")
-        top[0].reshape(1, 1, 1, 7)
+        top[0].reshape(*((offsets[0], 1, self.keep_top_k) if top[1:] else (1, 1, 1)), 7)
         for counts in top[1:]:
             counts.reshape(offsets[0], 1, 1, 1)
 
@@ -71,13 +73,18 @@ class DetectionOutput(HostLayer):
         priors = priors[0].reshape(2, -1, 4)
         with np.errstate(all="ignore"):
             found = [self._detect(index, offsets[index], scores[index].ravel(), priors) for index in range(len(scores))]
+        if top[1:]:
+            top[0].data[...], top[1].data.flat = 0, list(map(len, found))
+            for image, (rows, table) in enumerate(zip(found, top[0].data[:, 0], strict=True)):
+                rows[:, 3:] = rows[:, 3:].clip(0, 1)
+                table[:, :2] = image, -1
+                table[: len(rows)] = rows[np.argsort(-rows[:, 2], kind="stable")]
+            return
         rows = np.concatenate([np.empty((0, 7)), *found])
         if not len(rows):
             rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 6), -1)])
         top[0].reshape(1, 1, *rows.shape)
         top[0].data[...] = rows
-        for counts in top[1:]:
-            counts.data.flat = list(map(len, found))
 
     def _detect(self, image: int, offsets: Floats, scores: Floats, priors: Floats) -> Floats:
         from netrun.backends.cpu.kernels.nms import suppress  # Numba is slow to import

@@ -99,13 +99,12 @@ def test_a_window_file_may_break_its_lines_elsewhere(joined):
     assert windows["box"].tolist() == [[0, 1, 2, 3], [1, 1, 2, 2]]
 
 
-def test_detections_are_clipped_and_counted():
+def test_detections_are_clipped():
     options = "detection_output_param { num_classes: 2 confidence_threshold: 0.5 clip: 1 }"
     text = source("moves", 2, 4) + source("scores", 2, 2) + source("priors", 1, 2, 4)
-    net = build(text + layer("DetectionOutput", "moves scores priors", "boxes counts", options), netrun.TEST)
+    net = build(text + layer("DetectionOutput", "moves scores priors", "boxes", options), netrun.TEST)
     out = net.forward(moves=np.zeros((2, 4)), scores=np.eye(2), priors=np.array([[[-1, 0.5, 0.75, 2], [1] * 4]]))
     assert out["boxes"].ravel().tolist() == [1, 1, 1, 0, 0.5, 0.75, 1]
-    assert out["counts"].ravel().tolist() == [0, 1]
 
 
 def test_respelling_never_changes_what_a_text_means():

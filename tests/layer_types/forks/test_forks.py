@@ -250,6 +250,21 @@ def test_detections(seed):
     assert net.forward()["y"].tolist() == [[[[0] + [-1] * 6, [1] + [-1] * 6]]]
 
 
+def test_a_second_top_counts_detections_that_are_laid_out_as_in_tensorrt():
+    text = source("moves", 2, 4) + source("scores", 2, 3) + source("priors", 1, 2, 4)
+    options = "detection_output_param { num_classes: 3 confidence_threshold: 0.1 keep_top_k: 3 }"
+    text += layer("DetectionOutput", "moves scores priors", "boxes counts", options)
+    net, scores = build(text, netrun.TEST), np.array([[1, 0, 0], [0, 0.25, 0.75]])
+    assert net.blobs["boxes"].shape == (2, 1, 3, 7)
+    out = net.forward(moves=np.zeros((2, 4)), scores=scores, priors=np.array([[[-1, 0.5, 0.75, 2], [1] * 4]]))
+    box, nothing = [0, 0.5, 0.75, 1], [-1, 0, 0, 0, 0, 0]
+    assert out["boxes"][0, 0].tolist() == [[0, *nothing]] * 3
+    assert out["boxes"][1, 0].tolist() == [[1, 2, 0.75, *box], [1, 1, 0.25, *box], [1, *nothing]]
+    assert out["counts"].tolist() == [[[[0]]], [[[2]]]]
+    with pytest.raises(netrun.NetrunError, match="needs a keep_top_k"):
+        build(text.replace("keep_top_k: 3", ""), netrun.TEST)
+
+
 def test_label_maps():
     text = 'item { name: "none" label: 0 display_name: "background" }\r\nitem { name: "Käfer" label: 7 }'
     assert prototxt.read_label_map(write("labels", text)) == {0: "background", 7: "Käfer"}
