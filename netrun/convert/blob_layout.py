@@ -7,24 +7,26 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.weights.blobs import StoredArray
 from netrun.formats.weights.named_arrays import Weights, require_filled
-from netrun.net.definition.data_shapes import InputShapes
-from netrun.net.definition.outline import Outline, Outlined
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.graph import GraphLayer, NetGraph
+from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.wiring import NetChoice
 
 Slot = tuple[str, int]  # a layer's name, and which of its blobs
 
 
-class Layout:
+class BlobLayout:
+    """A net's layers by name, with the shapes of their blobs where those are known."""
+
     def __init__(
         self, definition: NetDefinition, shapes: InputShapes | None, level: int, stages: Sequence[str]
     ) -> None:
         self.name = definition.message.name
-        self.layers: dict[str, Outlined] = {}  # the training net's first
-        self.training: list[Outlined] = []
+        self.layers: dict[str, GraphLayer] = {}  # the training net's first
+        self.training: list[GraphLayer] = []
         for phase in schema.TRAIN, schema.TEST:
-            chosen = [definition.message.layer[index] for index in chosen_layers(definition, phase, level, stages)]
-            if any(not spec.bottom for spec in chosen):
-                layers = Outline(definition, phase, level, stages, shapes).layers
+            choice = NetChoice(definition, phase, level, stages)
+            if any(not spec.bottom for spec in choice.specs()):
+                layers = NetGraph.of(choice, shapes).layers
                 self.training = self.training or layers
                 for layer in layers:
                     known = self.layers.setdefault(layer.spec.name, layer)
@@ -72,7 +74,7 @@ class Layout:
         return result
 
 
-def _weighted(layer: Outlined) -> bool:
+def _weighted(layer: GraphLayer) -> bool:
     """Whether it surely has weights, even if their shapes are unknown."""
     return layer.spec.type in ("BatchNorm", "PReLU") or (
         hasattr(layer.wired.layer.param, "num_output") and layer.spec.type != "Im2col"

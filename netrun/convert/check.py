@@ -8,6 +8,7 @@ import numpy as np
 from netrun.convert.model import Arrays, Model, Shapes, Step, Top
 from netrun.errors import NetrunError, shape_text
 from netrun.formats.weights.blobs import Floats
+from netrun.layer_types import Role
 from netrun.layer_types.recurrent import Recurrent
 from netrun.plan import ops
 from netrun.plan.graph import Shape
@@ -127,14 +128,14 @@ def sample_inputs(model: Model, shapes: Shapes) -> dict[str, Floats]:
                 inputs[origins[name]] = _suited(step, slot, inputs[origins[name]], random).astype(np.float32)
         moves = step.nodes and all(isinstance(node.op, ops.Copy | ops.Slice) for node in step.nodes)
         source = origins.get(step.wired.bottoms[0]) if moves and step.wired.bottoms else None
-        if step.layer.type != "Input":
+        if step.layer.role is not Role.INPUT:
             origins = {name: origin for name, origin in origins.items() if name not in step.wired.tops}
             origins.update(dict.fromkeys(step.wired.tops, source) if source else {})
     return inputs
 
 
 def _suited(step: Step, slot: int, values: Floats, random: np.random.Generator) -> Floats:
-    kind, shape, bottom = step.layer.type, values.shape, step.bottoms[slot]
+    shape, bottom = values.shape, step.bottoms[slot]
     for node in step.nodes:
         if isinstance(node.op, ops.Gather) and node.inputs[1] is bottom:
             return np.floor(random.uniform(0, node.inputs[0].shape[0], shape))
@@ -145,6 +146,7 @@ def _suited(step: Step, slot: int, values: Floats, random: np.random.Generator) 
             return np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)
         if isinstance(node.op, ops.Log | ops.Power | ops.ExpectedPool) and node.inputs[0] is bottom:
             return np.abs(values) + 0.1
-    if (isinstance(step.layer, Recurrent) and slot == 1) or (kind, slot) == ("LSTMUnit", 2):
+    lone_step = any(isinstance(node.op, ops.LSTMStep) for node in step.nodes) and slot == 2
+    if slot == 1 if isinstance(step.layer, Recurrent) else lone_step:  # whether each sequence continues
         return np.floor(random.uniform(0.75, 1.75, shape))
     return values

@@ -10,7 +10,7 @@ from netrun.convert.targets.vocabulary import ShapeNeeded, Target, Term
 from netrun.errors import DefinitionError
 from netrun.layer_types import LayerType, Role
 from netrun.layer_types.on_host.host import HostLayer
-from netrun.net.definition.outline import Outlined
+from netrun.net.definition.graph import GraphLayer
 from netrun.plan import ops
 
 
@@ -34,14 +34,14 @@ def _layer_rule(kind: type[LayerType]) -> Rule | None:
     return next((LAYER_RULES[each.__name__] for each in kind.__mro__ if each.__name__ in LAYER_RULES), None)
 
 
-def objection(outlined: Outlined) -> str | None:
+def objection(described: GraphLayer) -> str | None:
     """What can be said against exporting a layer without its weights."""
-    layer = outlined.wired.layer
-    fillers = outlined.spec.dummy_data_param.data_filler if layer.may_be_constant else ()
-    drops = any(isinstance(node.op, ops.Dropout) for node in outlined.nodes)
+    layer = described.wired.layer
+    fillers = described.spec.dummy_data_param.data_filler if layer.may_be_constant else ()
+    drops = any(isinstance(node.op, ops.Dropout) for node in described.nodes)
     if drops or any(filler.type != "constant" for filler in fillers):
         return "it draws random numbers even in the TEST phase"
-    plain = all(type(node.op) in (*OP_RULES, ops.StoredMoments) or node.op.changes_inputs for node in outlined.nodes)
+    plain = all(type(node.op) in (*OP_RULES, ops.StoredMoments) or node.op.changes_inputs for node in described.nodes)
     if _layer_rule(type(layer)) or (plain and not isinstance(layer, HostLayer)):
         return None
     return f"a {layer.type} layer has no equivalent"

@@ -13,12 +13,12 @@ from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.weights.blobs import Floats
 from netrun.formats.weights.named_arrays import Weights, require_filled
 from netrun.logs import log
-from netrun.net.definition.declared_parameters import Parameter, StoredBlobs
+from netrun.net.definition.declared_parameters import DeclaredParameter, StoredBlobs
 from netrun.net.definition.graph import GraphLayer, NetGraph
 from netrun.net.definition.wiring import NetChoice
 
 Objection = Callable[[GraphLayer], str | None]
-Fill = Callable[[NetGraph], dict[Parameter, Floats]]  # gives an array for each of the graph's parameters
+Fill = Callable[[NetGraph], dict[DeclaredParameter, Floats]]  # gives an array for each of the graph's parameters
 
 
 def load_model(definition: NetDefinition, fill: Fill, objection: Objection = lambda layer: None) -> Model:
@@ -46,7 +46,7 @@ def load_model(definition: NetDefinition, fill: Fill, objection: Objection = lam
 def filling(read: Callable[[], Weights], source: str, allow_unfilled: bool = False) -> Fill:
     """Takes the weights that `read` gives, else those that the definition holds, else those of the fillers."""
 
-    def fill(graph: NetGraph) -> dict[Parameter, Floats]:
+    def fill(graph: NetGraph) -> dict[DeclaredParameter, Floats]:
         parameters, weights, found = graph.parameters, read(), {}
         files: list[tuple[StoredBlobs, str]] = [*parameters.written(), (weights, source)]
         for file in files:
@@ -63,7 +63,7 @@ def filling(read: Callable[[], Weights], source: str, allow_unfilled: bool = Fal
     return fill
 
 
-def fill_at_random(graph: NetGraph) -> dict[Parameter, Floats]:
+def fill_at_random(graph: NetGraph) -> dict[DeclaredParameter, Floats]:
     """Random weights that, unlike most nets' own fillers, keep every layer's values finite and alive."""
     arrays = {}
     for parameter in graph.parameters.owned:
@@ -75,7 +75,7 @@ def fill_at_random(graph: NetGraph) -> dict[Parameter, Floats]:
     return arrays
 
 
-def _range(parameter: Parameter) -> tuple[float, float]:
+def _range(parameter: DeclaredParameter) -> tuple[float, float]:
     shape, layer = parameter.value.shape, parameter.owner.layer
     if math.prod(shape) > max(shape, default=1) or (len(shape) > 1 and hasattr(layer.param, "num_output")):
         return 0, math.sqrt(4 / math.prod(shape[1:]))

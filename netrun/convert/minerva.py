@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from netrun.convert.blob_layout import Layout
+from netrun.convert.blob_layout import BlobLayout
 from netrun.convert.model import require_convertible
 from netrun.errors import FileError, shape_text
 from netrun.formats.files import accessing
@@ -17,8 +17,8 @@ from netrun.formats.weights.named_arrays import Weights, stored
 from netrun.formats.weights.solverstate import SolverState
 from netrun.formats.weights.wire import raw
 from netrun.layer_types.convolution import Convolution
-from netrun.net.definition.data_shapes import unknown_shape
-from netrun.net.definition.outline import Outlined
+from netrun.net.definition.graph import GraphLayer
+from netrun.net.definition.input_shapes import unknown_shape
 from netrun.plan.graph import Shape
 
 VALUES, MOMENTUM = ("weights", "bias"), ("weightdelta", "biasdelta")  # the ends of the files' names
@@ -28,11 +28,11 @@ def _stem(layer: str) -> str:
     return re.sub(r"[/\\\0]", "_", layer)
 
 
-def _convolves(layer: Outlined) -> bool:
+def _convolves(layer: GraphLayer) -> bool:
     return isinstance(layer.wired.layer, Convolution) and layer.spec.type != "Deconvolution"
 
 
-def _check(layout: Layout, names: Iterable[str]) -> None:
+def _check(layout: BlobLayout, names: Iterable[str]) -> None:
     problems, stems = [], dict[str, str]()
     for name in names:
         layer = layout.layers[name]
@@ -43,7 +43,7 @@ def _check(layout: Layout, names: Iterable[str]) -> None:
     require_convertible(problems)
 
 
-def _as_minerva(layer: Outlined, slot: int, values: Floats) -> Floats:
+def _as_minerva(layer: GraphLayer, slot: int, values: Floats) -> Floats:
     """A view, in Minerva's order: kernels are rotated by 180 degrees, and matrices are inputs x outputs."""
     if slot:
         return values
@@ -53,7 +53,7 @@ def _as_minerva(layer: Outlined, slot: int, values: Floats) -> Floats:
     return matrix if layer.spec.inner_product_param.transpose else matrix.T
 
 
-def write_snapshot(folder: Path, layout: Layout, weights: Weights, history: Weights) -> None:
+def write_snapshot(folder: Path, layout: BlobLayout, weights: Weights, history: Weights) -> None:
     _check(layout, weights)
     folder.mkdir()
     for kinds, layers, sign in (VALUES, weights, 1), (MOMENTUM, history, -1):
@@ -64,7 +64,7 @@ def write_snapshot(folder: Path, layout: Layout, weights: Weights, history: Weig
                 (folder / f"{_stem(name)}_{kind}.dat").write_bytes(raw(values).data)
 
 
-def shapes_of(layout: Layout, folder: Path) -> dict[str, list[Shape]]:
+def shapes_of(layout: BlobLayout, folder: Path) -> dict[str, list[Shape]]:
     """The files have no headers, so the net must tell."""
     for name, layer in layout.layers.items():
         if layer.problem:
@@ -75,7 +75,7 @@ def shapes_of(layout: Layout, folder: Path) -> dict[str, list[Shape]]:
     return {name: layer.blobs for name, layer in layout.layers.items() if layer.blobs}
 
 
-def read_snapshot(folder: Path, layout: Layout, shapes: dict[str, list[Shape]], momentum: bool = False) -> Weights:
+def read_snapshot(folder: Path, layout: BlobLayout, shapes: dict[str, list[Shape]], momentum: bool = False) -> Weights:
     """The weights, or their history as Caffe keeps it, of the layers that have files."""
     _check(layout, shapes)
     weights = defaultdict(list)
@@ -94,7 +94,7 @@ def read_snapshot(folder: Path, layout: Layout, shapes: dict[str, list[Shape]], 
     return dict(weights)
 
 
-def history_by_layer(layout: Layout, weights: Weights, state: SolverState, path: Path) -> Weights:
+def history_by_layer(layout: BlobLayout, weights: Weights, state: SolverState, path: Path) -> Weights:
     """A solverstate lists it by blob, each shared blob once."""
     owners, history = dict(layout.owners(weights)), state.history
     if state.solver_type not in (None, "SGD", "Nesterov"):
@@ -117,7 +117,7 @@ def history_by_layer(layout: Layout, weights: Weights, state: SolverState, path:
     return dict(result)
 
 
-def history_in_order(layout: Layout, history: Weights, folder: Path) -> list[StoredArray]:
+def history_in_order(layout: BlobLayout, history: Weights, folder: Path) -> list[StoredArray]:
     order = dict.fromkeys(owner for _, owner in layout.owners(history))
     for name, _ in order:
         if name not in history:

@@ -16,7 +16,7 @@ from netrun.formats.weights.blobs import Floats
 from netrun.layer_types import Role
 from netrun.layer_types.on_host.host import HostLayer
 from netrun.net import Blob
-from netrun.net.definition.declared_parameters import Parameter
+from netrun.net.definition.declared_parameters import DeclaredParameter
 from netrun.net.definition.graph import NetGraph
 from netrun.net.runtime.synced_array import Loose
 from netrun.plan import ops
@@ -57,7 +57,7 @@ class Affine(NamedTuple):
 class Step:
     """A layer of a graph, with whatever follows from its weights alone worked out."""
 
-    def __init__(self, graph: NetGraph, index: int, weights: Mapping[Parameter, Weight]) -> None:
+    def __init__(self, graph: NetGraph, index: int, weights: Mapping[DeclaredParameter, Weight]) -> None:
         layer = graph.layers[index - graph.span.start]
         self.wired, self.layer, pairs = layer.wired, layer.wired.layer, graph.parameters.of(layer.wired)
         self.bottoms, self.tops = layer.inputs, list(layer.outputs)
@@ -128,7 +128,7 @@ def require_convertible(problems: Iterable[str]) -> None:
 class Model:
     """A net's layers, with an array for each of their parameters."""
 
-    def __init__(self, graph: NetGraph, arrays: Mapping[Parameter, Floats]) -> None:
+    def __init__(self, graph: NetGraph, arrays: Mapping[DeclaredParameter, Floats]) -> None:
         wiring = self._wiring = graph.wiring
         self._parameters = graph.parameters
         self.name, self.path, self.layers = wiring.name, graph.path, wiring.layers

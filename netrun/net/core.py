@@ -15,7 +15,7 @@ from netrun.errors import DefinitionError, NetrunError, also, require, shape_tex
 from netrun.formats import schema
 from netrun.layer_types.on_host.python import BlobVec, Layer, Python
 from netrun.logs import log
-from netrun.net.caffe_splits import Listed
+from netrun.net.caffe_splits import ListedLayer
 from netrun.net.callbacks import Callbacks
 from netrun.net.definition.wiring import Maker, NetChoice, Wiring
 from netrun.net.forward_all import Arrays
@@ -159,7 +159,7 @@ class Core:
         require(inputs and self.blobs[inputs[0]].count, "the net has no input to take batches")
         return next(iter(self.blobs[inputs[0]].shape), 1)
 
-    def _layer_object(self, listed: Listed) -> Layer:
+    def _layer_object(self, listed: ListedLayer) -> Layer:
         wired = [self.wiring.layers[index] for index in listed.layers]
         if wired and isinstance(wired[0].layer, Python):
             return wired[0].layer.instance

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from netrun.backends import Backend
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
+from netrun.layer_types import type_of
 from netrun.net.net import Net
 from netrun.net.runtime.blob import Blob
+from netrun.plan.ops.objectives.boltzmann import ContrastiveDivergence
 
 # Times a value's size. The longer ones are for Python layers that round to float32 inside.
 STEPS = 1e-6, 1e-4, 1e-2
 TOLERANCE, SAMPLES = 1e-3, 10
-# These types learn by a rule of their own, which their backward pass gives in place of a derivative.
-OWN_RULES = "CenterLoss", "RBM"
 NEGLIGIBLE = 1e-5  # of a blob's largest gradient
 
 
@@ -107,10 +107,10 @@ def check_layer(
     for (_, blob), values in zip(parameters, weights, strict=True):
         blob.data[...] = values
     blobs = {f"bottom {name!r}": net.blobs[inputs[name]] for name in itertools.compress(spec.bottom, wanted)}
-    if spec.type not in OWN_RULES:
+    if type_of(spec).learns_by_gradient:
         blobs |= {f"weights {slot}": blob for slot, (parameter, blob) in enumerate(parameters) if parameter.learned}
-    elif spec.type == "RBM":
-        return
+    elif any(isinstance(n.op, ContrastiveDivergence) for each in net.executor.programs() for n in each.graph.nodes):
+        return  # not even what it sends to its bottoms is a derivative
     probe = Probe(net, net.outputs, generator)
     gradients = {name: blob.diff.ravel().copy() for name, blob in blobs.items()}
     if not probe.repeats():

@@ -24,7 +24,7 @@ from netrun.net.core import Core, Recipe
 from netrun.net.definition.wiring import Maker, NetChoice, Wiring
 from netrun.net.forward_all import Arrays, batches, in_batches
 from netrun.net.runtime.blob import Blob
-from netrun.net.runtime.executor import Executor, Reduction
+from netrun.net.runtime.executor import Executor, GradientSum
 from netrun.net.runtime.parameters import Parameters
 
 T = TypeVar("T")
@@ -272,8 +272,8 @@ class Net:
     def before_backward(self, callback: Hook) -> None:
         self.__core.callbacks.add(callback, backward=True, after=False)
 
-    def after_backward(self, callback: Hook | Reduction) -> None:
-        if not isinstance(callback, Reduction):
+    def after_backward(self, callback: Hook | GradientSum) -> None:
+        if not isinstance(callback, GradientSum):
             self.__core.callbacks.add(callback, backward=True, after=True)
 
     @also(RuntimeError)

@@ -4,7 +4,7 @@ import time
 
 from netrun.backends.mode import synchronize
 from netrun.errors import require
-from netrun.net.runtime.executor import Reduction
+from netrun.net.runtime.executor import GradientSum
 from netrun.parallel.local import LocalTeam, new_uid
 from netrun.parallel.team import set_solver_count, set_solver_rank, solver_count, solver_rank
 from netrun.solver import Solver
@@ -21,7 +21,7 @@ __all__ = [
 ]
 
 
-class NCCL(Reduction):
+class NCCL(GradientSum):
     """Joins a solver to the others that are given this `uid`, and waits for them. On the CPU it uses shared memory."""
 
     @staticmethod

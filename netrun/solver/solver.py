@@ -24,7 +24,7 @@ from netrun.layer_types.data.source import Source
 from netrun.logs import log
 from netrun.net import Net
 from netrun.net.definition.wiring import NetChoice
-from netrun.net.runtime.executor import Reduction
+from netrun.net.runtime.executor import GradientSum
 from netrun.net.runtime.pass_result import Report
 from netrun.parallel.replica import Replica
 from netrun.parallel.team import Team
@@ -206,12 +206,12 @@ class Solver:
         """Copy rank 0's to every rank. Statistics that a snapshot has restored stay each rank's own."""
         self.replica.take_first_weights(statistics=not self.snapshots.resumed)
 
-    def add_callback(self, on_start: Callback | Reduction, on_gradients_ready: Callback | None = None) -> None:
+    def add_callback(self, on_start: Callback | GradientSum, on_gradients_ready: Callback | None = None) -> None:
         """Call these in every iteration: before its passes, and between them and the update.
 
         The gradients are summed over the ranks first or, given an NCCL, at its place among the callbacks.
         """
-        if isinstance(on_start, Reduction):
+        if isinstance(on_start, GradientSum):
             self._before_sums = len(self._callbacks)
         else:
             self._callbacks.append((on_start, on_gradients_ready or _nothing))

@@ -7,11 +7,11 @@ from netrun.errors import NetrunError, shape_text
 from netrun.formats.files import PathLike
 from netrun.formats.outputs import write_output
 from netrun.formats.schema import Message
+from netrun.layer_types import type_of
 from netrun.logs import log
-from netrun.net.definition.data_shapes import InputShapes, by_name
 from netrun.net.definition.deploy import judges
-from netrun.net.definition.outline import Outline
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.graph import NetGraph
+from netrun.net.definition.input_shapes import InputShapes, by_name
 from netrun.plan.graph import Shape
 from netrun.pycaffe import graphviz
 from netrun.pycaffe.windows import window_sizes
@@ -37,13 +37,13 @@ def draw(
     """A net that cannot be built is drawn too, with warnings: its picture may show why."""
     graphviz.check_direction(rankdir)
     ext, net = graphviz.format_of(output), inspected(path, phase, level, stages).shown
-    specs = [net.definition.message.layer[index] for index in chosen_layers(*net)]
+    specs = net.specs()
     given = by_name(input_shapes, specs)
     shapes: list[list[Shape | None]] = [[None] * len(spec.top) for spec in specs]
     try:
-        outline = Outline(*net, dict(given.items()))
-        shapes = [layer.tops for layer in outline.layers]
-        outline.check()
+        graph = NetGraph.of(net, dict(given.items()))
+        shapes = [layer.tops for layer in graph.layers]
+        graph.check()
     except NetrunError as error:
         if not specs:
             raise
@@ -113,7 +113,7 @@ def _cell(spec: Message, heading: bool) -> str:
             details.append(f"{name} {_sides(sides[:1] if len(set(sides)) == 1 else sides)}")
     if spec.convolution_param.group > 1:
         details.append(f"{spec.convolution_param.group} groups")
-    if spec.type == "Python":
+    if type_of(spec).runs_user_code:
         details.append(f"{spec.python_param.module}.{spec.python_param.layer}")
     name, small = f"<b>{_text(spec.name)}</b>", _text(", ".join(details))
     return (

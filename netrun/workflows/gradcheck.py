@@ -1,4 +1,4 @@
-"""`netrun gradcheck`"""
+"""Checks each layer's backward pass against finite differences, for `netrun gradcheck`."""
 
 import copy
 import math
@@ -12,12 +12,12 @@ from netrun.errors import DataError, FileError, require, suggestion
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
+from netrun.layer_types import type_of
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.definition import data_shapes
-from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.input_shapes import InputShapes, batched, data_layers
 from netrun.net.definition.synthetic_data import with_synthetic_data
-from netrun.net.definition.wiring import NetChoice, Wired, chosen_layers
+from netrun.net.definition.wiring import NetChoice, Wired
 from netrun.net.gradient_check import SAMPLES, TOLERANCE, Finding, check_layer
 
 BATCH_SIZE = 2
@@ -25,6 +25,8 @@ BATCH_SIZE = 2
 
 @dataclass(frozen=True)
 class Checked:
+    """A layer, and what was found of each of its blobs."""
+
     wired: Wired
     findings: list[Finding]
 
@@ -48,17 +50,16 @@ def gradcheck(
     after_layer: Callable[[Checked], None] = lambda checked: None,
 ) -> list[Checked]:
     """Check each layer of the TRAIN phase, or those named, at the values that one forward pass brings to it."""
-    definition = read_net(model)
-    indices = chosen_layers(definition, schema.TRAIN, level, stages)
-    specs = [definition.message.layer[index] for index in indices]
+    choice = NetChoice(read_net(model), schema.TRAIN, level, stages)
+    indices, specs = choice.indices(), choice.specs()
     for name in layers:
         names = [spec.name for spec in specs]
         require(name in names, f"{model} has no layer {name!r} in its TRAIN phase{suggestion(name, names)}")
-    for spec in data_shapes.data_layers(specs):
-        if part := data_shapes.batched(spec):
+    for spec in data_layers(specs):
+        if part := batched(spec):
             part.batch_size = batch_size
-    made_up = synthetic or bool(input_shapes) or any(spec.type in ("Input", "MemoryData") for spec in specs)
-    net = _build(definition, level, stages, made_up, input_shapes)
+    made_up = synthetic or bool(input_shapes) or any(type_of(spec).filled_by_caller for spec in specs)
+    net = _build(choice, made_up, input_shapes)
     net.copy_from(*weights)
     _enliven(net)
     results: list[Checked] = []
@@ -70,7 +71,9 @@ def gradcheck(
             return
         bottoms = {name: net.blobs[name].values.read() for name in wired.bottoms}
         values = [blob.data for _, blob in parameters]
-        found = check_layer(definition, indices[number], schema.TRAIN, bottoms, wanted, values, samples, tolerance)
+        found = check_layer(
+            choice.definition, indices[number], schema.TRAIN, bottoms, wanted, values, samples, tolerance
+        )
         results.append(Checked(wired, list(found)))
         after_layer(results[-1])
 
@@ -82,23 +85,22 @@ def gradcheck(
     return results
 
 
-def _build(
-    definition: NetDefinition, level: int, stages: Sequence[str], made_up: bool, input_shapes: InputShapes | None
-) -> Net:
+def _build(choice: NetChoice, made_up: bool, input_shapes: InputShapes | None) -> Net:
     def build(definition: NetDefinition) -> Net:
         definition = replace(definition, message=copy.deepcopy(definition.message))
         for spec in definition.message.layer:
-            if spec.type == "HDF5Output":  # a check writes no files
+            if (kind := type_of(spec)).writes_files:  # a check writes none
                 spec.type = "Silence"
-                spec.ClearField("hdf5_output_param")
-        return Net(definition, schema.TRAIN, None, level, stages, seed=0, backend=Backend(np.float64))
+                for name in kind.options:
+                    spec.ClearField(name)
+        return Net(definition, choice.phase, None, choice.level, choice.stages, seed=0, backend=Backend(np.float64))
 
     if not made_up:
         try:
-            return build(definition)
+            return build(choice.definition)
         except (FileError, DataError) as error:
             log.warning("Using made-up data, as the net's own cannot be read: %s", error)
-    return build(with_synthetic_data(NetChoice(definition, schema.TRAIN, level, stages), input_shapes))
+    return build(with_synthetic_data(choice, input_shapes))
 
 
 def _enliven(net: Net) -> None:

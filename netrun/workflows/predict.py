@@ -16,8 +16,9 @@ from netrun.formats.definitions.prototxt import read_label_map, read_net
 from netrun.formats.files import PathLike
 from netrun.layer_types.data.source import stop_after_one_pass
 from netrun.net.definition.deploy import Deployment, deploy_net
+from netrun.net.definition.graph import GraphLayer, NetGraph
 from netrun.net.definition.input_shapes import InputShapes
-from netrun.net.definition.outline import Outline, Outlined
+from netrun.net.definition.wiring import NetChoice
 from netrun.plan.graph import Shape
 from netrun.workflows.image_files import Overrides, PhotoLayer, PhotoRecipe, Photos, image_files, photo_net, recipe_for
 
@@ -67,7 +68,7 @@ def predict(
     deployment = deploy_net(read_net(model), input_shapes, level, stages)
     with located(str(model)):
         recipe = recipe_for(deployment, overrides or Overrides())
-    single = _outline(deployment, recipe, 1).check()
+    single = _graph(deployment, recipe, 1).check()
     with located(str(model)):
         require(blob in (None, *single.shapes), f"the net has no blob {blob!r}{suggestion(blob or '', single.shapes)}")
         kept = [blob] if blob else single.wiring.outputs if raw else [_result(single)]
@@ -107,18 +108,18 @@ def predict(
     return results()
 
 
-def _outline(deployment: Deployment, recipe: PhotoRecipe, batch_size: int) -> Outline:
-    return Outline(deployment.definition, input_shapes={0: (batch_size, *recipe.shape)})
+def _graph(deployment: Deployment, recipe: PhotoRecipe, batch_size: int) -> NetGraph:
+    return NetGraph.of(NetChoice(deployment.definition), {0: (batch_size, *recipe.shape)})
 
 
-def _batch_size(single: Outline) -> int:
+def _batch_size(single: NetGraph) -> int:
     largest = max(math.prod(shape) for shape in single.shapes.values() if shape is not None)
     return min(max(BATCH_VALUES // largest, 1), MOST_IMAGES)
 
 
-def _takes_batches(deployment: Deployment, single: Outline, recipe: PhotoRecipe) -> bool:
+def _takes_batches(deployment: Deployment, single: NetGraph, recipe: PhotoRecipe) -> bool:
     """Whether samples stay apart. Many published nets write a batch of 1 into a Reshape."""
-    for one, two in zip(single.layers, _outline(deployment, recipe, 2).layers, strict=True):
+    for one, two in zip(single.layers, _graph(deployment, recipe, 2).layers, strict=True):
         if one.spec.batch_norm_param.HasField("use_global_stats") and not one.spec.batch_norm_param.use_global_stats:
             return False
         exempt = _detects(one) or one.wired.layer.discards or one.bottoms == two.bottoms != []
@@ -127,7 +128,7 @@ def _takes_batches(deployment: Deployment, single: Outline, recipe: PhotoRecipe)
     return True
 
 
-def _detects(layer: Outlined) -> bool:
+def _detects(layer: GraphLayer) -> bool:
     return layer.wired.layer.gives_boxes
 
 
@@ -135,10 +136,10 @@ def _holds_classes(shape: Shape | None, batch_size: int) -> bool:
     return bool(shape and len(shape) > 1 and shape[0] == batch_size and math.prod(shape[1:]) == max(shape[1:]))
 
 
-def _result(outline: Outline) -> str:
+def _result(graph: NetGraph) -> str:
     """The only output, or else the only one that is boxes or probabilities."""
-    outputs = outline.wiring.outputs
-    makers = {name: outline.layers[outline.wiring.blobs[name][-1]] for name in outputs}
+    outputs = graph.wiring.outputs
+    makers = {name: graph.layers[graph.wiring.blobs[name][-1]] for name in outputs}
     likely = [  # a second top is a count
         name
         for name, layer in makers.items()
@@ -151,7 +152,7 @@ def _result(outline: Outline) -> str:
     return likely[0]
 
 
-def _names(path: PathLike, maker: Outlined, classes: int) -> dict[int, str]:
+def _names(path: PathLike, maker: GraphLayer, classes: int) -> dict[int, str]:
     lines = lists.read_names(Path(path))
     if any(re.match(r"item\s*:?\s*\{", line) for line in lines):
         return read_label_map(path)

@@ -1,4 +1,4 @@
-"""`netrun time`"""
+"""Times a net's passes, and each of their layers and ops, for `netrun time`."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +10,7 @@ from netrun.formats.definitions.prototxt import read_net
 from netrun.formats.files import PathLike
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.definition.data_shapes import InputShapes
+from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.synthetic_data import with_synthetic_data
 from netrun.net.definition.wiring import NetChoice
 from netrun.net.runtime.executor import Executor, Stage
@@ -20,7 +20,7 @@ from netrun.plan.graph import Node
 
 
 @dataclass(frozen=True)
-class Step:
+class TimedStep:
     """One node of the plan, or one pass of a host layer."""
 
     layer: int
@@ -42,7 +42,7 @@ class Timing:
     """Mean times, in milliseconds. A layer that is fused into a neighbour takes none of its own."""
 
     layers: list[tuple[str, float, float]]  # name, forward, backward
-    steps: list[Step]
+    steps: list[TimedStep]
     forward: float
     backward: float
     iterations: int
@@ -87,15 +87,15 @@ def time_net(
     return Timing(layers, steps, whole[0], whole[1], iterations)
 
 
-def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[Step, Callable[[], object]]]:
+def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[TimedStep, Callable[[], object]]]:
     if isinstance(stage, Segment):
         program = stage.program()
         for node in program.plan.backward if backward else program.plan.forward:
             moved = sum(program.arrays[value].nbytes for value in (*node.reads(), *node.writes()))
-            step = Step(node.layer, backward, _describe(node), flops(node), moved)
+            step = TimedStep(node.layer, backward, _describe(node), flops(node), moved)
             yield step, executor.backend.bind([node], program.arrays)
         return
-    step = Step(stage.layers.start, backward, "on the host")
+    step = TimedStep(stage.layers.start, backward, "on the host")
     if not backward:
         yield step, lambda: stage.forward(stage.layers, executor.moment)
     elif executor.has_backward:

@@ -14,7 +14,8 @@ from netrun import NetrunError
 from netrun.formats import limits, schema
 from netrun.formats.definitions import prototxt
 from netrun.formats.weights import blobs, caffemodel
-from netrun.net.definition.outline import Outline
+from netrun.net.definition.graph import NetGraph
+from netrun.net.definition.wiring import NetChoice
 from tests.helpers import build, conv, exact, layer, norm, source, write
 from tests.layer_types.test_gradients import CASES
 
@@ -146,7 +147,7 @@ def test_spliced_prototxts():
     for _ in range(1000):
         Path("bad").write_bytes(spliced(random, texts[random.integers(len(texts))].encode()))
         try:
-            built.append(Outline(prototxt.read_net("bad")).check())
+            built.append(NetGraph.of(NetChoice(prototxt.read_net("bad"))).check())
         except NetrunError as error:
             assert str(error).startswith("bad")
     assert 10 < len(built) < 990
@@ -196,5 +197,9 @@ def test_nets_with_any_options_run_or_name_the_layer():
 
 
 def test_huge_options_are_refused_before_anything_is_allocated():
-    problems = [layer.problem for seed in range(1000) for layer in Outline(mutant(seed, SMALL + LARGE * 2)).layers]
+    problems = [
+        layer.problem
+        for seed in range(1000)
+        for layer in NetGraph.of(NetChoice(mutant(seed, SMALL + LARGE * 2))).layers
+    ]
     assert sum("past the limit" in str(problem) for problem in problems) > 20

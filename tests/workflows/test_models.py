@@ -13,7 +13,7 @@ from netrun.errors import NetrunError
 from netrun.formats.datasets import mnist
 from netrun.formats.definitions.prototxt import read_net, read_solver
 from netrun.net.definition.deploy import deploy_net
-from netrun.net.definition.outline import Outline
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.synthetic_data import with_synthetic_data
 from netrun.net.definition.wiring import NetChoice
 from netrun.solver import Solver, settings
@@ -51,14 +51,14 @@ def test_size_and_solver(name):
     solver = read_solver(FOLDER / name / "solver.prototxt")
     settings.check(solver, settings.rule_of(solver))
     for net, phase, *_ in settings.nets(solver):
-        owned = Outline(net, phase).check().parameters.owned
+        owned = NetGraph.of(NetChoice(net, phase)).check().parameters.owned
         assert sum(parameter.value.size for parameter in owned if parameter.learned) == PARAMETERS[name]
 
 
 @pytest.mark.parametrize("name", [name for name in PARAMETERS if name != "rbm"])
 def test_the_deploy_net_is_what_the_training_net_predicts_with(name):
     def computed(definition):
-        layers = Outline(definition).check().layers
+        layers = NetGraph.of(NetChoice(definition)).check().layers
         return [
             (x.spec.name, x.wired.bottoms, x.wired.tops, x.tops, x.blobs, [node.op for node in x.nodes])
             for x in layers

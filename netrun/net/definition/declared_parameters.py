@@ -21,7 +21,7 @@ StoredBlobs = Mapping[str, Sequence[StoredArray | None]]  # by the name of their
 
 
 @dataclass(eq=False)
-class Parameter:
+class DeclaredParameter:
     """A learned blob, which several layers may share. Its owner is the first of them."""
 
     owner: Wired
@@ -46,7 +46,7 @@ class Parameter:
         return fillers.fill(self.filler, self.value.shape, randomness.derive(self.owner.layer.context.seed, self.slot))
 
 
-P = TypeVar("P", bound=Parameter)
+P = TypeVar("P", bound=DeclaredParameter)
 B = TypeVar("B")
 
 
@@ -133,7 +133,7 @@ class DeclaredParameters(Generic[P, B]):
                 yield {wired.layer.name: arrays}, "its definition"
 
     def _new_parameter(self, *fields: Any) -> Any:
-        return Parameter(*fields)
+        return DeclaredParameter(*fields)
 
     def _new_blob(self, wired: Wired, parameter: P, shape: Shape) -> Any:
         return Value(shape)
@@ -156,7 +156,7 @@ def _listed(shapes: Iterable[Shape]) -> str:
     return "(" + ", ".join(map(shape_text, shapes)) + ")"
 
 
-def _check_sharing(parameter: Parameter, spec: Message, wanted: Value) -> None:
+def _check_sharing(parameter: DeclaredParameter, spec: Message, wanted: Value) -> None:
     shared = f"the param {spec.name!r}, shared with layer {parameter.owner.layer.name!r},"
     permissive = schema.enum_name(spec, "share_mode") == "PERMISSIVE"
     require(

@@ -18,8 +18,8 @@ from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 from netrun.layer_types.base import describe_layer, reshaped
 from netrun.layer_types.on_host.host import HostLayer
-from netrun.net.definition.data_shapes import InputShapes, by_name, top_shapes
 from netrun.net.definition.declared_parameters import DeclaredParameters
+from netrun.net.definition.input_shapes import InputShapes, by_name, known_shapes
 from netrun.net.definition.wiring import NAMELESS, NetChoice, Wired, Wiring
 from netrun.plan import ops
 from netrun.plan.graph import REAL, Node, Op, Shape, Value, read_by
@@ -160,10 +160,10 @@ class NetGraph:
         """Fill in the layer's record, and return what its tops are to hold."""
         wired, kind = layer.wired, layer.wired.layer
         shapes: Sequence[Shape | None]
-        if kind.problem:
+        if kind.problem and (kind.opaque or not kind.role.brings_data):  # a data layer may still tell its shapes
             raise kind.problem
-        if self._dry and kind.role.brings_data:
-            shapes = top_shapes(layer.spec, self.path, self._input_shapes)
+        if self._dry and kind.role.brings_data and not (kind.opaque and self.wiring.opened):
+            shapes = list(map(known_shapes(kind, self._input_shapes).get, wired.tops))
         elif kind.opaque or None in layer.inputs:
             shapes = [self._input_shapes.get(name) for name in wired.tops]
             layer.blobs = None if wired.bottoms else []

@@ -8,8 +8,8 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.layer_types import Context, describe_layer, role_of
 from netrun.layer_types.losses import judge_of
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes, brings_data, by_name, known_shapes, unknown_shape
-from netrun.net.definition.outline import Outline
 from netrun.net.definition.wiring import NetChoice
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
@@ -30,7 +30,7 @@ def with_synthetic_data(net: NetChoice, input_shapes: InputShapes | None = None)
         known = by_name(input_shapes, specs)
         for spec in sources:
             known |= known_shapes(describe_layer(spec, Context(definition.path)), known)
-    known = _target_shapes(Outline(*net, dict(known.items()))) | known
+    known = _target_shapes(NetGraph.of(net, dict(known.items()))) | known
     for spec in sources:
         for top in spec.top:
             require(top in known, f"{definition.path}: {unknown_shape(top)}")
@@ -42,32 +42,32 @@ def with_synthetic_data(net: NetChoice, input_shapes: InputShapes | None = None)
             stand_in.dummy_data_param.data_filler.add(type="uniform")
         spec.CopyFrom(stand_in)
 
-    outline = Outline(*net)
-    counts = _class_counts(outline)
+    graph = NetGraph.of(net)
+    counts = _class_counts(graph)
     for spec in sources:
         for top, filler in zip(spec.top, spec.dummy_data_param.data_filler, strict=True):
-            if count := counts.get(outline.made(top)):
+            if count := counts.get(graph.made(top)):
                 filler.type, filler.max = "uniform" if count > 1 else "constant", count
     return definition
 
 
-def _target_shapes(outline: Outline) -> dict[str, Shape]:
+def _target_shapes(graph: NetGraph) -> dict[str, Shape]:
     """What the layers that score predictions need their targets to be."""
     shapes = {}
-    for layer in outline.layers:
+    for layer in graph.layers:
         spec = layer.spec
         if role_of(spec).judges and len(spec.bottom) > 1 and layer.bottoms[0]:
             shapes[spec.bottom[-1]] = judge_of(spec).target_shape(layer.bottoms[0])
     return shapes
 
 
-def _class_counts(outline: Outline) -> dict[Value | None, int]:
+def _class_counts(graph: NetGraph) -> dict[Value | None, int]:
     """For each value that ends up as labels: the fewest classes that a reader of it has."""
     counts: dict[Value | None, int] = {}
-    for layer in outline.layers:
+    for layer in graph.layers:
         if layer.blobs is None and role_of(layer.spec).judges:  # its classes are not known, but 0 is always one
-            counts.update((outline.made(name), 1) for name in layer.wired.bottoms[1:])
-    for node in reversed(outline.nodes):
+            counts.update((graph.made(name), 1) for name in layer.wired.bottoms[1:])
+    for node in reversed(graph.nodes):
         if isinstance(node.op, ops.Labelled | ops.Contrastive):
             count = node.inputs[0].shape[node.op.axis] if isinstance(node.op, ops.Labelled) else 2
             counts[node.inputs[-1]] = min(count, counts.get(node.inputs[-1], count))

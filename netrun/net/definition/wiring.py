@@ -56,10 +56,6 @@ class NetChoice(NamedTuple):
         return [self.definition.message.layer[index] for index in self.indices()]
 
 
-def chosen_layers(definition: NetDefinition, phase: int, level: int = 0, stages: Sequence[str] = ()) -> list[int]:
-    return NetChoice(definition, phase, level, stages).indices()
-
-
 class Wiring:
     """The layers of a net, in order, and the blobs that join them."""
 
@@ -80,7 +76,7 @@ class Wiring:
             with located(definition.place(index)):
                 self._add(definition, index, spec.phase if spec.HasField("phase") else phase, seed)
         require(self.layers, f"{definition.path}: the net has no layers in this phase")
-        self._seed, self._seeded_as = seed, dict[int, int]()
+        self.opened, self._seed, self._seeded_as = False, seed, dict[int, int]()
         self.inputs = [top for wired in self.layers if wired.layer.role is Role.INPUT for top in wired.tops]
         self.outputs = sorted(self._unused)
         # A host layer is a stage of its own, and each run of layers between is one.
@@ -93,6 +89,7 @@ class Wiring:
         for wired in self.layers:
             with located(wired.place):
                 wired.layer.open()
+        self.opened = True
         self._check_labels()
         self._seeded_as = put_in_step(self.layers)
         if self._seeded_as:

@@ -16,7 +16,7 @@ from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.bound_plan import Bind, Program
 from netrun.net.runtime.host_stage import HostStage
 from netrun.net.runtime.parameters import Parameters
-from netrun.net.runtime.pass_result import Batch, Check, Report
+from netrun.net.runtime.pass_result import Check, GivenBatch, Report
 from netrun.net.runtime.planned_stage import Segment
 from netrun.net.runtime.synced_array import Tensor
 
@@ -30,7 +30,7 @@ class Hooks(NamedTuple):
     after: list[Callable[[int], None]]
 
 
-class Reduction:
+class GradientSum:
     """What scripts give as a hook to have gradients summed over the ranks. The solver does that without hooks."""
 
 
@@ -94,7 +94,7 @@ class Executor:
                 layers, pieces, self.forward_hooks, lambda stage, piece: checks.extend(stage.forward(piece, moment))
             )
         batches = [
-            Batch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
+            GivenBatch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
             for index, wired in self._sources
             if index in layers and wired.layer.name_sample
         ]

@@ -10,7 +10,7 @@ from netrun.backends import Backend
 from netrun.errors import located, require, shape_text
 from netrun.layer_types.on_host.host import BlobVec
 from netrun.layer_types.on_host.python import Python
-from netrun.net.definition.declared_parameters import DeclaredParameters, Parameter, StoredBlobs
+from netrun.net.definition.declared_parameters import DeclaredParameter, DeclaredParameters, StoredBlobs
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wired
 from netrun.net.runtime.blob import Blob, loose_blob
@@ -21,7 +21,7 @@ from netrun.plan.memory import aligned
 
 
 @dataclass(eq=False, kw_only=True)
-class StoredParameter(Parameter):
+class StoredParameter(DeclaredParameter):
     """A parameter, with its values and its gradient."""
 
     order: Order

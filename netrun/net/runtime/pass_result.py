@@ -43,7 +43,7 @@ def label_checks(graph: NetGraph, arrays: Mapping[Value, Array]) -> list[Check]:
     ]
 
 
-class Batch(NamedTuple):
+class GivenBatch(NamedTuple):
     """What a data layer gave one pass."""
 
     name_sample: Callable[[int], str]
@@ -53,7 +53,9 @@ class Batch(NamedTuple):
 class Report:
     """It can be kept while later passes run, so that the host need not wait for a device."""
 
-    def __init__(self, backend: Backend, loss: Array, checks: Sequence[Check], batches: Sequence[Batch] = ()) -> None:
+    def __init__(
+        self, backend: Backend, loss: Array, checks: Sequence[Check], batches: Sequence[GivenBatch] = ()
+    ) -> None:
         self._batches = batches
         self._checks = [(check, check.source.name_sample if check.source else None) for check in checks]
         self._collect = backend.download([loss, *(check.fault for check in checks)])

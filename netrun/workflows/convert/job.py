@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from netrun.convert import file_kinds, loading, minerva
-from netrun.convert.blob_layout import Layout
+from netrun.convert.blob_layout import BlobLayout
 from netrun.convert.model import Model, require_convertible
 from netrun.errors import FileError, require
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
@@ -88,8 +88,8 @@ class Job:
         return read_embedded(self.files["caffemodel"])
 
     @functools.cached_property
-    def layout(self) -> Layout:
-        return Layout(self.definition, self.options.input_shapes, self.options.level, self.options.stages)
+    def layout(self) -> BlobLayout:
+        return BlobLayout(self.definition, self.options.input_shapes, self.options.level, self.options.stages)
 
     def deployment(self) -> Deployment:
         deployment = deploy_net(self.definition, self.options.input_shapes, self.options.level, self.options.stages)

@@ -1,7 +1,7 @@
-"""`netrun summary`"""
+"""Works out a net's shapes, costs and likely mistakes, and its weights' statistics, for `netrun summary`."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -12,9 +12,10 @@ from netrun.errors import FileError, NetrunError, require, suggestion
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.formats.weights import caffemodel
-from netrun.formats.weights.blobs import Floats, StoredArray
-from netrun.net.definition.data_shapes import InputShapes, brings_data, unknown_shape
-from netrun.net.definition.outline import Outline, Outlined
+from netrun.formats.weights.blobs import Floats
+from netrun.net.definition.declared_parameters import StoredBlobs
+from netrun.net.definition.graph import GraphLayer, NetGraph
+from netrun.net.definition.input_shapes import InputShapes, brings_data, unknown_shape
 from netrun.net.definition.wiring import NAMELESS
 from netrun.plan.cost import flops
 from netrun.plan.graph import Shape
@@ -26,8 +27,6 @@ from netrun.workflows.summary.lint import likely_mistakes
 FLOAT = 4  # bytes
 BINS = 24
 PIECE = 2**18  # values that are widened to float64 at a time
-
-Weights = Mapping[str, Sequence[StoredArray | None]]
 
 
 class Row(NamedTuple):
@@ -82,48 +81,48 @@ def summarise(
         require(weights is None, f"{path} is a caffemodel; give the net first, and then its weights")
         return _with_weights(Summary(Path(path).name), caffemodel.read_weights(path))
     nets = inspected(path, phase, level, stages)
-    outline = Outline(*nets.shown, input_shapes)
-    sizes = [(p.learned, p.value.size) for p in outline.parameters.owned]
+    graph = NetGraph.of(nets.shown, input_shapes)
+    sizes = [(p.learned, p.value.size) for p in graph.parameters.owned]
     summary = Summary(
-        outline.wiring.name or outline.path.name,
+        graph.wiring.name or graph.path.name,
         "TRAIN" if nets.shown.phase == schema.TRAIN else "TEST",
-        list(map(_row, outline.layers)),
+        list(map(_row, graph.layers)),
         learned=sum(size for learned, size in sizes if learned),
         not_learned=sum(size for learned, size in sizes if not learned),
-        notes=list(_notes(outline)),
-        mistakes=list(outline.wiring.warnings),
+        notes=list(_notes(graph)),
+        mistakes=list(graph.wiring.warnings),
     )
     stored = caffemodel.read_weights(weights) if weights else {}
     if weights:
-        summary.mistakes += _misfits(outline, stored, str(weights))
-    outlines = [outline]
+        summary.mistakes += _misfits(graph, stored, str(weights))
+    graphs = [graph]
     elsewhere = summary.errors if phase is None else summary.mistakes  # for faults of a phase that was not asked for
     if nets.train:
         try:
             require_same_classes(nets.train, nets.tests)
-            outlines = [
-                outline if net is nets.shown else Outline(*net, input_shapes) for net in (nets.train, *nets.tests)
+            graphs = [
+                graph if net is nets.shown else NetGraph.of(net, input_shapes) for net in (nets.train, *nets.tests)
             ]
         except NetrunError as error:
             elsewhere.append(str(error))
         else:
-            for parameter in outlines[0].parameters.owned:
+            for parameter in graphs[0].parameters.owned:
                 parameter.filled = parameter.owner.layer.name in stored
-            summary.mistakes += likely_mistakes(outlines[0], outlines[1:], nets.test_iters)
+            summary.mistakes += likely_mistakes(graphs[0], graphs[1:], nets.test_iters)
     if (size := FLOAT * sum(row.parameters or 0 for row in summary.layers)) > caffemodel.SIZE_LIMIT and not nets.hdf5:
         summary.mistakes.append(
-            f"{outline.path}: the weights take {bytes_text(size)}, but a caffemodel holds at most 2 GiB; "
+            f"{graph.path}: the weights take {bytes_text(size)}, but a caffemodel holds at most 2 GiB; "
             "train with snapshot_format: HDF5"
         )
-    problems = {str(layer.problem): (each, layer.problem) for each in (*outlines, outline) for layer in each.layers}
+    problems = {str(layer.problem): (each, layer.problem) for each in (*graphs, graph) for layer in each.layers}
     for text, (each, problem) in problems.items():
         if problem:
-            own = summary.errors if each is outline else elsewhere
+            own = summary.errors if each is graph else elsewhere
             (summary.notes if isinstance(problem, FileError) else own).append(text)
     return _with_weights(summary, stored)
 
 
-def _row(layer: Outlined) -> Row:
+def _row(layer: GraphLayer) -> Row:
     named = [(name, shape) for name, shape in zip(layer.wired.tops, layer.tops, strict=True) if name != NAMELESS]
     own = [shape for name, shape in named if name not in layer.wired.bottoms]
     return Row(
@@ -136,31 +135,31 @@ def _row(layer: Outlined) -> Row:
     )
 
 
-def _notes(outline: Outline) -> Iterator[str]:
+def _notes(graph: NetGraph) -> Iterator[str]:
     """Where the unknown shapes come from."""
-    read = {name for layer in outline.layers for name in layer.wired.bottoms}
-    for layer in outline.layers:
-        if None not in layer.bottoms and (brings_data(layer.spec) or layer.spec.type == "Python"):
+    read = {name for layer in graph.layers for name in layer.wired.bottoms}
+    for layer in graph.layers:
+        if None not in layer.bottoms and (brings_data(layer.spec) or layer.wired.layer.runs_user_code):
             for name, shape in zip(layer.wired.tops, layer.tops, strict=True):
                 if shape is None and name in read:
                     yield f"{layer.wired.place}: {unknown_shape(name)}"
 
 
-def _misfits(outline: Outline, stored: Weights, source: str) -> Iterator[str]:
-    names = {layer.spec.name for layer in outline.layers}
+def _misfits(graph: NetGraph, stored: StoredBlobs, source: str) -> Iterator[str]:
+    names = {layer.spec.name for layer in graph.layers}
     unused = [name for name in stored if name not in names]
-    for layer in outline.layers:
+    for layer in graph.layers:
         name = layer.spec.name
         if name in stored and layer.blobs is not None:
             try:
-                outline.parameters.match({name: stored[name]}, source)
+                graph.parameters.match({name: stored[name]}, source)
             except NetrunError as error:
                 yield str(error)
-        elif any(parameter.owner is layer.wired for parameter, _ in outline.parameters.of(layer.wired)):
+        elif any(parameter.owner is layer.wired for parameter, _ in graph.parameters.of(layer.wired)):
             yield f"{layer.wired.place}: it is not in {source}{suggestion(name, unused[:100])}"
 
 
-def _with_weights(summary: Summary, stored: Weights) -> Summary:
+def _with_weights(summary: Summary, stored: StoredBlobs) -> Summary:
     for name, arrays in stored.items():
         for slot, array in enumerate(arrays):
             if array:

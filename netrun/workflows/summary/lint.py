@@ -8,9 +8,9 @@ from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.data.source import Source
 from netrun.layer_types.losses import judge_of
 from netrun.net import Net
-from netrun.net.definition.outline import Outline
+from netrun.net.definition.graph import NetGraph
 
-AnyNet = Net | Outline
+AnyNet = Net | NetGraph
 
 
 def likely_mistakes(train: AnyNet, tests: Sequence[AnyNet], test_iters: Sequence[int]) -> Iterator[str]:

@@ -16,10 +16,10 @@ from netrun.formats.schema import Message
 from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.data.source import Source, stop_after_one_pass
 from netrun.net import Net
-from netrun.net.definition.data_shapes import InputShapes
 from netrun.net.definition.deploy import deploy_net
-from netrun.net.definition.outline import Outline
-from netrun.net.definition.wiring import chosen_layers
+from netrun.net.definition.graph import NetGraph
+from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.wiring import NetChoice
 from netrun.workflows.image_files import Overrides, Photos, image_files, photo_net, recipe_for
 from netrun.workflows.visualize.receptive import receptive_fields
 
@@ -90,7 +90,7 @@ class Activations:
         net, source, numbers = self._net, self._sources[0], itertools.count()
         for _ in range(stop_after_one_pass(self._sources)):
             batch = source.loader.peek()
-            net.executor.forward(net.executor.all_layers).wait()
+            net.run_batch()
             for row, (image, maps) in enumerate(zip(batch.arrays[0], net.blobs[self._blob].values.read(), strict=True)):
                 if self._photos and isinstance(problem := self._photos.loaded.pop(next(numbers)), DataError):
                     raise DataError(f"{batch.name(row)}: {problem}")
@@ -99,8 +99,8 @@ class Activations:
 
     def _shortened(self, definition: NetDefinition, subject: Subject) -> NetDefinition:
         """Chooses the layer, and leaves out those after it."""
-        state = definition, schema.TEST, subject.level, subject.stages
-        layers, indices = Outline(*state).layers, chosen_layers(*state)
+        choice = NetChoice(definition, schema.TEST, subject.level, subject.stages)
+        layers, indices = NetGraph.of(choice).layers, choice.indices()
         if subject.layer is None:
             convolutions = (each for each in layers if "Convolution" in each.spec.type)
             mapping = [each.spec for each in convolutions if not each.tops[0] or math.prod(each.tops[0][2:]) > 1]

@@ -11,8 +11,9 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import read_net
 from netrun.formats.files import PathLike
 from netrun.formats.weights.caffemodel import read_weights
-from netrun.net.definition.data_shapes import InputShapes
-from netrun.net.definition.outline import Outline
+from netrun.net.definition.graph import NetGraph
+from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.wiring import NetChoice
 from netrun.workflows.presentation.figures import new_figure
 from netrun.workflows.visualize.activations import named_layer
 from netrun.workflows.visualize.sheets import Picture, draw_numbered, picture, tiled
@@ -34,7 +35,7 @@ def draw_filters(
 ) -> None:
     """The first `count` of a layer's filters: by default of the first convolution, or dense layer on an image."""
     with new_figure(output, model, weights) as figure:
-        layers = Outline(read_net(model), schema.TEST, level, stages, input_shapes).layers
+        layers = NetGraph.of(NetChoice(read_net(model), schema.TEST, level, stages), input_shapes).layers
         having = [each for each in layers if "onvolution" in each.spec.type or each.spec.type in _DENSE]
         require(having, f"{model} has no convolution and no InnerProduct layer")
         chosen = having[0] if layer is None else layers[named_layer([each.spec for each in layers], layer, model)]

@@ -10,7 +10,7 @@ from netrun.backends import Backend
 from netrun.errors import DefinitionError
 from netrun.formats.definitions.prototxt import read_net, read_solver
 from netrun.net.definition.deploy import deploy_net
-from netrun.net.definition.outline import Outline
+from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.synthetic_data import with_synthetic_data
 from netrun.net.definition.wiring import NetChoice
 from netrun.solver.synthetic import synthetic_nets
@@ -35,7 +35,7 @@ def synthetic(text, shapes=None):
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_an_outline_has_the_shapes_of_the_built_net(seed):
+def test_a_graph_has_the_shapes_of_the_built_net(seed):
     random = np.random.default_rng(seed)
     text, last = source("b", *random.integers(1, 4, 2).tolist(), *random.integers(30, 40, 2).tolist()), "b"
     for name in "cdef":
@@ -48,14 +48,14 @@ def test_an_outline_has_the_shapes_of_the_built_net(seed):
         last = name
     text += in_place("Reshape", last, "reshape_param { shape { dim: [0, -1] } }") + dense(last, "y", 1)
     definition = parsed(text + layer("Filter", f"{last} y", "kept"))
-    outline, net = Outline(definition).check(), netrun.Net(definition, netrun.TEST, backend=exact())
-    assert outline.shapes == {name: net.blobs[name].shape for name in net.wiring.blobs}
-    assert {each.spec.name: each.blobs for each in outline.layers if each.blobs} == {
+    graph, net = NetGraph.of(NetChoice(definition)).check(), netrun.Net(definition, netrun.TEST, backend=exact())
+    assert graph.shapes == {name: net.blobs[name].shape for name in net.wiring.blobs}
+    assert {each.spec.name: each.blobs for each in graph.layers if each.blobs} == {
         name: [blob.shape for blob in blobs] for name, blobs in net.params.items()
     }
 
 
-def test_an_outline_allocates_nothing_and_imports_no_layer(monkeypatch):
+def test_a_graph_allocates_nothing_and_imports_no_layer(monkeypatch):
     write("trap.py", "open('sprung', 'w')")
     monkeypatch.syspath_prepend(".")
     monkeypatch.delattr(Backend, "allocate")
@@ -63,18 +63,20 @@ def test_an_outline_allocates_nothing_and_imports_no_layer(monkeypatch):
         source("x", 9, 4, 5) + source("cont", 9, 4) + layer("LSTM", "x cont", "h", "recurrent_param { num_output: 6 }")
     )
     definition = parsed(text + layer("Python", "h", "p", PYTHON) + dense("p", "y", 3))
-    assert [(each.tops, each.blobs) for each in Outline(definition).check().layers[3:]] == [([None], None)] * 2
-    assert Outline(definition, input_shapes={"p": (2, 7)}).layers[-1].blobs == [(3, 7), (3,)]
+    assert [(each.tops, each.blobs) for each in NetGraph.of(NetChoice(definition)).check().layers[3:]] == [
+        ([None], None)
+    ] * 2
+    assert NetGraph.of(NetChoice(definition), {"p": (2, 7)}).layers[-1].blobs == [(3, 7), (3,)]
     assert "trap" not in sys.modules and not Path("sprung").exists()
 
 
-def test_an_outline_keeps_every_problem_with_its_layer():
-    outline = Outline(
-        parsed(source("x", 1, 1, 2, 2) + layer("Nope", "x", "a") + conv("x", "b", 1) + dense("x", "c", 2))
+def test_a_graph_keeps_every_problem_with_its_layer():
+    graph = NetGraph.of(
+        NetChoice(parsed(source("x", 1, 1, 2, 2) + layer("Nope", "x", "a") + conv("x", "b", 1) + dense("x", "c", 2)))
     )
-    assert [bool(each.problem) for each in outline.layers] == [False, True, True, False]
+    assert [bool(each.problem) for each in graph.layers] == [False, True, True, False]
     with pytest.raises(DefinitionError, match="net.prototxt:2: layer 'a': unknown layer type"):
-        outline.check()
+        graph.check()
 
 
 @pytest.mark.parametrize(
@@ -88,18 +90,18 @@ def test_an_outline_keeps_every_problem_with_its_layer():
     ],
 )
 def test_a_data_layer_without_its_data(transform, given, shape, batch):
-    assert Outline(parsed(data("db", 4, transform)), input_shapes=given).shapes == {"data": shape, "label": (batch,)}
+    assert NetGraph.of(NetChoice(parsed(data("db", 4, transform))), given).shapes == {"data": shape, "label": (batch,)}
 
 
 def test_shapes_come_from_the_data_or_else_from_the_deploy_net_beside():
     write("deploy.prototxt", source("data", 10, 1, 9, 9))
-    assert Outline(parsed(data("db", 4))).shapes["data"] == (4, 1, 9, 9)
+    assert NetGraph.of(NetChoice(parsed(data("db", 4)))).shapes["data"] == (4, 1, 9, 9)
     database("db", np.zeros((1, 2, 6, 7)), [0])
-    assert Outline(parsed(data("db", 4))).shapes["data"] == (4, 2, 6, 7)
+    assert NetGraph.of(NetChoice(parsed(data("db", 4)))).shapes["data"] == (4, 2, 6, 7)
     with h5py.File("rows.h5", "w") as file:
         file["x"] = np.zeros((5, 8))
     rows = layer("HDF5Data", "", "x", f'hdf5_data_param {{ source: "{write("list", "rows.h5")}" batch_size: 2 }}')
-    assert Outline(parsed(rows)).shapes == {"x": (2, 8)}
+    assert NetGraph.of(NetChoice(parsed(rows))).shapes == {"x": (2, 8)}
 
 
 @pytest.mark.parametrize(
@@ -108,7 +110,7 @@ def test_shapes_come_from_the_data_or_else_from_the_deploy_net_beside():
 )
 def test_wrong_input_shapes(given, words):
     with pytest.raises(DefinitionError, match=words):
-        Outline(parsed(data("db", 4)), input_shapes=given)
+        NetGraph.of(NetChoice(parsed(data("db", 4))), given)
 
 
 def test_a_derived_net_predicts_what_the_test_phase_does():
