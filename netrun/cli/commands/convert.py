@@ -33,7 +33,7 @@ FORMATS = (
 @flags.allow_unfilled
 @flag("random_weights", is_flag=True, help="Make up the weights, to try or time a net.")
 @flag("iteration", type=click.IntRange(0, 2**31 - 1), help="That of a Minerva snapshot, for its solverstate.")
-@flags.level_and_stages
+@flags.net_layers
 def convert(files: list[str], output: str, **options: Any) -> None:
     """Convert a model to or from ONNX, PyTorch and other formats, and check the result.
 

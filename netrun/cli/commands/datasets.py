@@ -70,7 +70,7 @@ def _channel_means(source: str, target: str | None) -> list[float]:
 @click.argument("targets", metavar="OUTS")
 @flag("iterations", type=click.IntRange(1), help="Batches to run. Default: exactly one pass over the data.")
 @flags.allow_unfilled
-@flags.level_and_stages
+@flags.net_layers
 @flags.device
 def features(**options: Any) -> None:
     """Store blobs of a net's TEST phase as .npy, HDF5 (.h5) or an LMDB (any other name).

@@ -22,7 +22,7 @@ from netrun.cli.options.flags import flag, one_of
 @flag("confusion", is_flag=True, help="Print which classes are taken for which.")
 @flag("confusion_file", metavar="FILE", help="Write the confusion matrix as a .csv, or draw it as a .png or .svg.")
 @flag("labels", metavar="FILE", help="The classes' names, one a line.")
-@flags.level_and_stages
+@flags.net_layers
 @flags.device
 def test(
     model_file: str | None,

@@ -35,7 +35,7 @@ def _show(checked: "Checked") -> None:
 @flag("batch_size", type=click.IntRange(1), default=2, show_default=True, help="For the net's data layers.")
 @flag("synthetic", is_flag=True, help="Use made-up data, even if the net's own is there.")
 @shape_flag.input_shape
-@flags.level_and_stages
+@flags.net_layers
 def gradcheck(model: str, **options: Any) -> None:
     """Compare each layer's gradients with finite differences, in float64.
 

@@ -15,7 +15,7 @@ from netrun.cli.options.flags import flag, one_of
 @flags.weights
 @flag("iterations", type=click.IntRange(1), default=50, show_default=True, help="Passes to average over.")
 @flags.phase_flag(default="TRAIN", show_default=True)
-@flags.level_and_stages
+@flags.net_layers
 @flags.device
 @shape_flag.synthetic
 def time(model_file: str | None, model: str | None, **options: Any) -> None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 @flag("batch_size", type=click.IntRange(1), metavar="N", help="Images in a pass. Default: by the net's size.")
 @flags.allow_unfilled
 @shape_flag.input_shape
-@flags.level_and_stages
+@flags.net_layers
 @flags.device
 def predict(as_json: bool, **options: Any) -> None:
     """Print the top classes or the boxes that a trained net finds in images.

@@ -12,7 +12,7 @@ from netrun.errors import NetrunError
 
 def _choosing_a_net(command: Any) -> Any:
     phase = flags.phase_flag(help="Default: TRAIN, if the net can be trained.")
-    return phase(flags.level_and_stages(shape_flag.input_shape(command)))
+    return phase(flags.net_layers(shape_flag.input_shape(command)))
 
 
 @netrun.command()

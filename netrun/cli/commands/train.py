@@ -27,6 +27,7 @@ EFFECT = click.Choice(["stop", "snapshot", "none"])
 @flags.weights
 @flags.level_flag()
 @flags.stage
+@flags.layer_types_flag()
 @flag("tensorboard", is_flag=True, help="Also write TensorBoard events, in PREFIX_tensorboard/.")
 @flag("sigint_effect", type=EFFECT, default="stop", show_default=True, help="What Ctrl-C does.")
 @flag("sighup_effect", type=EFFECT, default="snapshot", show_default=True, help="What SIGHUP does.")
@@ -67,11 +68,13 @@ def train(
     )
 
 
-def _train(rank: "Rank", tensorboard: bool, **options: Any) -> None:
+def _train(rank: "Rank", tensorboard: bool, layer_types: list[str], **options: Any) -> None:
     from netrun.cli.output.display import choose_display
     from netrun.solver.metrics import Metrics
     from netrun.workflows.train import prepare, signals
+    from netrun.workflows.user_layers import load_layer_types
 
+    load_layer_types(layer_types)
     with ExitStack() as stack:
         display = None if rank.team.rank else stack.enter_context(choose_display())
         solver = prepare(rank=rank, **options)

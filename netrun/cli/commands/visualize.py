@@ -18,7 +18,7 @@ def visualize() -> None:
 
 def _picture(default: str, count: int, counted: str) -> Callable[[Any], Any]:
     def decorate(command: Any) -> Any:
-        command = shape_flag.input_shape(flags.level_and_stages(command))
+        command = shape_flag.input_shape(flags.net_layers(command))
         command = flag("count", type=click.IntRange(1), default=count, show_default=True, help=counted)(command)
         command = flag("output", "-o", default=default, show_default=True, help="A .png, .svg, .pdf or .jpg.")(command)
         return click.argument("model")(click.argument("weights")(command))

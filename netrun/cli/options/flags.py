@@ -58,6 +58,12 @@ def _use_gpu(numbers: str) -> None:
     use_gpu(first)
 
 
+def _load_layer_types(paths: tuple[str, ...]) -> None:
+    from netrun.workflows import user_layers
+
+    user_layers.load_layer_types(paths)
+
+
 def _applied(setter: Callable[[Any], object]) -> dict[str, Any]:
     """Returns the settings of a flag whose value goes straight to `setter`, and not to the command."""
     return {"callback": lambda context, parameter, value: value and setter(value), "expose_value": False}
@@ -81,6 +87,13 @@ phase_flag = functools.partial(
     type=click.Choice(list(PHASES), case_sensitive=False),
     callback=lambda context, parameter, name: PHASES.get(name),
 )
+layer_types_flag = functools.partial(
+    flag,
+    "layer_types",
+    multiple=True,
+    metavar="FILE.py",
+    help="Run this file first, for the layer types that it defines.",
+)
 level_flag = functools.partial(flag, "level", type=int, help="The net's level.")
 stage = flag("stage", "stages", multiple=True, callback=_split, metavar="NAMES", help="Stages, separated by commas.")
 precision_flag = functools.partial(
@@ -95,9 +108,9 @@ threads_flag = functools.partial(
 threads = threads_flag(**_applied(lambda count: netrun.set_threads(count)))
 
 
-def level_and_stages(command: Any) -> Any:
-    """Adds the flags that choose among a net's layers."""
-    return level_flag(default=0)(stage(command))
+def net_layers(command: Any) -> Any:
+    """Adds the flags that say which layers a net has, and where the user's own types are."""
+    return level_flag(default=0)(stage(layer_types_flag(**_applied(_load_layer_types))(command)))
 
 
 def device(command: Any) -> Any:

@@ -24,7 +24,8 @@ _LAYER_KINDS: dict[int | None, Any] = {100: schema.StoredLayer, 2: schema.Stored
 _OTHER_FILES = {
     b"PK\3\4": "a zip archive",
     b"\x1f\x8b": "a gzip archive",
-    b"\x08": "a solverstate, a mean file or an ONNX model",  # these start with a number, and a net with a name or layer
+    # These start with a number, and a net with a name or a layer.
+    b"\x08": "a solverstate, a mean file, or an ONNX model, which `netrun convert` makes into a caffemodel",
 }
 
 
