@@ -7,14 +7,14 @@ from netrun.convert import file_kinds
 from netrun.errors import require
 from netrun.formats.files import PathLike
 from netrun.workflows.convert import arrays, nets
-from netrun.workflows.convert.job import Conversion, Job, Options
+from netrun.workflows.convert.job import Conversion, ConversionJob, Options
 
 __all__ = ["Conversion", "Options", "convert"]
 
 
 def convert(files: Sequence[PathLike], output: PathLike, options: Options | None = None) -> Conversion:
     """Convert a net, its weights, both, an ONNX model or a mean file. The result is checked before it appears."""
-    job = Job(file_kinds.by_kind(files), Path(output), options or Options())
+    job = ConversionJob(file_kinds.by_kind(files), Path(output), options or Options())
     kinds, to, o = job.files, job.to, job.options
     require(kinds, "give the files to convert")
     given = " and ".join(map(str, kinds.values()))

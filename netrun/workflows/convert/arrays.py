@@ -12,10 +12,10 @@ from netrun.formats.weights.named_arrays import READERS, WRITERS, Weights, finge
 from netrun.formats.weights.solverstate import SolverState, caffes_fields, read_state
 from netrun.logs import log
 from netrun.plan.graph import Shape
-from netrun.workflows.convert.job import Job
+from netrun.workflows.convert.job import ConversionJob
 
 
-def _fitted_weights(job: Job) -> Weights:
+def _fitted_weights(job: ConversionJob) -> Weights:
     if job.options.random_weights:
         model = job.model(job.deployment().definition)
         pairs = zip(model.layers, model.weights, strict=True)
@@ -32,7 +32,7 @@ def _fitted_weights(job: Job) -> Weights:
     return fitted
 
 
-def move_weights(job: Job) -> None:
+def move_weights(job: ConversionJob) -> None:
     """Writes the weights in another format. No arithmetic is done, so every array must read back the same."""
     with job.staged() as (path,):
         defined = "prototxt" in job.files or (job.weights_kind == job.to == "caffemodel")
@@ -50,7 +50,7 @@ def move_weights(job: Job) -> None:
         _same(job, expected, again)
 
 
-def _write_minerva(job: Job, folder: Path, arrays: Weights) -> dict[str, list[Shape]]:
+def _write_minerva(job: ConversionJob, folder: Path, arrays: Weights) -> dict[str, list[Shape]]:
     """Returns the shapes of the arrays, which the files do not record."""
     layout, state = job.layout, job.state
     history = minerva.history_by_layer(layout, arrays, state, job.files["solverstate"]) if state else {}
@@ -60,7 +60,7 @@ def _write_minerva(job: Job, folder: Path, arrays: Weights) -> dict[str, list[Sh
     return shapes
 
 
-def import_momentum(job: Job) -> None:
+def import_momentum(job: ConversionJob) -> None:
     folder, iteration = job.files["minerva"], job.options.iteration
     if iteration is None:
         raise NetrunError("give --iteration: for Minerva's snapshotK, it is K times the solver's snapshot interval")
@@ -75,7 +75,7 @@ def import_momentum(job: Job) -> None:
         _same(job, fingerprints(arrays), caffemodel.read_weights(weights_path))
 
 
-def convert_mean(job: Job) -> None:
+def convert_mean(job: ConversionJob) -> None:
     [(kind, source)] = job.files.items()
     image, to_npy = blobs.read_mean(source, npy=kind == "npy"), job.to == "npy"
     with job.staged() as (path,):
@@ -84,7 +84,7 @@ def convert_mean(job: Job) -> None:
     job.result.notes.append(f"The mean is {shape_text(image.shape)}")
 
 
-def _same(job: Job, expected: dict[str, tuple[tuple[int, ...], int]], arrays: Weights) -> None:
+def _same(job: ConversionJob, expected: dict[str, tuple[tuple[int, ...], int]], arrays: Weights) -> None:
     got = fingerprints(arrays)
     for name in expected | got:
         if expected.get(name) != got.get(name):

@@ -42,7 +42,7 @@ class Conversion:
     notes: list[str] = field(default_factory=list)  # what whoever uses the files needs to know
 
 
-class Job:
+class ConversionJob:
     """What every kind of conversion starts from. A file is read when it is first needed."""
 
     def __init__(self, files: dict[str, Path], output: Path, options: Options) -> None:

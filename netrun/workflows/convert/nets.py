@@ -24,10 +24,10 @@ from netrun.formats.definitions.prototxt import read_net
 from netrun.formats.schema import Message
 from netrun.formats.weights import caffemodel
 from netrun.formats.weights.named_arrays import Weights, write_caffemodel
-from netrun.workflows.convert.job import Job
+from netrun.workflows.convert.job import ConversionJob
 
 
-def export_net(job: Job) -> None:
+def export_net(job: ConversionJob) -> None:
     new_target, beside = (OnnxTarget, []) if job.to == "onnx" else (TorchTarget, [".safetensors"])
     load = functools.partial(job.model, job.deployment().definition, objection)
     with job.staged(*beside) as (path, *_):
@@ -38,7 +38,7 @@ def export_net(job: Job) -> None:
 
 
 def _write_target(
-    job: Job, model: Model, new_target: Callable[[], Target], path: Path
+    job: ConversionJob, model: Model, new_target: Callable[[], Target], path: Path
 ) -> tuple[Target, list[Expected]]:
     axes = Axes(model)
     target, free = export(model, axes, new_target, job.options.fixed_shape)
@@ -48,14 +48,14 @@ def _write_target(
     return target, [Expected(model, sample_inputs(model, shapes)) for shapes in axes.trials(free)]
 
 
-def write_deploy(job: Job) -> None:
+def write_deploy(job: ConversionJob) -> None:
     net = job.deployment().definition.message
     with job.staged() as (path,):
         _write_net(path, net)
     job.result.check = "the net reads back the same"
 
 
-def write_folded(job: Job) -> None:
+def write_folded(job: ConversionJob) -> None:
     load = functools.partial(job.model, job.deployment().definition)
     with job.staged(".prototxt") as (weights_path, net_path):
         model = load()
@@ -68,7 +68,7 @@ def write_folded(job: Job) -> None:
         job.result.check = str(expected.compare(seen, load))
 
 
-def import_onnx(job: Job) -> None:
+def import_onnx(job: ConversionJob) -> None:
     with job.staged(".prototxt" if job.to == "caffemodel" else ".caffemodel") as paths:
         net_path, weights_path = paths if job.to == "prototxt" else paths[::-1]
         importer = Importer(job.files["onnx"], job.options.input_shapes)
