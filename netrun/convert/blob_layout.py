@@ -9,6 +9,7 @@ from netrun.formats.weights.blobs import StoredArray
 from netrun.formats.weights.named_arrays import Weights, require_filled
 from netrun.net.definition.graph import GraphLayer, NetGraph
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.probe import with_ops
 from netrun.net.definition.wiring import NetChoice
 
 Slot = tuple[str, int]  # a layer's name, and which of its blobs
@@ -65,17 +66,6 @@ class BlobLayout:
                 own = [StoredArray(b.values.reshape(shape), False) for b, shape in zip(own, layer.blobs, strict=True)]
             if own:
                 result[name] = own
-        learned = [
-            name
-            for name, layer in self.layers.items()
-            if layer.blobs or name in result or (layer.blobs is None and _weighted(layer))
-        ]
+        learned = [name for name, layer in self.layers.items() if name in result or with_ops(layer).blobs]
         require_filled([name for name in learned if name not in result], learned, weights, source, allow_unfilled)
         return result
-
-
-def _weighted(layer: GraphLayer) -> bool:
-    """Whether it surely has weights, even if their shapes are unknown."""
-    return layer.spec.type in ("BatchNorm", "PReLU") or (
-        hasattr(layer.wired.layer.param, "num_output") and layer.spec.type != "Im2col"
-    )

@@ -16,9 +16,10 @@ from netrun.formats.weights.blobs import Floats, StoredArray
 from netrun.formats.weights.named_arrays import Weights, stored
 from netrun.formats.weights.solverstate import SolverState
 from netrun.formats.weights.wire import raw
-from netrun.layer_types.convolution import Convolution
 from netrun.net.definition.graph import GraphLayer
 from netrun.net.definition.input_shapes import unknown_shape
+from netrun.net.definition.probe import filtering_op
+from netrun.plan import ops
 from netrun.plan.graph import Shape
 
 VALUES, MOMENTUM = ("weights", "bias"), ("weightdelta", "biasdelta")  # the ends of the files' names
@@ -29,14 +30,15 @@ def _stem(layer: str) -> str:
 
 
 def _convolves(layer: GraphLayer) -> bool:
-    return isinstance(layer.wired.layer, Convolution) and layer.spec.type != "Deconvolution"
+    return isinstance(filtering_op(layer), ops.Convolution)
 
 
 def _check(layout: BlobLayout, names: Iterable[str]) -> None:
     problems, stems = [], dict[str, str]()
     for name in names:
         layer = layout.layers[name]
-        if not (_convolves(layer) or layer.spec.type == "InnerProduct"):
+        dense = isinstance(filtering_op(layer), ops.Linear) and len(layer.wired.bottoms) == 1
+        if not (_convolves(layer) or dense):
             problems.append(f"{layer.wired.place}: Minerva stores only Convolution and InnerProduct layers")
         elif (other := stems.setdefault(_stem(name), name)) != name:
             problems.append(f"{layer.wired.place}: its files would have the names of those of {other!r}")

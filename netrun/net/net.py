@@ -310,16 +310,6 @@ class Net:
             yield
 
 
-def contents_of(net: Net) -> Contents:
-    """What has changed in the net since it was built. Copy or pickle the result, and give that to `put_contents`."""
-    return Contents.of(net._Net__core)  # type: ignore[attr-defined]
-
-
-def put_contents(net: Net, contents: Contents) -> None:
-    """Make a new net as the one of the same definition was that the contents are a copy from."""
-    contents.put_into(net._Net__core)  # type: ignore[attr-defined]
-
-
 def _by_position(
     phase: Any, more: tuple[Any, ...], weights: Any, level: int, stages: Sequence[str] | None
 ) -> tuple[int, Any, int, Sequence[str] | None]:

@@ -17,7 +17,7 @@ MOST_HINTS = 20  # each takes a search through all the names
 def load(core: Core, paths: Sequence[PathLike]) -> None:
     """Take the layers whose names match from each file in turn, and warn of those that are in none."""
     paths = [os.fsdecode(path) for path in paths]
-    parameters, unused = core.parameters, list[str]()
+    parameters, unused = core.parameters, dict[str, list[int]]()
     for path in paths:
         weights = caffemodel.read_weights(path)
         if not parameters.load(weights, str(path)) and parameters.by_layer:
@@ -25,9 +25,14 @@ def load(core: Core, paths: Sequence[PathLike]) -> None:
                 f"{path} has weights for none of the layers of {core.wiring.definition.path}: "
                 f"it has {_some(weights) or 'no weights'}, and the net has {_some(parameters.by_layer)}"
             )
-        unused += (name for name in weights if name not in parameters.by_layer)
+        unused |= {
+            name: [array.values.size for array in arrays if array]
+            for name, arrays in weights.items()
+            if name not in parameters.by_layer
+        }
     for count, name in enumerate(parameters.unfilled() if paths else ()):
-        hint = suggestion(name, unused) if count < MOST_HINTS else ""
+        sizes = [parameter.value.size for parameter, _ in parameters.by_layer[name]]
+        hint = suggestion(name, [other for other in unused if unused[other] == sizes]) if count < MOST_HINTS else ""
         log.warning("The layer %r is not in %s%s", name, " or ".join(map(str, paths)), hint)
 
 

@@ -4,10 +4,9 @@
 each layer's lr_mult.
 """
 
-from contextlib import suppress
 from typing import Any
 
-from netrun.errors import DefinitionError, also, require, shape_text
+from netrun.errors import also, require, shape_text
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.definitions.upgrade import upgrade_net
@@ -17,7 +16,6 @@ from netrun.formats.schema import Message
 from netrun.pycaffe import graphviz
 from netrun.pycaffe.exports import on_request
 from netrun.pycaffe.graphviz import choose_color_by_layertype as choose_color_by_layertype
-from netrun.pycaffe.windows import window_sizes
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "\n": "\\n", "\r": "\\n", "\0": ""})
 
@@ -76,10 +74,9 @@ def _may_run(layer: Message, phase: int) -> bool:
 
 def get_layer_label(layer: Message, rankdir: str, display_lrm: bool = False) -> str:
     """The layer's name, type and window, quoted for Graphviz. It is the same in every direction."""
-    lines = [layer.name, f"({graphviz.kind_of(layer)})"]
-    with suppress(DefinitionError):  # a net that cannot run can still be drawn
-        sizes = window_sizes(layer).items()
-        lines += (f"{name}: {shape_text(sides)}" for name, sides in sizes if name != "dilation" or max(sides) > 1)
+    kind, sizes = graphviz.described(layer)
+    lines = [layer.name, f"({kind})"]
+    lines += (f"{name}: {shape_text(sides)}" for name, sides in sizes.items() if name != "dilation" or max(sides) > 1)
     if display_lrm and layer.param:
         lines.append("lr_mult: " + ", ".join(f"{spec.lr_mult:g}" for spec in layer.param))
     return _label(*lines)

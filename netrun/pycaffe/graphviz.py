@@ -2,17 +2,23 @@
 
 import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 from netrun.errors import NetrunError, require
 from netrun.formats import schema
 from netrun.formats.files import PathLike
 from netrun.formats.schema import Message
+from netrun.layer_types import LayerType, role_of, type_of
+from netrun.net.definition.probe import probe
+from netrun.net.definition.receptive_field import sliding_op
+from netrun.plan import ops
+from netrun.plan.graph import Shape
 
-_COLORS = {
-    "#f9c9b6": ("Convolution", "Deconvolution", "ConvolutionDepthwise", "DepthwiseConvolution"),
-    "#dcc6ec": ("InnerProduct", "Embed", "LSTM", "RNN"),
-    "#f7e8a4": ("Pooling", "ROIPooling"),
+_COLORS = {  # by the options that a layer reads
+    "#f9c9b6": ("convolution_param",),
+    "#dcc6ec": ("inner_product_param", "embed_param", "recurrent_param"),
+    "#f7e8a4": ("pooling_param", "roi_pooling_param"),
 }
 _SOURCE_FORMATS = ("dot", "gv", "raw")
 
@@ -20,17 +26,25 @@ _SOURCE_FORMATS = ("dot", "gv", "raw")
 def fill_color(layer: Message) -> str:
     if layer.top and layer.top == layer.bottom:
         return "#cde9c5"
-    if not layer.bottom or layer.type.endswith(("Loss", "Accuracy")):
+    if not layer.bottom or role_of(layer).judges:
         return "#e4e4e4"
     return choose_color_by_layertype(layer.type)
 
 
 def choose_color_by_layertype(layertype: str) -> str:
-    return next((color for color, kinds in _COLORS.items() if layertype in kinds), "#c5ddf2")
+    own = LayerType.types.get(layertype, LayerType).options
+    return next((color for color, options in _COLORS.items() if set(options) & set(own)), "#c5ddf2")
 
 
-def kind_of(layer: Message) -> str:
-    return f"{schema.enum_name(layer.pooling_param, 'pool')} Pooling" if layer.type == "Pooling" else layer.type
+def described(layer: Message) -> tuple[str, dict[str, Shape]]:
+    """A layer's type, with its method if it pools, and the sizes of its sliding window if it has one."""
+    with suppress(NetrunError):  # a net that cannot run can still be drawn
+        probed = probe(layer)
+        stated = "pooling_param" in type_of(layer).options and (
+            layer.pooling_param.HasField("pool") or isinstance(sliding_op(probed.layer), ops.MaxPool)
+        )
+        return f"{schema.enum_name(layer.pooling_param, 'pool')} " * stated + layer.type, probed.window_sizes()
+    return layer.type, {}
 
 
 def check_direction(rankdir: str) -> None:

@@ -1,4 +1,4 @@
-"""`netrun draw`: a box for each layer, with the in-place layers that follow it inside, and shapes on the arrows."""
+"""Draws a net: a box for each layer, with the in-place layers that follow it inside, and shapes on the arrows."""
 
 import html
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,12 @@ from netrun.errors import NetrunError, shape_text
 from netrun.formats.files import PathLike
 from netrun.formats.outputs import write_output
 from netrun.formats.schema import Message
-from netrun.layer_types import type_of
+from netrun.layer_types import role_of, type_of
 from netrun.logs import log
-from netrun.net.definition.deploy import judges
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes, by_name
 from netrun.plan.graph import Shape
 from netrun.pycaffe import graphviz
-from netrun.pycaffe.windows import window_sizes
 from netrun.workflows.presentation.text import printable
 from netrun.workflows.summary.choose_net import inspected
 
@@ -95,17 +93,14 @@ def _statements(specs: Sequence[Message], shapes: Sequence[Sequence[Shape | None
         yield f"  {node} -> layer{box}{label};"
     for number, name in enumerate(sorted(unread)):
         box, shape = makers[name]
-        if shape != () and not judges(specs[box]):
+        if shape != () and not role_of(specs[box]).judges:
             yield f"  output{number} [label=<<b>{_text(name)}</b><br/>{_sides(shape)}>];"
             yield f"  layer{box} -> output{number};"
 
 
 def _cell(spec: Message, heading: bool) -> str:
-    try:
-        sizes = window_sizes(spec)
-    except NetrunError:
-        sizes = {}
-    details = [graphviz.kind_of(spec)]
+    kind, sizes = graphviz.described(spec)
+    details = [kind]
     if kernel := sizes.pop("kernel_size", None):
         details[0] += " " + _sides(kernel * 2 if len(kernel) == 1 else kernel)
     for name, sides in sizes.items():

@@ -8,12 +8,13 @@ from click.testing import CliRunner
 import netrun
 from netrun.cli import netrun as command
 from netrun.errors import NetrunError
+from netrun.net.definition.graph import NetGraph
+from netrun.net.definition.receptive_field import Field, receptive_fields
 from netrun.workflows.image_files import Overrides
 from netrun.workflows.visualize.activations import Activations, Subject
 from netrun.workflows.visualize.filters import filter_picture
 from netrun.workflows.visualize.heat_maps import heat, over_pixels
 from netrun.workflows.visualize.patches import strongest_patches
-from netrun.workflows.visualize.receptive import Field, receptive_fields
 from tests.helpers import build, conv, data, database, dense, exact, in_place, layer, pool, source
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (11, 3, 12, 12)).astype(np.uint8)
@@ -49,8 +50,7 @@ def test_a_receptive_field_is_where_the_gradient_reaches(seed):
     net.forward()
     net.blobs["3"].diff[0, 0, 9, 11] = 1
     reached = np.argwhere(net.backward()["0"][0, 0])
-    shapes = {name: blob.shape for name, blob in net.blobs.items()}
-    first, step, size = receptive_fields([wired.layer.definition for wired in net.wiring.layers], shapes, "0")["3"]
+    first, step, size, *_ = receptive_fields(NetGraph(net.wiring, {}), "0")["3"]
     np.testing.assert_equal((reached.min(0) + reached.max(0)) / 2, first + step * [9, 11])
     np.testing.assert_equal(np.ptp(reached, 0) + 1, size)
 

@@ -160,9 +160,10 @@ class NetGraph:
         """Fill in the layer's record, and return what its tops are to hold."""
         wired, kind = layer.wired, layer.wired.layer
         shapes: Sequence[Shape | None]
-        if kind.problem and (kind.opaque or not kind.role.brings_data):  # a data layer may still tell its shapes
+        stating = self._dry and kind.role.brings_data
+        if kind.problem and (kind.opaque or not stating):  # a data layer may still tell its shapes
             raise kind.problem
-        if self._dry and kind.role.brings_data and not (kind.opaque and self.wiring.opened):
+        if stating and not (kind.opaque and self.wiring.opened):
             shapes = list(map(known_shapes(kind, self._input_shapes).get, wired.tops))
         elif kind.opaque or None in layer.inputs:
             shapes = [self._input_shapes.get(name) for name in wired.tops]

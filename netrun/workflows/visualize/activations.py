@@ -19,9 +19,11 @@ from netrun.net import Net
 from netrun.net.definition.deploy import deploy_net
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.probe import filtering_op
+from netrun.net.definition.receptive_field import receptive_fields
 from netrun.net.definition.wiring import NetChoice
+from netrun.plan import ops
 from netrun.workflows.image_files import Overrides, Photos, image_files, photo_net, recipe_for
-from netrun.workflows.visualize.receptive import receptive_fields
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,8 @@ class Activations:
         require(self._sources, f"{model} reads no data of its own; give image files, or a folder of them")
         self.count = self._sources[0].records
         shapes = {name: blob.shape for name, blob in net.blobs.items()}
-        specs = [wired.layer.definition for wired in net.wiring.layers]
         image = self._sources[0].definition.top[0]
-        fields = receptive_fields(specs, shapes, image) if len(shapes[image]) == 4 else {}
+        fields = receptive_fields(NetGraph(net.wiring, shapes, dry=True), image) if len(shapes[image]) == 4 else {}
         require(
             self._blob in fields and len(shapes[self._blob]) == 4,
             f"{model}: the layer {self.layer!r} makes {shape_text(shapes[self._blob])}, which is no map of an image",
@@ -102,7 +103,7 @@ class Activations:
         choice = NetChoice(definition, schema.TEST, subject.level, subject.stages)
         layers, indices = NetGraph.of(choice).layers, choice.indices()
         if subject.layer is None:
-            convolutions = (each for each in layers if "Convolution" in each.spec.type)
+            convolutions = (each for each in layers if isinstance(filtering_op(each), ops.Convolution))
             mapping = [each.spec for each in convolutions if not each.tops[0] or math.prod(each.tops[0][2:]) > 1]
             require(mapping, f"{subject.model} has no convolution; name a layer with --layer")
             spec = mapping[-1]

@@ -13,13 +13,14 @@ from netrun.formats.files import PathLike
 from netrun.formats.weights.caffemodel import read_weights
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.probe import filtering_op
 from netrun.net.definition.wiring import NetChoice
+from netrun.plan import ops
 from netrun.workflows.presentation.figures import new_figure
 from netrun.workflows.visualize.activations import named_layer
 from netrun.workflows.visualize.sheets import Picture, draw_numbered, picture, tiled
 
 MOST_FILTERS, MOST_CHANNELS = 256, 16
-_DENSE = "InnerProduct", "RBM"
 
 
 def draw_filters(
@@ -36,7 +37,7 @@ def draw_filters(
     """The first `count` of a layer's filters: by default of the first convolution, or dense layer on an image."""
     with new_figure(output, model, weights) as figure:
         layers = NetGraph.of(NetChoice(read_net(model), schema.TEST, level, stages), input_shapes).layers
-        having = [each for each in layers if "onvolution" in each.spec.type or each.spec.type in _DENSE]
+        having = [each for each in layers if filtering_op(each)]
         require(having, f"{model} has no convolution and no InnerProduct layer")
         chosen = having[0] if layer is None else layers[named_layer([each.spec for each in layers], layer, model)]
         name, place = chosen.spec.name, chosen.wired.place
@@ -50,10 +51,10 @@ def draw_filters(
                 f"but those in {weights} are {shape_text(stored.values.shape)}"
             )
         filters = stored.values
-        if chosen.spec.type in _DENSE:
+        if isinstance(op := filtering_op(chosen), ops.Linear):
             bottom = chosen.bottoms[0] or ()
             require(len(bottom) == 4, f"{place}: its bottom is not known to be an image; --input-shape can say so")
-            filters = (filters.T if chosen.spec.inner_product_param.transpose else filters).reshape(-1, *bottom[1:])
+            filters = (filters.T if op.transposed else filters).reshape(-1, *bottom[1:])
         require(filters.ndim == 4, f"{place}: its filters are {shape_text(filters.shape[1:])}, which is no picture")
         shown = f"{count} of " * (count < len(filters))
         title = f"{name}: {shown}{len(filters)} filters of {shape_text(filters.shape[1:])}"

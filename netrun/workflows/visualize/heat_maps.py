@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.formats.files import PathLike
+from netrun.net.definition.receptive_field import Field
 from netrun.workflows.presentation.figures import new_figure
 from netrun.workflows.presentation.text import printable
 from netrun.workflows.visualize.activations import Activations, Subject
-from netrun.workflows.visualize.receptive import Field
 from netrun.workflows.visualize.sheets import picture
 
 MOST_IMAGES = 12

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.formats.files import PathLike
+from netrun.net.definition.receptive_field import Field
 from netrun.workflows.presentation.figures import new_figure
 from netrun.workflows.presentation.progress import Progress, silent
 from netrun.workflows.visualize.activations import Activations, Subject
-from netrun.workflows.visualize.receptive import Field
 from netrun.workflows.visualize.sheets import Picture, draw_numbered, picture, tiled
 
 SIDE = 3  # a filter's sheet has this many rows and columns of patches
