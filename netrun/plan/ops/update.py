@@ -1,5 +1,6 @@
 """The solver's ops. They work on the flat buffers that hold all the parameters."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -27,6 +28,29 @@ class Rule(IntEnum):
         return 2 if self in (Rule.AdaDelta, Rule.Adam) else 1
 
 
+def apply_rule(
+    rule: int, sqrt: Any, g: Array, step: Any, first: Array, second: Array, m: float, m2: float, delta: float
+) -> tuple[Array, Array, Array]:
+    """The update, and the two histories after it. Adam's correction of its moments is part of the step.
+
+    The CPU's kernel compiles this very function for its vectors, which must come first in a product or a sum.
+    """
+    if rule == Rule.SGD or rule == Rule.Nesterov:
+        velocity = first * m + g * step
+        return velocity if rule == Rule.SGD else velocity * (1 + m) - first * m, velocity, second
+    if rule == Rule.AdaGrad or rule == Rule.RMSProp:
+        first = first + g * g if rule == Rule.AdaGrad else first * m + g * g * (1 - m)
+        return g * step / (sqrt(first) + delta), first, second
+    if rule == Rule.AdaDelta:
+        first = first * m + g * g * (1 - m)
+        move = g * sqrt((second + delta) / (first + delta))
+        return move * step, first, second * m + move * move * (1 - m)
+    if rule == Rule.Adam:
+        first, second = first * m + g * (1 - m), second * m2 + g * g * (1 - m2)
+        return first * step / (sqrt(second) + delta), first, second
+    raise ValueError("unknown update rule")
+
+
 @dataclass(frozen=True)
 class Update(Op):
     """weights -= the rule's update, from g = gradient * factor + decay * weights and a step of rate * lr_mult.
@@ -47,6 +71,9 @@ class Update(Op):
     leave_update: bool
     changes_inputs = True
 
+    def __post_init__(self) -> None:
+        apply_rule(self.rule, math.sqrt, 0, 0, 0, 0, 0, 0, 1)  # a kernel could not report an unknown rule
+
     def compute(
         self, xp: Any, rate: Array, loss: Array, squares: Array | None, multipliers: Array, *buffers: Array
     ) -> Any:
@@ -58,26 +85,12 @@ class Update(Op):
         if squares is not None:
             factor = xp.where(xp.sqrt(squares) > self.clip, factor * self.clip / xp.sqrt(squares), factor)
         g = gradient * factor + decay * (xp.sign(weights) if self.l1 else weights)
-        update, *later = self.apply_rule(xp, g, rate * lr_mult, histories[0], histories[-1])
+        settings = self.momentum, self.momentum2, self.delta
+        update, *later = apply_rule(self.rule, xp.sqrt, g, rate * lr_mult, histories[0], histories[-1], *settings)
         active = (lr_mult != 0) & xp.isfinite(loss)
-        for history, values in zip(histories, later, strict=True):
+        for history, values in zip(histories, later, strict=False):
             history[...] = xp.where(active, values, history)
         weights -= xp.where(active, update, 0)
         if self.leave_update:
             gradient[...] = xp.where(active, update, gradient)
         return weights
-
-    def apply_rule(self, xp: Any, g: Array, step: Array, first: Array, second: Array) -> tuple[Array, ...]:
-        """The update, then the new histories. Adam's correction of its moments is part of the rate."""
-        m, delta = self.momentum, self.delta
-        if self.rule in (Rule.SGD, Rule.Nesterov):
-            velocity = m * first + step * g
-            return velocity if self.rule == Rule.SGD else (1 + m) * velocity - m * first, velocity
-        if self.rule == Rule.Adam:
-            first, second = m * first + (1 - m) * g, self.momentum2 * second + (1 - self.momentum2) * g * g
-            return step * first / (xp.sqrt(second) + delta), first, second
-        first = first + g * g if self.rule == Rule.AdaGrad else m * first + (1 - m) * g * g
-        if self.rule == Rule.AdaDelta:
-            move = g * xp.sqrt((second + delta) / (first + delta))
-            return step * move, first, m * second + (1 - m) * move * move
-        return step * g / (xp.sqrt(first) + delta), first

@@ -5,18 +5,18 @@ import math
 from typing import NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
-from netrun.backends.cpu.jit.compiler import Kernel, unpack
+from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES
 from netrun.backends.cpu.jit.simd import get, load, narrow, splat, sqrt, store, total, where, widen
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.thread_pool import Launch
-from netrun.backends.tuning import (
-    all_plain,
-)
+from netrun.backends.tuning import all_plain
 from netrun.plan import ops
-from netrun.plan.ops import Rule
+from netrun.plan.ops.update import apply_rule
 
 SQUARES_PER_TASK = 1 << 16
+
+inline(apply_rule)
 
 
 class _Update(NamedTuple):
@@ -61,23 +61,11 @@ def _update(arguments: int, task: int, _: int) -> None:
         for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
             weights = load(p.weights + i, LANES)
             decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
-            g, past, m = load(p.gradient + i, LANES) * factor + decayed * decay, load(p.history + i, LANES), p.momentum
-            if p.rule <= Rule.Nesterov:
-                first = past * m + g * rate
-                update = first if p.rule == Rule.SGD else first * (1 + m) - past * m
-            elif p.rule == Rule.Adam:
-                first = past * m + g * (1 - m)
-                second = load(p.second_history + i, LANES) * p.momentum2 + g * g * (1 - p.momentum2)
+            g, first = load(p.gradient + i, LANES) * factor + decayed * decay, load(p.history + i, LANES)
+            second = load(p.second_history + i, LANES) if p.second_history else first
+            update, first, second = apply_rule(p.rule, sqrt, g, rate, first, second, p.momentum, p.momentum2, p.delta)
+            if p.second_history:
                 store(p.second_history + i, second, LANES)
-                update = first * rate / (sqrt(second) + p.delta)
-            elif p.rule == Rule.AdaDelta:
-                first, second = past * m + g * g * (1 - m), load(p.second_history + i, LANES)
-                move = g * sqrt((second + p.delta) / (first + p.delta))
-                store(p.second_history + i, second * m + move * move * (1 - m), LANES)
-                update = move * rate
-            else:
-                first = past + g * g if p.rule == Rule.AdaGrad else past * m + g * g * (1 - m)
-                update = g * rate / (sqrt(first) + p.delta)
             store(p.history + i, first, LANES)
             store(p.weights + i, weights - update, LANES)
             if p.leave_update:

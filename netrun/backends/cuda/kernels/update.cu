@@ -1,6 +1,7 @@
 // The solver's update; see plan/ops/update.py.
 
 enum { SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM };
+static_assert(VARIANT <= ADAM, "unknown update rule");
 
 // The update by the rule VARIANT, which also moves the histories on.
 INLINE float apply_rule(float g, float step, float& first, float& second, float m, float m2, float delta) {
