@@ -1,4 +1,7 @@
-"""Memory, and each op bound to a call."""
+"""The backends, which hold memory and bind each op to a call: the reference, the CPU and the GPU."""
+
+# ruff: noqa: F401
+# mypy: implicit-reexport
 
 from netrun.backends.mode import (
     backend_on,
@@ -11,15 +14,3 @@ from netrun.backends.mode import (
     use_gpu,
 )
 from netrun.backends.reference import Backend
-
-__all__ = [
-    "Backend",
-    "backend_on",
-    "default_backend",
-    "set_device",
-    "set_mode_cpu",
-    "set_mode_gpu",
-    "set_precision",
-    "set_threads",
-    "use_gpu",
-]

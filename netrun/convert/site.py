@@ -1,4 +1,4 @@
-"""What an export rule is given, and how a layer's ops are exported one by one."""
+"""Exports one layer, op by op, and holds the tables of the rules that do it."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Sequence

@@ -18,7 +18,7 @@ def _recording(operation: Operation, neutral: int | None, swapped: bool = False)
         if operation is operator.floordiv and min(operands) < 0:  # ONNX would round it the other way
             return result
         traced = TracedSize(result)
-        traced.origin = operation, *operands
+        traced.origin = operation, operands[0], operands[1]
         return traced
 
     return method

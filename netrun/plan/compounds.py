@@ -45,7 +45,7 @@ class Compound(Op):
 
 def expanded(nodes: Iterable[Node]) -> list[Node]:
     """The nodes, with each compound op replaced by those that it stands for."""
-    result = []
+    result: list[Node] = []
     for node in nodes:
         if isinstance(node.op, Compound):
             node.op.expand(net := Expansion(node.layer), *node.inputs)

@@ -12,7 +12,7 @@ from netrun.plan.graph import Node, Order, Value, read_by, written_by
 from netrun.plan.layout import Demands, Layout, Storage, plain
 
 
-class Target(Demands, sharing.Sharer, Protocol):
+class BackendRules(Demands, sharing.Sharer, Protocol):
     """What planning needs to know of a backend."""
 
     shares_launches: bool  # whether it runs neighbouring nodes as one, as plan/neighbours.py expects
@@ -66,7 +66,7 @@ class Plan:
     conversions: list[Node]  # the copies of parameters that the forward pass starts with
 
 
-def make_plan(request: Request, target: Target) -> Plan:
+def make_plan(request: Request, target: BackendRules) -> Plan:
     cuts, seeded = request.cuts, [*request.seeds, *request.weights]
     # A blob's diff is the gradient of its first value, so in-place layers must not be merged with that one's producer.
     pinned = {*request.visible, *seeded, *(values[0] for values in request.visible_gradients if values)}

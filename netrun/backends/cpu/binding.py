@@ -1,4 +1,4 @@
-"""What an implementation of an op is given to make its launches with."""
+"""The addresses, scratch memory and task sizes with which a CPU op's lowering makes its kernel launches."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager

@@ -11,8 +11,8 @@ import numpy as np
 
 from netrun import randomness
 from netrun.backends.cuda import bfloat16, cudnn_plans
-from netrun.backends.cuda.binding import FLOAT, Output, Pointer, lanes, launch
-from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, Plan, Problem
+from netrun.backends.cuda.binding import FLOAT, OutputArguments, Pointer, lanes, launch
+from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, CudnnPlan, Problem
 from netrun.backends.cuda.device import Device, OutOfMemoryError
 from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Call, in_turn
@@ -25,12 +25,12 @@ _ANY_SIZE = 1 << 62  # of a workspace
 
 
 @functools.lru_cache(maxsize=4096)
-def _built(device: Device, problem: Problem, limit: int) -> tuple[list[Plan], Iterator[Plan]]:
+def _built(device: Device, problem: Problem, limit: int) -> tuple[list[CudnnPlan], Iterator[CudnnPlan]]:
     """The plans that have been built so far, and the rest."""
     return [], cudnn_plans.plans(device.cudnn, problem, limit, handle=device.handle)
 
 
-def _plans(device: Device, problem: Problem, limit: int) -> Iterator[Plan]:
+def _plans(device: Device, problem: Problem, limit: int) -> Iterator[CudnnPlan]:
     """As cudnn_plans.plans, but none is built twice."""
     built, rest = _built(device, problem, limit)
     yield from built.copy()
@@ -43,12 +43,12 @@ def _plans(device: Device, problem: Problem, limit: int) -> Iterator[Plan]:
         raise
 
 
-def _name(plan: Plan) -> str:
+def _name(plan: CudnnPlan) -> str:
     return f"{'bare' if plan.problem == plan.problem.bare else 'fused'} {plan.name}"
 
 
 @functools.lru_cache(maxsize=4096)
-def _find(device: Device, problem: Problem, limit: int, name: str | None = None) -> Plan | None:
+def _find(device: Device, problem: Problem, limit: int, name: str | None = None) -> CudnnPlan | None:
     """The first plan, or the one with this name."""
     with device.active():
         return next((plan for plan in _plans(device, problem, limit) if name in (None, _name(plan))), None)
@@ -73,7 +73,7 @@ class Tuner:
         self.choices: dict[str, str] = {}  # plans' names, by "filter/problem"
         self._device, self._workspace, self._timing = device, workspace, timing
 
-    def plan(self, problem: Problem) -> Plan:
+    def plan(self, problem: Problem) -> CudnnPlan:
         device, limit = self._device, self._workspace.limit
         filters = device.description, problem.result, problem.w, problem.stride, problem.dilation
         kind, own = (f"{randomness.derive(0, repr(subject)):x}" for subject in (filters, problem))
@@ -86,7 +86,7 @@ class Tuner:
         chosen = _find(device, problem.bare if name.startswith("bare") else problem, limit, name) if name else None
         return chosen or self._likeliest(problem, limit)
 
-    def _likeliest(self, problem: Problem, limit: int) -> Plan:
+    def _likeliest(self, problem: Problem, limit: int) -> CudnnPlan:
         """Narrow groups stay bare, as their special kernels take no epilogue, and the general ones are far slower."""
         device, plainest = self._device, problem if problem.inseparable else problem.bare
         fused = _find(device, problem, limit) if problem.w[1] >= min(8, problem.x[1]) else None
@@ -110,7 +110,7 @@ class Tuner:
                 notes.write(subject, name)
         return name
 
-    def _fastest(self, problem: Problem, limit: int) -> Plan:
+    def _fastest(self, problem: Problem, limit: int) -> CudnnPlan:
         problems = dict.fromkeys([problem.bare, problem])
         plans = [*itertools.chain.from_iterable(_plans(self._device, each, limit) for each in problems)]
         allowed = [plan for plan in plans if plan.problem == problem or not problem.inseparable]
@@ -122,7 +122,7 @@ class Tuner:
 class _Trial:
     """Random operands for a problem, and what the first of the plans makes of them."""
 
-    def __init__(self, device: Device, problem: Problem, plans: list[Plan]) -> None:
+    def __init__(self, device: Device, problem: Problem, plans: list[CudnnPlan]) -> None:
         self._device, self._problem, self._memory = device, problem, list[object]()
         self._dtype = bfloat16.STORED if problem.itemsize == 2 else FLOAT
         self._channels = problem.shapes[problem.result][1]
@@ -140,7 +140,7 @@ class _Trial:
         self._workspace = self._allocate(max(plan.workspace for plan in plans) // problem.itemsize + 1)
         self._call(plans[0], self._wanted)()
 
-    def milliseconds(self, plan: Plan) -> float:
+    def milliseconds(self, plan: CudnnPlan) -> float:
         """The time of the plan and of what it leaves undone; infinite if it fails, or gives other numbers."""
         device, problem, differs = self._device, self._problem, self._device.allocate(4).view(np.int32)
         launch(device, "tuning.noise", self._result_size, 0, self._result)()
@@ -154,7 +154,7 @@ class _Trial:
         launch(device, "tuning.compare", problem.size, *arguments, Pointer(differs.data.ptr, differs.dtype))()
         return math.inf if differs.get()[0] else time
 
-    def _call(self, plan: Plan, y: Pointer) -> Call:
+    def _call(self, plan: CudnnPlan, y: Pointer) -> Call:
         problem, operands = self._problem, self._operands
         finished = plan.problem == problem and y.gap == problem.gap
         result = self._between if self._between and not finished else y
@@ -162,7 +162,7 @@ class _Trial:
         calls: list[Call] = [functools.partial(plan.execute, addresses, self._workspace.address, self._device.handle)]
         if not finished:
             width = lanes(y, self._channels)
-            output = Output(y, operands.get(ADDEND), problem.relu, operands.get(GATE), self._channels)
+            output = OutputArguments(y, operands.get(ADDEND), problem.relu, operands.get(GATE), self._channels)
             arguments = problem.size // width, result, 0, operands.get(BIAS), output
             calls.append(launch(self._device, "movement.copy_rows", *arguments, width=width))
         return in_turn(calls)

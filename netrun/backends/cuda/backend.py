@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from netrun.backends.cuda import bfloat16
 from netrun.backends.cuda.autotune import Tuner, has_plan
-from netrun.backends.cuda.binding import Binder, tuned
+from netrun.backends.cuda.binding import CudaBinder, tuned
 from netrun.backends.cuda.cudnn_plans import WORTH_COMPILING
 from netrun.backends.cuda.device import OutOfMemoryError, open_device
 from netrun.backends.cuda.lowering import (  # noqa: F401 (each registers its ops)
@@ -144,7 +144,7 @@ class CudaBackend(TunedBackend):
     def _lower(self, nodes: Sequence[Node], arrays: Arrays) -> Call:
         """The nodes' calls, in a workspace that holds them. If memory is short, they take leaner plans."""
         while True:
-            binder = Binder(self.device, self._tuner, arrays, self._workspace.address)
+            binder = CudaBinder(self.device, self._tuner, arrays, self._workspace.address)
             calls = binder.lower(nodes)
             if binder.workspace_size <= self._workspace.size:
                 break
@@ -155,7 +155,7 @@ class CudaBackend(TunedBackend):
                     raise
         everything = in_turn(calls)
 
-        def call(owner: Binder = binder) -> None:  # the owner keeps alive what the calls point into
+        def call(owner: CudaBinder = binder) -> None:  # the owner keeps alive what the calls point into
             everything()
 
         return self.device.replayed(call) if "graphs" in self.options and len(calls) > 1 else call

@@ -1,4 +1,4 @@
-"""What an implementation of an op is given to make its calls with, and the one launcher that they all go through.
+"""The pointers and the one kernel launcher with which a GPU op's lowering makes its calls.
 
 CuPy checks nothing about a kernel's arguments, so the launcher casts and checks them by the kernel's C signature.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from netrun.backends.cuda import bfloat16
-from netrun.backends.cuda.cudnn_plans import Plan, Problem
+from netrun.backends.cuda.cudnn_plans import CudnnPlan, Problem
 from netrun.backends.cuda.device import Device
 from netrun.backends.reference import Arrays, Call
 from netrun.backends.tuning import Registry, finish_of
@@ -42,7 +42,7 @@ class Pointer(NamedTuple):
         return Pointer(self.address + elements * self.dtype.itemsize, self.dtype, gap)
 
 
-class Output(NamedTuple):
+class OutputArguments(NamedTuple):
     """What becomes the parameters of the kernels' OUTPUT macro."""
 
     y: Any
@@ -105,7 +105,7 @@ def launch(
     file, name = kernel.split(".")
     flat: list[Any] = [threads]
     for argument in arguments:
-        flat += argument.arguments(width) if isinstance(argument, Output) else [argument]
+        flat += argument.arguments(width) if isinstance(argument, OutputArguments) else [argument]
     known, cast = {**_C_TYPES, **(types or {})}, []
     for (kind, is_pointer), argument in zip(_signature(file, name), flat, strict=True):
         if is_pointer and argument is not None:
@@ -122,11 +122,11 @@ class Planner(Protocol):
     precision: str
     deterministic: bool
 
-    def plan(self, problem: Problem) -> Plan:
+    def plan(self, problem: Problem) -> CudnnPlan:
         """One for the problem, or for its convolution alone."""
 
 
-class Binder:
+class CudaBinder:
     """Lowers a run of nodes to calls. It gives each node its addresses, and measures the workspace that they need."""
 
     node: Node
@@ -171,13 +171,15 @@ class Binder:
         return [self.at(value) for value in self.node.outputs]
 
     @property
-    def output(self) -> Output:
+    def output(self) -> OutputArguments:
         return self.output_of(self.node)
 
-    def output_of(self, node: Node) -> Output:
+    def output_of(self, node: Node) -> OutputArguments:
         finish, channels = finish_of(node), node.output.shape[1:2] or (1,)
         assert finish
-        return Output(self.at(node.output), self.at(finish.addend), finish.relu, self.at(finish.gate), *channels)
+        return OutputArguments(
+            self.at(node.output), self.at(finish.addend), finish.relu, self.at(finish.gate), *channels
+        )
 
     def keep(self, table: NDArray[Any]) -> Pointer:
         """A constant array, put on the device for as long as the calls live."""

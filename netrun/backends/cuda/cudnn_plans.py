@@ -72,7 +72,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CudnnPlan:
     problem: Problem
     graph: Any
     index: int
@@ -97,7 +97,7 @@ class _Engines(NamedTuple):
     most: int
 
 
-def plans(cudnn: Any, problem: Problem, limit: int, **target: Any) -> Iterator[Plan]:
+def plans(cudnn: Any, problem: Problem, limit: int, **target: Any) -> Iterator[CudnnPlan]:
     """Plans with at most `limit` bytes of workspace, the likeliest to be fast first. Each is built when it is reached.
 
     `target` is a handle, or a GPU's description.
@@ -116,7 +116,9 @@ def plans(cudnn: Any, problem: Problem, limit: int, **target: Any) -> Iterator[P
         yield from _built(cudnn, problem, _Engines(tensor_cores and not bare, True, 1), limit, target)
 
 
-def _built(cudnn: Any, problem: Problem, engines: _Engines, limit: int, target: Mapping[str, Any]) -> Iterator[Plan]:
+def _built(
+    cudnn: Any, problem: Problem, engines: _Engines, limit: int, target: Mapping[str, Any]
+) -> Iterator[CudnnPlan]:
     note, compiled = cudnn.numerical_note, [cudnn.behavior_note.RUNTIME_COMPILATION]
     excluded = [note.DOWN_CONVERT_INPUTS] + [note.TENSOR_CORE] * (problem.precision == "float32")
     try:
@@ -139,7 +141,7 @@ def _built(cudnn: Any, problem: Problem, engines: _Engines, limit: int, target: 
         return True
 
     indices = itertools.islice(filter(builds, range(graph.get_execution_plan_count())), engines.most)
-    return (Plan(problem, graph, index) for index in indices)
+    return (CudnnPlan(problem, graph, index) for index in indices)
 
 
 def _graph(cudnn: Any, p: Problem, target: Mapping[str, Any]) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 
 from netrun.convert.model import Weight
 from netrun.convert.site import Site, exports
-from netrun.convert.targets.vocabulary import Learned, Pool, Term
+from netrun.convert.targets.vocabulary import Learned, PoolWindows, Term
 from netrun.errors import require
 from netrun.plan import ops
 from netrun.plan.graph import Node
@@ -49,7 +49,7 @@ def _is_global(site: Site, node: Any) -> bool:
     return all(map(operator.is_, w.kernel, w.inputs)) and follows and not any(w.pad)
 
 
-def _pool(site: Site, node: Any, x: Term) -> Pool:
+def _pool(site: Site, node: Any, x: Term) -> PoolWindows:
     """Caffe rounds the number of windows up, but drops one that would start beyond the input."""
     site.fix(node, _SETTINGS)
     w, overhang = node.op.windows, []
@@ -62,7 +62,7 @@ def _pool(site: Site, node: Any, x: Term) -> Pool:
         if declared > any_size:
             x.fix(axis, axis + 1)
         overhang.append(any_size if x.depends[axis] else declared)
-    return Pool(w.kernel, w.stride, w.pad, tuple(overhang))
+    return PoolWindows(w.kernel, w.stride, w.pad, tuple(overhang))
 
 
 @exports(ops.MaxPool, sized=True)
@@ -98,8 +98,9 @@ def _repeat_pixels(site: Site, node: Any, x: Term) -> Term:
 @exports(ops.Unpool)
 def _unpool(site: Site, node: Node, blank: Term, x: Term, places: Term) -> Term:
     g = site.target
-    rows = (g.reshape(each, [site.size(node.inputs[0], lambda value: value.shape[0]), -1]) for each in (places, x))
-    return g.reshape(g.let("planes", g.scatter(g.let("blank", blank), *rows, axis=1)), site.sizes(node.output))
+    rows = [site.size(node.inputs[0], lambda value: value.shape[0]), -1]
+    planes = g.scatter(g.let("blank", blank), g.reshape(places, rows), g.reshape(x, rows), 1)
+    return g.reshape(g.let("planes", planes), site.sizes(node.output))
 
 
 @exports(ops.Resize, ops.Interpolate, sized=True)

@@ -17,7 +17,7 @@ from netrun.convert.targets.vocabulary import (
     Learned,
     Names,
     Operand,
-    Pool,
+    PoolWindows,
     Runner,
     Size,
     Suppression,
@@ -277,16 +277,16 @@ class OnnxTarget(Target):
     def dropout(self, x: Term, ratio: float) -> Term:
         return x
 
-    def _windows(self, pool: Pool) -> Any:
+    def _windows(self, pool: PoolWindows) -> Any:
         """Rounding up is spelt as padding, which every runtime reads alike; they differ on ceil_mode."""
         after = [pad + more for pad, more in zip(pool.pad, pool.overhang, strict=True)]
         return {"kernel_shape": pool.kernel, "strides": pool.stride, "pads": [*pool.pad, *after]}
 
-    def max_pool(self, x: Term, pool: Pool, places: bool) -> list[Term]:
+    def max_pool(self, x: Term, pool: PoolWindows, places: bool) -> list[Term]:
         y, *where = self._results("MaxPool", 1 + places, x, **self._windows(pool))
         return [y, *(self.real(self._node("Mod", each, self.size(x, 2) * self.size(x, 3))) for each in where)]
 
-    def average_pool(self, x: Term, pool: Pool) -> Term:
+    def average_pool(self, x: Term, pool: PoolWindows) -> Term:
         if any(pool.pad) and any(pool.overhang):
             x, pool = self._node("Pad", x, self._integers([0, 0, *pool.pad] * 2)), pool._replace(pad=(0, 0))
         return self._node("AveragePool", x, count_include_pad=int(any(pool.pad)), **self._windows(pool))

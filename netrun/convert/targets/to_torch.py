@@ -18,7 +18,7 @@ from netrun.convert.targets.vocabulary import (
     Learned,
     Names,
     Operand,
-    Pool,
+    PoolWindows,
     Runner,
     Size,
     Suppression,
@@ -272,7 +272,7 @@ class TorchTarget(Target):
         return Term(self, f"{pair.text}[0]"), Term(self, f"{pair.text}[1]")
 
     def zeros(self, shape: Sequence[Size], like: Term) -> Term:
-        return self._method(like, "new_zeros", *shape or [()])
+        return self._method(like, "new_zeros", shape)
 
     def table(self, values: Sequence[Any], like: Term) -> Term:
         return self._method(like, "new_tensor", values)
@@ -363,7 +363,7 @@ class TorchTarget(Target):
     def dropout(self, x: Term, ratio: float) -> Term:
         return self._term("F.dropout", x, ratio, Term(self, "self.training"))
 
-    def _pool(self, function: str, x: Term, pool: Pool, **options: Any) -> Term:
+    def _pool(self, function: str, x: Term, pool: PoolWindows, **options: Any) -> Term:
         """PyTorch's ceil_mode is Caffe's rule."""
         padding, ceil_mode = _unless(0, pool.pad), any(pool.overhang) or None
         return self._term(
@@ -379,7 +379,7 @@ class TorchTarget(Target):
     def _padded(self, x: Term, before: Shape, after: Sequence[int], value: float) -> Term:
         return self._term("F.pad", x, (before[1], after[1], before[0], after[0]), value=value or None)
 
-    def max_pool(self, x: Term, pool: Pool, places: bool) -> list[Term]:
+    def max_pool(self, x: Term, pool: PoolWindows, places: bool) -> list[Term]:
         if _too_padded(pool):
             require(not places, "PyTorch cannot give the places of the maxima with a pad of over half the kernel")
             x = self._padded(x, pool.pad, np.add(pool.pad, pool.overhang).tolist(), -math.inf)
@@ -389,7 +389,7 @@ class TorchTarget(Target):
         pair = self.let("pooled", self._pool("F.max_pool2d", x, pool, return_indices=True))
         return [Term(self, f"{pair.text}[0]"), Term(self, f"{pair.text}[1].float()")]
 
-    def average_pool(self, x: Term, pool: Pool) -> Term:
+    def average_pool(self, x: Term, pool: PoolWindows) -> Term:
         if not _too_padded(pool):
             return self._pool("F.avg_pool2d", x, pool)
         x, bare = self.let("padded", self._padded(x, pool.pad, pool.pad, 0)), pool._replace(pad=(0, 0), overhang=(0, 0))
@@ -426,7 +426,7 @@ class TorchTarget(Target):
         return self._term("torch.stack", steps), held
 
 
-def _too_padded(pool: Pool) -> bool:
+def _too_padded(pool: PoolWindows) -> bool:
     return any(2 * pad > kernel for pad, kernel in zip(pool.pad, pool.kernel, strict=True))
 
 

@@ -1,4 +1,4 @@
-"""What PyTorch lacks. A generated module gets a copy of the source of each function that it calls."""
+"""Functions that exported modules need and PyTorch lacks. A module gets a copy of each one that it calls."""
 
 import torch
 

@@ -98,7 +98,7 @@ Learned = Weight | Term  # stored, or computed by the net
 Body = Callable[[Sequence[Term], Sequence[Term]], Sequence[Term]]  # from the state and one step's items, the next state
 
 
-class Pool(NamedTuple):
+class PoolWindows(NamedTuple):
     """Windows that never leave the input and its padding, which `overhang` lengthens at the far end of each axis.
 
     An average counts `pad` as area, but not `overhang`.
@@ -259,11 +259,11 @@ class Target(ABC):
         """Does nothing but in training."""
 
     @abstractmethod
-    def max_pool(self, x: Term, pool: Pool, places: bool) -> list[Term]:
+    def max_pool(self, x: Term, pool: PoolWindows, places: bool) -> list[Term]:
         """The maxima and, if asked for, their places in their planes."""
 
     @abstractmethod
-    def average_pool(self, x: Term, pool: Pool) -> Term: ...
+    def average_pool(self, x: Term, pool: PoolWindows) -> Term: ...
 
     def global_pool(self, function: str, x: Term) -> Term:
         return self.reduce(function, x, (2, 3))

@@ -6,7 +6,7 @@ from typing import Any
 from netrun.plan.graph import Array, Node, Op, Tape, Value
 
 
-class Function(Op):
+class UnaryFunction(Op):
     def slope(self, xp: Any, x: Array) -> Array:
         raise NotImplementedError
 
@@ -16,13 +16,13 @@ class Function(Op):
 
 @dataclass(frozen=True)
 class FunctionGradient(Op):
-    function: Function
+    function: UnaryFunction
 
     def compute(self, xp: Any, dy: Array, x: Array) -> Array:
         return dy * self.function.slope(xp, x)
 
 
-class Abs(Function):
+class Abs(UnaryFunction):
     def compute(self, xp: Any, x: Array) -> Array:
         return abs(x)
 
@@ -30,7 +30,7 @@ class Abs(Function):
         return xp.sign(x)
 
 
-class Softplus(Function):
+class Softplus(UnaryFunction):
     """y = log(1 + exp(x))"""
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -41,7 +41,7 @@ class Softplus(Function):
 
 
 @dataclass(frozen=True)
-class ELU(Function):
+class ELU(UnaryFunction):
     alpha: float
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -52,7 +52,7 @@ class ELU(Function):
 
 
 @dataclass(frozen=True)
-class Swish(Function):
+class Swish(UnaryFunction):
     beta: float
 
     def compute(self, xp: Any, x: Array) -> Array:
@@ -64,7 +64,7 @@ class Swish(Function):
 
 
 @dataclass(frozen=True)
-class Clip(Function):
+class Clip(UnaryFunction):
     """The gradient passes at the limits themselves."""
 
     low: float
@@ -86,7 +86,7 @@ class Threshold(Op):
 
 
 @dataclass(frozen=True)
-class Exp(Function):
+class Exp(UnaryFunction):
     scale: float
     shift: float
 
@@ -98,7 +98,7 @@ class Exp(Function):
 
 
 @dataclass(frozen=True)
-class Log(Function):
+class Log(UnaryFunction):
     scale: float
     shift: float
     factor: float
@@ -111,7 +111,7 @@ class Log(Function):
 
 
 @dataclass(frozen=True)
-class Power(Function):
+class Power(UnaryFunction):
     scale: float
     shift: float
     power: float
@@ -125,7 +125,7 @@ class Power(Function):
 
 
 @dataclass(frozen=True)
-class InverseDeviation(Function):
+class InverseDeviation(UnaryFunction):
     """y = 1 / (sqrt(x) + eps), from a variance. As in Caffe, the slope takes eps as part of the root."""
 
     eps: float

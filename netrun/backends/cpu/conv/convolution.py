@@ -14,7 +14,7 @@ from netrun.backends.cpu.conv.narrow_groups import launch_merging
 from netrun.backends.cpu.jit.machine import LANES
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.kernels.movement import launch_padding
-from netrun.backends.cpu.matmul.gemm import Product, launch_product
+from netrun.backends.cpu.matmul.gemm import Gemm, launch_product
 from netrun.backends.cpu.offset_tables import Grid
 from netrun.backends.cpu.pooling import stencil
 from netrun.backends.cpu.pooling.stencil_code import FILTER, SUM
@@ -85,7 +85,7 @@ def direct(
     steps, group = ((0, 0), taps.points * round_up(columns, LANES)) if packed else ((g.outputs, 1), columns)
     groups = g.groups, g.group_inputs, group, columns
     yield from launch_product(
-        binder, Product(x, pixels, taps, weights, *steps, columns, y, y_step, bias, *groups), y_step == g.outputs
+        binder, Gemm(x, pixels, taps, weights, *steps, columns, y, y_step, bias, *groups), y_step == g.outputs
     )
 
 
@@ -100,7 +100,7 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
     else:
         groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
         yield from launch_product(
-            binder, Product(x, taps, pixels, dy, g.outputs, 1, g.group_outputs, dw, g.outputs, 0, *groups)
+            binder, Gemm(x, taps, pixels, dy, g.outputs, 1, g.group_outputs, dw, g.outputs, 0, *groups)
         )
 
 
@@ -158,12 +158,12 @@ def _tap_products(binder: Binder, g: Geometry, images: int, dy: int, weights: in
     rows, depth = Grid((pixels,), (g.outputs,)), Grid((g.group_outputs,), (1,))
     width = taps * g.inputs
     if g.groups == 1:
-        yield from launch_product(binder, Product(dy, rows, depth, weights, 1, g.outputs, width, y, width))
+        yield from launch_product(binder, Gemm(dy, rows, depth, weights, 1, g.outputs, width, y, width))
         return
     groups = g.groups, g.group_outputs, g.group_outputs, g.group_inputs
     for tap in range(taps):
         matrix, part = weights + tap * g.group_inputs * g.outputs, y.moved(tap * g.inputs)
-        product = Product(dy, rows, depth, matrix, 1, g.outputs, g.group_inputs, part, width, 0, *groups)
+        product = Gemm(dy, rows, depth, matrix, 1, g.outputs, g.group_inputs, part, width, 0, *groups)
         yield from launch_product(binder, product, may_split=False)
 
 

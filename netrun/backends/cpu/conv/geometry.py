@@ -1,4 +1,4 @@
-"""The sizes of a convolution."""
+"""The sizes of a convolution, in the form that the CPU's methods read."""
 
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Self

@@ -1,4 +1,4 @@
-"""Elementwise ops."""
+"""The CPU kernels for ops that treat each value alone."""
 
 from typing import Any, NamedTuple
 

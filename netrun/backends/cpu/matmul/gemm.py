@@ -18,7 +18,7 @@ SPLIT_DEPTH = 1024  # the least depth that pays for summing a partial result
 
 
 @dataclass(frozen=True)
-class Product:
+class Gemm:
     """For each group g: y[g * y_group + i * y_row + j] = bias[g * columns + j] + the sum over d of
 
     a[g * a_group + a_rows[i] + a_depth[d]] * b[g * b_group + d * b_depth + j * b_column].
@@ -69,7 +69,7 @@ class _Blocks(NamedTuple):
     fetching: Fetching
 
 
-def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launches:
+def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = p.a_rows.points, p.a_depth.points
     if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
@@ -98,7 +98,7 @@ def launch_product(binder: Binder, p: Product, may_split: bool = True) -> Launch
         yield launch_total(binder, y.address, splits, size, p.y)
 
 
-def _deepest(p: Product) -> int:
+def _deepest(p: Gemm) -> int:
     if p.b_column == 1 and p.a_rows.points <= ROW_UNIT // 2:
         return LINE  # b is read once and is all the work, so few enough of its rows are in flight to stream
     return DEPTH_BLOCK if p.a_depth.first_step == 1 else DEPTH_BLOCK // 2  # a strided row takes more cache

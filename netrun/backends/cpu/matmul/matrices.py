@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Chooses how the CPU runs a matrix product: blocked for the microkernel or, with few rows, as dot products."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES
 from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, splat, total
-from netrun.backends.cpu.matmul.gemm import Product, launch_product
+from netrun.backends.cpu.matmul.gemm import Gemm, launch_product
 from netrun.backends.cpu.offset_tables import Grid
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import all_plain
@@ -37,7 +37,7 @@ def launch_matrices(op: ops.MatrixProduct, binder: Binder, steps: tuple[int, int
     a, b, bias = binder.inputs
     row_step, depth_step = (1, op.rows) if op.transposed_a else (op.depth, 1)
     a_rows, a_depth = Grid((op.rows,), (row_step,)), Grid((op.depth,), (depth_step,))
-    return launch_product(binder, Product(a, a_rows, a_depth, b, *steps, op.columns, binder.output, op.columns, bias))
+    return launch_product(binder, Gemm(a, a_rows, a_depth, b, *steps, op.columns, binder.output, op.columns, bias))
 
 
 class _Dots(NamedTuple):

@@ -3,7 +3,7 @@
 import math
 from typing import Any, NamedTuple
 
-from netrun.backends.cuda.binding import BLOCK, Binder, Calls, Output, Pointer, lanes, power_of_two, tuned
+from netrun.backends.cuda.binding import BLOCK, Calls, CudaBinder, OutputArguments, Pointer, lanes, power_of_two, tuned
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import broadcast_orders, has_channels, sums_apply
 from netrun.plan import ops
@@ -45,25 +45,25 @@ def _second_stage(parts: int, columns: int) -> tuple[int, tuple[int, ...]]:
 
 
 def column_sums(
-    binder: Binder,
+    binder: CudaBinder,
     shape: Columns,
     dy: Pointer,
     x: Pointer | None,
-    output: Output,
+    output: OutputArguments,
     *,
     of_products: bool = False,
     factor: float = 1.0,
     weighted: Pointer | None = None,
     norm: tuple[Any, ...] = NO_NORM,
     rectified: bool = False,
-    through: Output | None = None,
+    through: OutputArguments | None = None,
 ) -> Calls:
     """The sums of dy, and of dy times x. `partial_sums` and `sums` in channels.cu describe the options."""
     width = lanes(dy, shape.channels, dy.gap, dy.address // dy.dtype.itemsize)
     threads, parts, tiled = _first_stage(shape, width)
     columns = shape.matrices * shape.channels
     partial = binder.temporary(2 * parts * columns)
-    arguments = dy, dy.gap // width, x, *norm, *tiled, columns // width, partial, through or Output(None)
+    arguments = dy, dy.gap // width, x, *norm, *tiled, columns // width, partial, through or OutputArguments(None)
     yield binder.launch("channels.partial_sums", threads, *arguments, width=width, variant=int(rectified))
     threads, tiled = _second_stage(parts, columns)
     yield binder.launch("channels.sums", threads, partial, *tiled, of_products, factor, weighted, output)
@@ -74,24 +74,24 @@ def _by_channel(node: Node) -> Columns:
     return Columns(1, x.size // x.shape[1], x.shape[1])
 
 
-def _norm(binder: Binder, settings: Any, eps: float) -> tuple[Any, ...]:
+def _norm(binder: CudaBinder, settings: Any, eps: float) -> tuple[Any, ...]:
     """The arguments of the NORM macro, from a mean, a variance, a scale and a bias, or the first of those."""
     return *map(binder.at, [*settings, None, None][:4]), eps
 
 
-def take_update(binder: Binder) -> Node | None:
+def take_update(binder: CudaBinder) -> Node | None:
     """The next node, if it adds the moments that are this one's last outputs to BatchNorm's sums."""
     moments = binder.node.outputs[-2:]
     return binder.take(lambda node: isinstance(node.op, ops.UpdateMoments) and node.inputs[3:] == moments)
 
 
-def stored_arguments(binder: Binder, node: Any) -> tuple[Any, ...]:
+def stored_arguments(binder: CudaBinder, node: Any) -> tuple[Any, ...]:
     """The arguments of the STORED macro, for an UpdateMoments node or for none."""
     return (*map(binder.at, node.inputs[:3]), node.op.decay, node.op.correction) if node else (None, None, None, 0, 0)
 
 
 @tuned(ops.Moments, applies=has_channels, epilogue=False)
-def moments(op: ops.Moments, binder: Binder) -> Calls:
+def moments(op: ops.Moments, binder: CudaBinder) -> Calls:
     [x], shape = binder.inputs, _by_channel(binder.node)
     width = lanes(x, shape.channels)
     threads, parts, tiled = _first_stage(shape, width)
@@ -103,7 +103,7 @@ def moments(op: ops.Moments, binder: Binder) -> Calls:
 
 
 @tuned(ops.UpdateMoments, epilogue=False)
-def update_moments(op: ops.UpdateMoments, binder: Binder) -> Calls:
+def update_moments(op: ops.UpdateMoments, binder: CudaBinder) -> Calls:
     node = binder.node
     yield binder.launch(
         "channels.update_moments", node.inputs[0].size, *binder.inputs[3:], *stored_arguments(binder, node)
@@ -111,16 +111,16 @@ def update_moments(op: ops.UpdateMoments, binder: Binder) -> Calls:
 
 
 @tuned(ops.StoredMoments, epilogue=False)
-def stored_moments(op: ops.StoredMoments, binder: Binder) -> Calls:
+def stored_moments(op: ops.StoredMoments, binder: CudaBinder) -> Calls:
     yield binder.launch("channels.stored_moments", binder.node.output.size, *binder.inputs, *binder.outputs)
 
 
 @tuned(ops.ChannelSums, RectifiedSums, applies=sums_apply)
-def channel_sums(op: ops.ChannelSums, binder: Binder) -> Calls:
+def channel_sums(op: ops.ChannelSums, binder: CudaBinder) -> Calls:
     return sums_of(binder, binder.node, binder.inputs[0])
 
 
-def sums_of(binder: Binder, node: Any, dy: Pointer, through: Output | None = None) -> Calls:
+def sums_of(binder: CudaBinder, node: Any, dy: Pointer, through: OutputArguments | None = None) -> Calls:
     """The calls of a ChannelSums node. With `through`, they also make its first input, from dy and that epilogue."""
     _, x, *settings = node.inputs
     return column_sums(
@@ -165,7 +165,7 @@ def planes_of(node: Node, arrays: Arrays) -> Columns | None:
     applies=lambda node: node.op.sizes[2] == 1 or math.prod(node.op.sizes[:2]) <= MOST_MATRICES,
     orders=plane_orders,
 )
-def product_sum(op: ops.ProductSum, binder: Binder) -> Calls:
+def product_sum(op: ops.ProductSum, binder: CudaBinder) -> Calls:
     (x, factor), (outer, middle, inner) = binder.inputs, op.sizes
     planes = planes_of(binder.node, binder.arrays)
     shape = planes or Columns(1, outer, middle)
@@ -173,12 +173,12 @@ def product_sum(op: ops.ProductSum, binder: Binder) -> Calls:
         shape = Columns(outer * middle, inner, 1)
         if outer > 1:  # along the last axis, and then down the first
             lines = binder.temporary(outer * middle)
-            yield from column_sums(binder, shape, x, factor, Output(lines), of_products=bool(factor))
+            yield from column_sums(binder, shape, x, factor, OutputArguments(lines), of_products=bool(factor))
             shape, x, factor = Columns(1, outer, middle), lines, None
     yield from column_sums(binder, shape, x, factor, binder.output, of_products=bool(factor))
 
 
-def _scaling(binder: Binder, kernel: str, *arguments: Any, output: Output, variant: int = 0) -> Calls:
+def _scaling(binder: CudaBinder, kernel: str, *arguments: Any, output: OutputArguments, variant: int = 0) -> Calls:
     _, rows, channels = _by_channel(binder.node)
     width = lanes(output.y, channels)
     packs = channels // width
@@ -188,13 +188,13 @@ def _scaling(binder: Binder, kernel: str, *arguments: Any, output: Output, varia
 
 @tuned(RectifiedNorm, applies=has_channels, epilogue=False)
 @tuned(ops.ChannelAffine, applies=has_channels)
-def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: Binder) -> Calls:
+def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: CudaBinder) -> Calls:
     output = binder.output._replace(relu=True) if isinstance(op, RectifiedNorm) else binder.output
     return _scaling(binder, "channels.affine", *binder.inputs, op.eps, output=output)
 
 
 @tuned(ops.ChannelAffineGradient, RectifiedNormGradient, applies=has_channels)
-def channel_affine_gradient(op: ops.ChannelAffineGradient, binder: Binder) -> Calls:
+def channel_affine_gradient(op: ops.ChannelAffineGradient, binder: CudaBinder) -> Calls:
     dy, x, *_, total, weighted = binder.inputs
     arguments = dy, x, *_norm(binder, binder.node.inputs[2:-2], op.eps), total, weighted
     variant = int(isinstance(op, RectifiedNormGradient))

@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 from typing import Any
 
-from netrun.backends.cuda.binding import Binder, Calls, tuned
+from netrun.backends.cuda.binding import Calls, CudaBinder, tuned
 from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, Problem, W, X, Y
 from netrun.backends.cuda.lowering.movement import stored
 from netrun.backends.tuning import all_channels_last, all_plain
@@ -48,7 +48,7 @@ def problem_of(node: Node, precision: str, deterministic: bool) -> Problem:
     NormalizedConvolution,
     orders=lambda node: (all_plain if type(node.op) is ops.MatrixProduct else all_channels_last)(node),
 )
-def convolution(op: Any, binder: Binder) -> Calls:
+def convolution(op: Any, binder: CudaBinder) -> Calls:
     planner, output, (first, second, bias, *_) = binder.planner, binder.output, [*binder.inputs, None]
     whole = problem_of(binder.node, planner.precision, planner.deterministic)
     bare = whole.bare

@@ -1,12 +1,12 @@
 """The small steps of a BatchNorm that is folded into a 1 x 1 convolution in training; see plan/bottlenecks.py."""
 
-from netrun.backends.cuda.binding import BLOCK, Binder, Calls, lanes, tuned
+from netrun.backends.cuda.binding import BLOCK, Calls, CudaBinder, lanes, tuned
 from netrun.backends.cuda.lowering.channels import stored_arguments, take_update
 from netrun.plan.ops.covariance import LEAST_VARIANCE, Centred, NormalizedFilters, NormalizedFiltersGradient
 
 
 @tuned(Centred, epilogue=False)
-def centre(op: Centred, binder: Binder) -> Calls:
+def centre(op: Centred, binder: CudaBinder) -> Calls:
     value, [y] = binder.node.output, binder.outputs
     width = lanes(y, value.shape[1])
     yield binder.launch(
@@ -15,7 +15,7 @@ def centre(op: Centred, binder: Binder) -> Calls:
 
 
 @tuned(NormalizedFilters, epilogue=False)
-def fold_filters(op: NormalizedFilters, binder: Binder) -> Calls:
+def fold_filters(op: NormalizedFilters, binder: CudaBinder) -> Calls:
     outputs, inputs = binder.node.output.shape[:2]
     stored = stored_arguments(binder, take_update(binder))
     settings = inputs, op.pixels, op.eps, LEAST_VARIANCE
@@ -23,7 +23,7 @@ def fold_filters(op: NormalizedFilters, binder: Binder) -> Calls:
 
 
 @tuned(NormalizedFiltersGradient, epilogue=False)
-def fold_filters_gradient(op: NormalizedFiltersGradient, binder: Binder) -> Calls:
+def fold_filters_gradient(op: NormalizedFiltersGradient, binder: CudaBinder) -> Calls:
     outputs, inputs = binder.node.output.shape[:2]
     arguments = *binder.inputs, inputs, op.pixels, op.eps, *binder.outputs
     yield binder.launch("covariance.fold_filters_gradient", outputs * BLOCK, *arguments)

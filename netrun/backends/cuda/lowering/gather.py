@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from netrun.backends.cuda.binding import BLOCK, Binder, Calls, lanes, tuned
+from netrun.backends.cuda.binding import BLOCK, Calls, CudaBinder, lanes, tuned
 from netrun.backends.cuda.lowering.scores import tally
 from netrun.backends.tuning import all_channels_last, all_plain
 from netrun.plan import ops
@@ -15,7 +15,7 @@ _MAXIMA = ops.RegionMax, ops.RegionMaxGradient
 
 
 @tuned(ops.Gather, orders=all_plain)
-def gather(op: ops.Gather, binder: Binder) -> Calls:
+def gather(op: ops.Gather, binder: CudaBinder) -> Calls:
     table, output = binder.node.inputs[0], binder.output
     rows, length = table.shape[0], table.size // table.shape[0]
     width = lanes(output.y, length)
@@ -25,7 +25,7 @@ def gather(op: ops.Gather, binder: Binder) -> Calls:
 
 
 @tuned(ops.GatherGradient, ops.CenterStep, applies=lambda node: node.inputs[1].size <= MOST_PICKS, orders=all_plain)
-def scatter(op: ops.GatherGradient | ops.CenterStep, binder: Binder) -> Calls:
+def scatter(op: ops.GatherGradient | ops.CenterStep, binder: CudaBinder) -> Calls:
     (dy, indices), table, picks = binder.inputs, binder.node.output, binder.node.inputs[1].size
     rows, length = table.shape[0], table.size // table.shape[0]
     in_order = binder.temporary(picks, "int32"), binder.temporary(picks, "uint32")
@@ -44,7 +44,7 @@ def _region_orders(node: Node) -> list[Order | None]:
 
 
 @tuned(ops.RegionMax, ops.RegionMean, ops.RegionMaxGradient, ops.RegionMeanGradient, orders=_region_orders)
-def pool_regions(op: Any, binder: Binder) -> Calls:
+def pool_regions(op: Any, binder: CudaBinder) -> Calls:
     node, (given, *rest), forward = binder.node, binder.inputs, isinstance(op, ops.Labelled)
     images, pooled = (node.inputs[0], node.output) if forward else (node.output, node.inputs[0])
     (batch, _, height, width), (regions, channels, rows, columns) = images.shape, pooled.shape

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from netrun.backends.cuda.binding import Binder, Calls, Output, Pointer, lanes, tuned
+from netrun.backends.cuda.binding import Calls, CudaBinder, OutputArguments, Pointer, lanes, tuned
 from netrun.backends.cuda.lowering.channels import sums_of
 from netrun.backends.tuning import all_plain, copy_orders, image_orders, mean_steps, stretches
 from netrun.plan import ops
@@ -20,7 +20,7 @@ _COPY = np.dtype([("x", "u8"), ("y", "u8"), ("sizes", "u4", 4), ("adds", "i4"), 
 
 class _Copy(NamedTuple):
     x: Pointer  # its rows are as long as the output's
-    output: Output
+    output: OutputArguments
     size: int
 
     @property
@@ -29,7 +29,7 @@ class _Copy(NamedTuple):
         return lanes(y, self.output.length, x.gap, y.gap, x.address // x.dtype.itemsize, y.address // y.dtype.itemsize)
 
 
-def stored(binder: Binder, x: Pointer, output: Output, bias: Pointer | None = None) -> Calls:
+def stored(binder: CudaBinder, x: Pointer, output: OutputArguments, bias: Pointer | None = None) -> Calls:
     """Take x, plus a bias for each column, through the node's epilogue to its output."""
     value = binder.node.output
 
@@ -43,7 +43,7 @@ def stored(binder: Binder, x: Pointer, output: Output, bias: Pointer | None = No
         yield from _launch(binder, [_Copy(x, output, value.size)], bias)
 
 
-def _launch(binder: Binder, copies: list[_Copy], bias: Pointer | None = None) -> Calls:
+def _launch(binder: CudaBinder, copies: list[_Copy], bias: Pointer | None = None) -> Calls:
     """Copies of one width between the same two types. If there are several, they can at most accumulate."""
     (x, output, size), width = copies[0], copies[0].width
     if len(copies) == 1:
@@ -66,7 +66,7 @@ def _is_copy(node: Node) -> bool:
     return isinstance(node.op, ops.Copy | ops.StopGradient | ops.Transpose | ops.Concat | ops.Slice)
 
 
-def _copies(binder: Binder, node: Node) -> list[_Copy]:
+def _copies(binder: CudaBinder, node: Node) -> list[_Copy]:
     output, op = binder.output_of(node), node.op
     if not isinstance(op, ops.Concat | ops.Slice):
         return [_Copy(binder.at(node.inputs[0]), output._replace(length=node.output.size), node.output.size)]
@@ -77,7 +77,7 @@ def _copies(binder: Binder, node: Node) -> list[_Copy]:
             x = x.moved(start, step - length)
         else:
             y, addend, gate = (each and each.moved(start, step - length) for each in (part.y, part.addend, part.gate))
-            part = Output(y, addend, part.relu, gate, length)
+            part = OutputArguments(y, addend, part.relu, gate, length)
         if x.address != part.y.address:  # its producer may have written it in place
             found.append(_Copy(x, part, rows * length))
     return found
@@ -89,7 +89,7 @@ def _can_share_a_launch(node: Node) -> bool:
 
 @tuned(ops.Concat, ops.Slice)
 @tuned(ops.Copy, ops.StopGradient, ops.Transpose, orders=copy_orders)
-def copy(op: Any, binder: Binder) -> Calls:
+def copy(op: Any, binder: CudaBinder) -> Calls:
     copies, nodes = _copies(binder, binder.node), [binder.node]
 
     def extent(value: Value) -> range:
@@ -123,7 +123,7 @@ def copy(op: Any, binder: Binder) -> Calls:
 @tuned(
     ops.Reorder, applies=lambda node: node.output.dtype == REAL, orders=lambda node: [node.op.source, node.op.target]
 )
-def reorder(op: ops.Reorder, binder: Binder) -> Calls:
+def reorder(op: ops.Reorder, binder: CudaBinder) -> Calls:
     value = binder.node.output
     if _is_copy(binder.node):
         yield from copy(op, binder)
@@ -134,7 +134,7 @@ def reorder(op: ops.Reorder, binder: Binder) -> Calls:
 
 
 @tuned(ops.Tile, ops.TileGradient, orders=all_plain)
-def tile(op: ops.Tile, binder: Binder) -> Calls:
+def tile(op: ops.Tile, binder: CudaBinder) -> Calls:
     (_, tiles, length), output = op.sizes, binder.output
     width = lanes(output.y, length)
     settings = tiles, length // width, isinstance(op, ops.TileGradient)
@@ -144,7 +144,7 @@ def tile(op: ops.Tile, binder: Binder) -> Calls:
 
 
 @tuned(ops.Interpolate)
-def interpolate(op: ops.Interpolate, binder: Binder) -> Calls:
+def interpolate(op: ops.Interpolate, binder: CudaBinder) -> Calls:
     x, y, (places, weights) = binder.node.inputs[0], binder.node.output, op.taps()
     order = channels_last(y.shape)
     inner = math.prod(y.shape[axis] for axis in order[order.index(op.axis) + 1 :])
@@ -157,7 +157,7 @@ def interpolate(op: ops.Interpolate, binder: Binder) -> Calls:
 
 
 @tuned(ops.PrepareImages, applies=lambda node: node.inputs[0].dtype == "uint8", orders=image_orders, epilogue=False)
-def prepare_images(op: ops.PrepareImages, binder: Binder) -> Calls:
+def prepare_images(op: ops.PrepareImages, binder: CudaBinder) -> Calls:
     samples, channels, height, width = binder.node.output.shape
     settings = *mean_steps(binder.node), op.scale, channels, height, width
     yield binder.launch("movement.prepare_images", samples * height * width, *binder.inputs, *settings, binder.output.y)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from netrun.backends.cuda.binding import BLOCK, Binder, Calls, lanes, tuned
+from netrun.backends.cuda.binding import BLOCK, Calls, CudaBinder, lanes, tuned
 from netrun.backends.cuda.lowering.channels import Columns, column_sums, tile_for
 from netrun.plan import ops
 
@@ -15,7 +15,7 @@ MANY_THREADS = 1 << 16  # unless there are enough windows to fill a GPU as it is
 
 @tuned(ops.AveragePool, ops.AveragePoolGradient)
 @tuned(ops.MaxPool, ops.MaxPoolGradient, applies=lambda node: node.op.windows.taps <= 2**24)  # floats count the taps
-def pool(op: Any, binder: Binder) -> Calls:
+def pool(op: Any, binder: CudaBinder) -> Calls:
     (x, *saved), value, w, output = binder.inputs, binder.node.output, op.windows, binder.output
     images, channels = value.shape[:2]
     if isinstance(op, ops.AveragePool) and w.taps > MANY_TAPS and w.kernel == w.inputs and not any(w.pad):
@@ -36,7 +36,7 @@ def pool(op: Any, binder: Binder) -> Calls:
 
 
 @tuned(ops.LRN, ops.LRNGradient, applies=lambda node: node.op.k > 0 and node.op.size // 2 <= LONGEST_REACH)
-def lrn(op: ops.LRN | ops.LRNGradient, binder: Binder) -> Calls:
+def lrn(op: ops.LRN | ops.LRNGradient, binder: CudaBinder) -> Calls:
     value, kernel = binder.node.output, "lrn.lrn" if isinstance(op, ops.LRN) else "lrn.lrn_gradient"
     width = lanes(binder.output.y, value.shape[1])
     settings = op.alpha / op.size, op.beta, op.k, value.shape[1] // width

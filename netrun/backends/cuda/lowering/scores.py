@@ -2,7 +2,7 @@
 
 import math
 
-from netrun.backends.cuda.binding import BLOCK, Binder, Calls, Pointer, power_of_two, tuned
+from netrun.backends.cuda.binding import BLOCK, Calls, CudaBinder, Pointer, power_of_two, tuned
 from netrun.backends.tuning import classes_last
 from netrun.plan import ops
 
@@ -10,7 +10,7 @@ LARGEST_TEAM = 32  # a warp, which then reads a row's neighbouring classes toget
 
 
 @tuned(ops.Softmax, ops.SoftmaxGradient, orders=classes_last, epilogue=False)
-def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: Binder) -> Calls:
+def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: CudaBinder) -> Calls:
     value, (dy, x) = binder.node.output, [None, *binder.inputs][-2:]
     classes = value.shape[op.axis]
     team = min(LARGEST_TEAM, math.isqrt(classes))
@@ -25,7 +25,7 @@ def _ignored(op: ops.Labelled) -> float:
 
 
 def tally(
-    binder: Binder,
+    binder: CudaBinder,
     op: ops.Labelled,
     classes: int,
     *,
@@ -47,7 +47,7 @@ def tally(
 
 
 @tuned(ops.LogLoss, orders=classes_last, epilogue=False)
-def log_loss(op: ops.LogLoss, binder: Binder) -> Calls:
+def log_loss(op: ops.LogLoss, binder: CudaBinder) -> Calls:
     (loss, _, divisor), classes = binder.outputs, binder.node.inputs[1].shape[op.axis]
     yield from tally(
         binder, op, classes, probabilities=binder.inputs[1], mean=loss, divisor=divisor, fixed_divisor=op.divisor
@@ -55,14 +55,14 @@ def log_loss(op: ops.LogLoss, binder: Binder) -> Calls:
 
 
 @tuned(ops.LogLossGradient, orders=classes_last, epilogue=False)
-def log_loss_gradient(op: ops.LogLossGradient, binder: Binder) -> Calls:
+def log_loss_gradient(op: ops.LogLossGradient, binder: CudaBinder) -> Calls:
     value = binder.node.output
     settings = _ignored(op), value.shape[op.axis]
     yield binder.launch("scores.loss_gradient", value.size, *binder.inputs, *settings, binder.output.y)
 
 
 @tuned(ops.Accuracy, orders=classes_last, epilogue=False)
-def accuracy(op: ops.Accuracy, binder: Binder) -> Calls:
+def accuracy(op: ops.Accuracy, binder: CudaBinder) -> Calls:
     (scores, labels), (mean, _, by_class) = binder.inputs, binder.outputs
     classes, rows = binder.node.inputs[0].shape[op.axis], binder.node.inputs[1].size
     hits, given = binder.temporary(rows), (labels, _ignored(op), classes, rows)

@@ -1,4 +1,4 @@
-"""What a restricted Boltzmann machine needs beyond products and sigmoids. Every value has a row for each sample."""
+"""The ops that sample and train a restricted Boltzmann machine. Every value has a row for each sample."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""What is left to do to records once they are cropped and on the device."""
+"""The op that subtracts the mean from a batch of cropped images, scales them and mirrors them."""
 
 from dataclasses import dataclass
 from typing import Any
