@@ -77,7 +77,8 @@ class Net:
         choice = NetChoice(definition, phase, level, list(stages or ()))
         lender = None if share is None else share.__core.parameters
         core = Core(Recipe(choice, keep, seed, backend or default_backend(), make), lender)
-        self.__core, self.__members = core, dict[object, Any]()
+        self.__core: Core = core
+        self.__members: dict[object, Any] = {}
         for written, source in core.parameters.written():
             if lender is None or lender.by_layer.keys().isdisjoint(written):
                 core.parameters.load(written, source)

@@ -115,7 +115,7 @@ class NetGraph:
     @property
     def shapes(self) -> dict[str, Shape | None]:
         """The shape that each blob is left with."""
-        return {name: value and value.shape for name, value in self._values.items() if name != NAMELESS}
+        return {name: value.shape if value else None for name, value in self._values.items() if name != NAMELESS}
 
     def check(self) -> Self:
         """Raise the first layer's problem, if any has one."""

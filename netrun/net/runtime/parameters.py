@@ -82,7 +82,7 @@ class Parameters(DeclaredParameters[StoredParameter, Blob]):
             parameter.values.volatile = True
         return {value: self.state(key, value) for value, key in graph.states.items()}
 
-    def _new_parameter(self, wired: Wired, *fields: Any) -> StoredParameter:  # type: ignore[override]
+    def _new_parameter(self, wired: Wired, *fields: Any) -> StoredParameter:
         backend, value = self.backend, fields[-1]
         values, gradient = Tensor(backend, value.shape), Tensor(backend, value.shape)
         for tensor, volatile in (values, wired.layer.training), (gradient, True):
