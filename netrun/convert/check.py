@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from netrun.convert.model import Arrays, Model, Shapes, Step, Top
+from netrun.convert.model import Arrays, LayerStep, Model, Shapes, Top
 from netrun.errors import NetrunError, shape_text
 from netrun.formats.weights.blobs import Floats
 from netrun.layer_types import Role
@@ -134,7 +134,7 @@ def sample_inputs(model: Model, shapes: Shapes) -> dict[str, Floats]:
     return inputs
 
 
-def _suited(step: Step, slot: int, values: Floats, random: np.random.Generator) -> Floats:
+def _suited(step: LayerStep, slot: int, values: Floats, random: np.random.Generator) -> Floats:
     shape, bottom = values.shape, step.bottoms[slot]
     for node in step.nodes:
         if isinstance(node.op, ops.Gather) and node.inputs[1] is bottom:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from netrun.convert.free_axes import Axes, Axis
-from netrun.convert.model import Affine, Model, Step, require_convertible
+from netrun.convert.model import Affine, LayerStep, Model, require_convertible
 from netrun.convert.site import LAYER_RULES, OP_RULES, LayerSite, Rule, Site, listed
 from netrun.convert.targets.vocabulary import ShapeNeeded, Target, Term
 from netrun.errors import DefinitionError
@@ -47,7 +47,7 @@ def objection(described: GraphLayer) -> str | None:
     return f"a {layer.type} layer has no equivalent"
 
 
-def _scale_after(model: Model, steps: Sequence[Step], index: int) -> Affine | None:
+def _scale_after(model: Model, steps: Sequence[LayerStep], index: int) -> Affine | None:
     """Other frameworks' batch normalisation includes the Scale layer that follows it in Caffe."""
     own = steps[index].affine()
     if own and own.mean and not (own.scale or own.bias) and model.sole_reader(index) == index + 1:

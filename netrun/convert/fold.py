@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netrun.convert.model import Affine, Model, Step, Top
+from netrun.convert.model import Affine, LayerStep, Model, Top
 from netrun.formats import schema
 from netrun.formats.schema import Message
 from netrun.formats.weights.blobs import Floats, StoredArray
@@ -52,7 +52,7 @@ def fold(model: Model) -> Folded:
     return Folded(net, weights, origins)
 
 
-def _is_linear(step: Step) -> bool:
+def _is_linear(step: LayerStep) -> bool:
     """Whether it is one product with its first blob, with the outputs along axis 1."""
     product = step.nodes[0].op if step.nodes and len(step.tops) == 1 else None
     if isinstance(product, ops.Linear):
@@ -72,7 +72,7 @@ def _combined(chain: list[Affine]) -> tuple[Floats, Floats]:
     return factor, shift
 
 
-def _scaled(step: Step, factor: Floats) -> Floats:
+def _scaled(step: LayerStep, factor: Floats) -> Floats:
     """The layer's first blob, with each output's weights multiplied."""
     grouped: Floats
     values, op = step.weights[0].values, step.nodes[0].op

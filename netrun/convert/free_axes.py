@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from netrun.convert.model import Model, Shapes, Step
+from netrun.convert.model import LayerStep, Model, Shapes
 from netrun.convert.traced_sizes import TracedSize
 from netrun.errors import DefinitionError
 from netrun.layer_types.recurrent import Recurrent
@@ -90,7 +90,7 @@ class Axes:
                 if group:
                     yield Axis(label, tuple(group), spatial)
 
-    def _attempt(self, sizes: Mapping[Axis, int]) -> list[Step] | None:
+    def _attempt(self, sizes: Mapping[Axis, int]) -> list[LayerStep] | None:
         try:
             return self._model.steps(resized(self._model.inputs, sizes))
         except DefinitionError:
@@ -120,7 +120,7 @@ class Axes:
         ]
 
 
-def _pairs(steps: Sequence[Step], others: Sequence[Step]) -> Iterator[tuple[Any, Any]]:
+def _pairs(steps: Sequence[LayerStep], others: Sequence[LayerStep]) -> Iterator[tuple[Any, Any]]:
     for step, other in zip(steps, others, strict=True):
         yield from zip([step, *step.bottoms, *step.tops], [other, *other.bottoms, *other.tops], strict=True)
         if [type(node.op) for node in step.nodes] == [type(node.op) for node in other.nodes]:

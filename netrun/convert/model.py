@@ -54,7 +54,7 @@ class Affine(NamedTuple):
     eps: float
 
 
-class Step:
+class LayerStep:
     """A layer of a graph, with whatever follows from its weights alone worked out."""
 
     def __init__(self, graph: NetGraph, index: int, weights: Mapping[DeclaredParameter, Weight]) -> None:
@@ -144,10 +144,10 @@ class Model:
             [self._weights[p].reshaped(blob.shape) for p, blob in graph.parameters.of(wired)] for wired in self.layers
         ]
 
-    def steps(self, inputs: Shapes) -> list[Step]:
+    def steps(self, inputs: Shapes) -> list[LayerStep]:
         """The layers, for inputs of these shapes. Raises a DefinitionError if the net cannot take them."""
         graph = NetGraph(self._wiring, inputs, self._parameters).check()
-        return [Step(graph, index, self._weights) for index in graph.span]
+        return [LayerStep(graph, index, self._weights) for index in graph.span]
 
     def run(self, inputs: Arrays, replacing: Mapping[Top, Floats] | None = None) -> Iterator[tuple[Top, Floats]]:
         """Every top in turn. Later layers read what `replacing` has for it instead."""
@@ -158,7 +158,7 @@ class Model:
                 continue
             shapes = {name: blobs[name].shape for name in wired.bottoms}  # a host layer's tops follow its data
             graph = NetGraph(self._wiring, shapes, self._parameters, range(index, index + 1)).check()
-            tops = Step(graph, index, self._weights).run([blobs[name] for name in wired.bottoms])
+            tops = LayerStep(graph, index, self._weights).run([blobs[name] for name in wired.bottoms])
             blobs = {name: values for name, values in blobs.items() if last_reader.get(name, 0) > index}
             for slot, (name, values) in enumerate(zip(wired.tops, tops, strict=False)):
                 yield (index, slot), values

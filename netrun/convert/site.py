@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from netrun.convert.free_axes import Axes, Axis
-from netrun.convert.model import Affine, Step, Weight
+from netrun.convert.model import Affine, LayerStep, Weight
 from netrun.convert.targets.vocabulary import ShapeNeeded, Size, Target, Term
 from netrun.convert.traced_sizes import recomputed
 from netrun.plan import ops
@@ -51,7 +51,9 @@ def exports_layer(*types: str) -> Callable[[Function], Function]:
 class Site:
     """The place where one layer's ops are being written. It tells rules about sizes, and nothing about the layer."""
 
-    def __init__(self, target: Target, step: Step, axes: Axes, free: Collection[Axis], scale: Affine | None) -> None:
+    def __init__(
+        self, target: Target, step: LayerStep, axes: Axes, free: Collection[Axis], scale: Affine | None
+    ) -> None:
         self.target = target
         self.scale = scale  # of the next layer, which a batch normalisation here is to take in
         self._step, self._axes, self._free = step, axes, frozenset(free)
@@ -146,7 +148,7 @@ class Site:
 class LayerSite:
     """What the rule for a whole layer is given."""
 
-    def __init__(self, target: Target, step: Step) -> None:
+    def __init__(self, target: Target, step: LayerStep) -> None:
         self.target, self.step, self.param, self.weights = target, step, step.layer.param, step.weights
         self.layer: Any = step.layer
 

@@ -57,12 +57,11 @@ class Convolution(LayerType):
         return [reshaped(net, y, shape[:axis] + y.shape[1:]) for y in self.filter(net, images)]
 
     def filter(self, net: Builder, images: list[Value]) -> list[Value]:
-        p, (count, channels, *sides) = self.param, images[0].shape
+        p, (_, channels, *sides) = self.param, images[0].shape
         (outputs, groups), windows = self.filters(channels), _windows(p, tuple(sides))
         weights = net.parameter((outputs, channels // groups, *windows.kernel), p.weight_filler)
         bias = net.parameter((outputs,), p.bias_filler) if p.bias_term else None
-        op, shape = ops.Convolution(windows, groups), (count, outputs, *windows.outputs)
-        return [net.apply(op, x, weights, bias, shape=shape) for x in images]
+        return [net.apply(ops.Convolution(windows, groups), x, weights, bias) for x in images]
 
 
 class Deconvolution(Convolution):
@@ -72,7 +71,7 @@ class Deconvolution(Convolution):
     """
 
     def filter(self, net: Builder, images: list[Value]) -> list[Value]:
-        p, (count, channels, *sides) = self.param, images[0].shape
+        p, (_, channels, *sides) = self.param, images[0].shape
         (outputs, groups), (_, stride, pad, _, spans) = self.filters(channels), _settings(p, len(sides))
         grown = tuple(
             step * (n - 1) + span - 2 * margin for n, step, margin, span in zip(sides, stride, pad, spans, strict=True)
@@ -80,7 +79,7 @@ class Deconvolution(Convolution):
         require(min(*grown, *sides, 1, 1) > 0, f"the padding leaves nothing of a bottom of {shape_text(sides)}")
         op = ops.ConvolutionInputGradient(_windows(p, grown), groups)
         weights = net.parameter((channels, outputs // groups, *op.windows.kernel), p.weight_filler)
-        results = [net.apply(op, x, weights, shape=(count, outputs, *grown)) for x in images]
+        results = [net.apply(op, x, weights) for x in images]
         if p.bias_term:
             bias = net.parameter((outputs,), p.bias_filler)
             return [net.apply(ops.ChannelAffine(), y, None, None, None, bias) for y in results]

@@ -31,8 +31,7 @@ class Embed(LayerType):
     def emit(self, net: Builder, x: Value) -> Value:
         p = self.param
         require(p.num_output and p.input_dim, "num_output and input_dim must be at least 1")
-        y = Value((*x.shape, p.num_output))
-        net.emit(ops.Gather(0, None), [net.parameter((p.input_dim, p.num_output), p.weight_filler), x], y, Value((2,)))
+        y = net.apply(ops.Gather(0, None), net.parameter((p.input_dim, p.num_output), p.weight_filler), x)
         if p.bias_term:
             return net.apply(ops.Scale(len(x.shape)), y, None, net.parameter((p.num_output,), p.bias_filler))
         return y

@@ -29,15 +29,13 @@ class Pooled(Drawing, abstract=True):
         method, y = schema.enum_name(self.param, "pool"), Value(x.shape[:2] + windows.outputs)
         require(method == "MAX" or len(self.definition.top) == 1, "only MAX pooling has a second top")
         require(method != "STOCHASTIC" or not any(windows.pad), "STOCHASTIC pooling cannot be padded")
-        winners = Value(y.shape, "uint8" if windows.taps <= 256 else "int32")
         if method == "MAX":
-            net.emit(ops.MaxPool(windows), [x], y, winners)
-            return [y, net.apply(ops.MaxPoolPositions(windows), winners)]
+            op = ops.MaxPool(windows)
+            net.emit(op, [x], y, *(winners := op.further_outputs(y)))
+            return [y, net.apply(ops.MaxPoolPositions(windows), *winners)]
         if method == "STOCHASTIC" and self.training:
-            net.emit(ops.StochasticPool(windows), [x, self.keys(net, x)], y, winners)
-        else:
-            net.emit((ops.AveragePool if method == "AVE" else ops.ExpectedPool)(windows), [x], y)
-        return [y]
+            return [net.apply(ops.StochasticPool(windows), x, self.keys(net, x))]
+        return [net.apply((ops.AveragePool if method == "AVE" else ops.ExpectedPool)(windows), x)]
 
 
 class Pooling(Pooled):

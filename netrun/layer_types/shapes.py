@@ -119,9 +119,7 @@ class BatchReindex(LayerType):
     def emit(self, net: Builder, x: Value, indices: Value) -> Value:
         require(x.shape and len(indices.shape) == 1, "the first bottom needs an axis, and the second exactly one")
         require(x.shape[0] or not indices.size, "the first bottom has no samples to pick from")
-        y = Value(indices.shape + x.shape[1:])
-        net.emit(ops.Gather(0, None), [x, indices], y, Value((2,)))
-        return y
+        return net.apply(ops.Gather(0, None), x, indices)
 
 
 class ArgMax(LayerType):

@@ -20,7 +20,7 @@ class Expansion:
 
     def apply(self, op: Op, *inputs: Value | None, shape: Shape | None = None) -> Value:
         output = Value(op.output_shape(*inputs) if shape is None else shape)
-        self.nodes += expanded([Node(op, inputs, (output,), self._layer)])
+        self.nodes += expanded([Node(op, inputs, (output, *op.further_outputs(output)), self._layer)])
         return output
 
 
@@ -39,7 +39,9 @@ class Compound(Op):
         result, arrays = self.expand(net, *values), dict(zip(values, inputs, strict=True))
         for node in net.nodes:
             y = node.op.compute(xp, *(arrays.get(value) for value in node.inputs))
-            arrays[node.output] = xp.asarray(y, inputs[0].dtype).reshape(node.output.shape)
+            arrays[node.output] = xp.asarray(y[0] if isinstance(y, tuple) else y, inputs[0].dtype).reshape(
+                node.output.shape
+            )
         return arrays[result]
 
 
@@ -49,7 +51,8 @@ def expanded(nodes: Iterable[Node]) -> list[Node]:
     for node in nodes:
         if isinstance(node.op, Compound):
             node.op.expand(net := Expansion(node.layer), *node.inputs)
-            result += *net.nodes[:-1], replace(net.nodes[-1], outputs=node.outputs)
+            *others, last = net.nodes
+            result += *others, replace(last, outputs=(node.output, *last.outputs[1:]))
         else:
             result.append(node)
     return result

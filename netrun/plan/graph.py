@@ -47,6 +47,10 @@ class Op:
         shape: Shape = inputs[0].shape
         return shape
 
+    def further_outputs(self, first: Value) -> tuple[Value, ...]:
+        """New values for the outputs after the first, where the op decides them. A layer may then leave them out."""
+        return ()
+
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         """Given the gradient of the first output, send each input its own. By default nothing flows back."""
 

@@ -29,6 +29,11 @@ def l2_pooling(net, x):
     return net.apply(ops.Power(1, 0, 0.5), net.apply(ops.AveragePool(windows), net.apply(ops.Product(), x, x)))
 
 
+def mixed_pooling(net, x):
+    windows = pooling_windows(x.shape[2:], (3, 2), (2, 2), (1, 0), round_up=False)
+    return net.apply(ops.Sum((0.5, 0.5)), net.apply(ops.MaxPool(windows), x), net.apply(ops.AveragePool(windows), x))
+
+
 def pixel_shuffle(net, x):
     count, channels, height, width = x.shape
     blocks = net.apply(ops.Copy(), x, shape=(count, channels // 4, 2, 2, height, width))
@@ -98,6 +103,7 @@ def untraceable(net, x):
     [
         (max_feature_map, FREE),
         (l2_pooling, FREE),
+        (mixed_pooling, FREE),
         (pixel_shuffle, FREE),
         (centre, FREE),
         (gated, FREE),

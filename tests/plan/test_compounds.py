@@ -5,8 +5,11 @@ import pytest
 
 import netrun
 from netrun.backends import Backend
+from netrun.errors import DefinitionError
 from netrun.layer_types import LayerType
+from netrun.layer_types.pooling import pooling_windows
 from netrun.plan import ops
+from netrun.plan.graph import Value
 from tests.helpers import build, layer, source
 
 
@@ -38,3 +41,15 @@ def test_reducing_and_scaling_along_any_axes(seed, device, monkeypatch, request)
 def test_an_unknown_update_rule_is_refused():
     with pytest.raises(ValueError, match="unknown update rule"):
         ops.Update(len(ops.Rule), 1, -1, False, 0.9, 0.999, 1e-8, False)
+
+
+def test_a_guess_at_an_ops_further_outputs_is_refused(monkeypatch):
+    class Own(LayerType, abstract=True):
+        def emit(self, net, x):
+            op = ops.MaxPool(pooling_windows(x.shape[2:], (2, 2), (2, 2), (0, 0)))
+            net.emit(op, [x], y := Value(op.output_shape(x)), Value(y.shape, "int32"))
+            return y
+
+    monkeypatch.setitem(LayerType.types, "Own", Own)
+    with pytest.raises(DefinitionError, match="MaxPool makes its outputs after the first"):
+        build(source("x", 1, 2, 4, 4) + layer("Own", "x", "y"))

@@ -201,6 +201,10 @@ class NetGraph:
     # The rest is what `Builder` offers a layer.
 
     def emit(self, op: Op, inputs: Sequence[Value | None], *outputs: Value) -> None:
+        if outputs and (further := op.further_outputs(outputs[0])):
+            given, needed = ([(value.shape, value.dtype) for value in values] for values in (outputs[1:], further))
+            require(given in ([], needed), f"{type(op).__name__} makes its outputs after the first; leave them out")
+            outputs += () if given else further
         self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))
         if op.changes_inputs:
             self.changed += (parameter for parameter, _ in self.parameters.of(self._layer.wired))

@@ -16,6 +16,12 @@ class Gather(Labelled):
 
     nouns = "index", "rows"
 
+    def output_shape(self, *inputs: Value) -> Shape:
+        return inputs[1].shape + inputs[0].shape[1:]
+
+    def further_outputs(self, first: Value) -> tuple[Value, ...]:
+        return (Value((2,)),)
+
     def compute(self, xp: Any, table: Array, indices: Array) -> tuple[Array, Array]:
         rows, _, fault = self.classes(xp, indices, len(table))
         return table[rows], fault

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from netrun.plan.graph import Array, Node, Op, Tape, Value
+from netrun.plan.graph import Array, Node, Op, Shape, Tape, Value
 from netrun.plan.ops.normalization import ChannelSums
 from netrun.plan.ops.spatial.windows import Windows
 
@@ -25,6 +25,9 @@ class _Filtering(Op):
 class Convolution(_Filtering):
     """y[n, k, o] = bias[k] + sum over taps t and the channels c of k's group of weights[k, c, t] * x[n, c, o + t]"""
 
+    def output_shape(self, *inputs: Value) -> Shape:
+        return inputs[0].shape[0], inputs[1].shape[0], *self.windows.outputs
+
     def compute(self, xp: Any, x: Array, weights: Array, bias: Array | None) -> Array:
         taps = zip(self.by_tap(weights), self.windows.gather(xp, x), strict=True)
         y = sum(matrix @ self.by_group(seen) for matrix, seen in taps)
@@ -38,6 +41,9 @@ class Convolution(_Filtering):
 
 
 class ConvolutionInputGradient(_Filtering):
+    def output_shape(self, *inputs: Value) -> Shape:
+        return inputs[0].shape[0], inputs[1].shape[1] * self.groups, *self.windows.inputs
+
     def compute(self, xp: Any, dy: Array, weights: Array) -> Array:
         matrices, grouped = self.by_tap(weights).swapaxes(2, 3), self.by_group(dy)
         return self.windows.scatter(xp, lambda t: (matrices[t] @ grouped).reshape(len(dy), -1, *self.windows.outputs))

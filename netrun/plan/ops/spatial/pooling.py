@@ -35,6 +35,9 @@ class _Pooling(Op):
 class MaxPool(_Pooling):
     """Each window's largest value, and the number of the first tap that holds it. A NaN counts as largest."""
 
+    def further_outputs(self, first: Value) -> tuple[Value, ...]:
+        return (Value(first.shape, "uint8" if self.windows.taps <= 256 else "int32"),)
+
     def compute(self, xp: Any, x: Array) -> tuple[Array, Array]:
         winners = xp.zeros(x.shape, "int32")
         for windows, step in zip(self.windows.separated(), (1, self.windows.kernel[1]), strict=True):
@@ -106,7 +109,7 @@ class StochasticPool(_Pooling):
             y, winners, drawn = xp.where(now, values, y), xp.where(now, tap, winners), drawn | now
         return y, winners
 
-    differentiate = MaxPool.differentiate
+    differentiate, further_outputs = MaxPool.differentiate, MaxPool.further_outputs
 
 
 class ExpectedPool(_Pooling):
