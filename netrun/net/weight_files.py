@@ -9,6 +9,7 @@ from netrun.formats.files import PathLike
 from netrun.formats.weights import caffemodel, hdf5_snapshots
 from netrun.logs import log
 from netrun.net.core import Core
+from netrun.net.definition import vocabularies
 from netrun.net.runtime.blob import Blob
 
 MOST_HINTS = 20  # each takes a search through all the names
@@ -20,6 +21,7 @@ def load(core: Core, paths: Sequence[PathLike]) -> None:
     parameters, unused = core.parameters, dict[str, list[int]]()
     for path in paths:
         weights = caffemodel.read_weights(path)
+        vocabularies.require_same_words(core.wiring, path, weights)
         if not parameters.load(weights, str(path)) and parameters.by_layer:
             raise FileError(
                 f"{path} has weights for none of the layers of {core.wiring.definition.path}: "
@@ -44,7 +46,7 @@ def save(core: Core, path: PathLike, diffs: bool) -> None:
 
     check_saveable(core, diffs)
     layers = ((wired.layer.definition, map(arrays, core.parameters.blobs(wired))) for wired in core.wiring.layers)
-    caffemodel.write_weights(os.fsdecode(path), core.wiring.name, layers)
+    caffemodel.write_weights(os.fsdecode(path), core.wiring.name, layers, vocabularies.packed(core.wiring))
 
 
 def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
@@ -56,7 +58,8 @@ def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
         if not core.parameters.is_shared(wired, slot)
     }
     gradients = {key: blob.read(diff=True) for key, blob in own.items() if diffs}
-    hdf5_snapshots.write_weights(os.fsdecode(path), {key: blob.read() for key, blob in own.items()}, gradients)
+    values = {key: blob.read() for key, blob in own.items()}
+    hdf5_snapshots.write_weights(os.fsdecode(path), values, gradients, vocabularies.packed(core.wiring))
 
 
 def check_saveable(core: Core, diffs: bool, histories: int = 0) -> None:

@@ -94,7 +94,10 @@ def _extract(model: str, weights: str, blobs: str, targets: str, **options: Any)
 @netrun.command()
 @click.argument("model", metavar="NET")
 def vocabulary(model: str) -> None:
-    """Print the words that a net's TextData layer numbers, one a line, from word 0 on."""
+    """Print the words that a net's TextData layer numbers, one a line, from word 0 on.
+
+    NET may also be a caffemodel, which holds the words that it was trained with.
+    """
     from netrun.workflows.datasets import vocabulary as workflow
 
     click.echo("\n".join(workflow.vocabulary(model)).encode())

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,6 +41,17 @@ def read_weights(path: PathLike) -> Mapping[str, Sequence[StoredArray | None]]:
             with located(f"{path}: layer {name!r}"):
                 weights[name] = _in_todays_order(layer, [blobs.to_array(blob) for blob in layer.blobs])
     return weights
+
+
+def read_vocabularies(path: PathLike) -> bytes:
+    """The words that were saved with the weights, as JSON. Empty unless netrun saved a net that reads text."""
+    if hdf5_snapshots.is_hdf5(path):
+        return hdf5_snapshots.read_vocabularies(path)
+    with accessing(path), Path(path).open("rb") as file, suppress(DecodeError):  # `read_weights` reports damage
+        for number, _, size in wire.find_fields(file):
+            if number == schema.StoredNet.VOCABULARIES_FIELD_NUMBER and size <= MOST_WEIGHT_BYTES:
+                return file.read(size)
+    return b""
 
 
 def _in_todays_order(layer: Message, arrays: list[StoredArray]) -> list[StoredArray]:
@@ -86,7 +98,9 @@ def _places(file: BinaryIO, path: PathLike) -> Iterator[tuple[Any, int, int]]:
             yield kind, start, size
 
 
-def write_weights(path: PathLike, name: str, layers: Iterable[tuple[Message, Iterable[Saved]]]) -> None:
+def write_weights(
+    path: PathLike, name: str, layers: Iterable[tuple[Message, Iterable[Saved]]], vocabularies: bytes = b""
+) -> None:
     """Writes each layer's definition with its blobs, in place of any earlier file. No array is copied."""
 
     def pieces() -> Iterator[Any]:
@@ -98,6 +112,7 @@ def write_weights(path: PathLike, name: str, layers: Iterable[tuple[Message, Ite
             for data, diff in arrays:
                 parts += wire.field(layer, "blobs", _blob_pieces(data, diff))
             yield from wire.field(schema.StoredNet, "layer", parts)
+        yield schema.StoredNet(vocabularies=vocabularies or None).SerializeToString()
 
     with writing(path, earlier=Earlier.REPLACE) as place:
         wire.write_pieces(place, pieces())

@@ -74,20 +74,24 @@ def check_names(blobs: Collection[tuple[str, int]]) -> None:
 
 
 def write_weights(
-    path: PathLike, data: Mapping[tuple[str, int], Floats], diffs: Mapping[tuple[str, int], Floats]
+    path: PathLike,
+    data: Mapping[tuple[str, int], Floats],
+    diffs: Mapping[tuple[str, int], Floats],
+    vocabularies: bytes = b"",
 ) -> None:
     with located(f"cannot write {path}"):
         check_names(data)
     sides = {"data": data, "diff": diffs}
-    _write(
-        path,
-        ["data"],
-        {
-            f"{side}/{layer}/{slot}": np.float32(x)
-            for side, arrays in sides.items()
-            for (layer, slot), x in arrays.items()
-        },
-    )
+    datasets = {
+        f"{side}/{layer}/{slot}": np.float32(x) for side, arrays in sides.items() for (layer, slot), x in arrays.items()
+    }
+    extra = {"vocabularies": np.frombuffer(vocabularies, np.uint8)} if vocabularies else {}
+    _write(path, ["data"], {**datasets, **extra})
+
+
+def read_vocabularies(path: PathLike) -> bytes:
+    with _reading(path, "caffemodel") as file:
+        return file["vocabularies"][()].tobytes() if "vocabularies" in file else b""
 
 
 def read_state(path: PathLike) -> Message:

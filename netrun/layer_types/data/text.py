@@ -1,5 +1,6 @@
 """The layer that reads sentences."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,10 +44,14 @@ class TextData(Source):
     def top_shapes(self) -> list[Shape]:
         return [(self.param.steps, self.param.batch_size)] * 3
 
+    @functools.cached_property
+    def words(self) -> list[str]:
+        return vocabulary_of(self.param, self.context.path)
+
     def batcher(self) -> tuple[Batcher, int]:
         p = self.param
         require(0 < p.steps <= MOST_STEPS, f"steps must be from 1 to {MOST_STEPS:,}")
-        return TextBatcher(self.source, vocabulary_of(p, self.context.path), p.steps, p.shuffle), 0
+        return TextBatcher(self.source, self.words, p.steps, p.shuffle), 0
 
     def emit(self, net: Builder) -> list[Value]:
         return [net.feed(array.T.shape) for array in self.loader.peek().arrays]

@@ -109,3 +109,28 @@ def test_refused(content, definition, message):
     Path("train.txt").write_bytes(content)
     with pytest.raises(NetrunError, match=f"layer 'text'.*{message}"):
         build(definition, netrun.TEST)
+
+
+@pytest.mark.parametrize("kind", ["BINARYPROTO", "HDF5"])
+def test_weights_refuse_words_whose_numbers_have_changed(kind):
+    embed = layer("Embed", "word", "vectors", "embed_param { input_dim: 6 num_output: 6 }")
+    text = text_layer() + embed + layer("SoftmaxWithLoss", "vectors label", "loss", "softmax_param { axis: 2 }")
+    Path("train.txt").write_bytes(TEXT.encode())
+    write("net.prototxt", text)
+    settings = write("solver.prototxt", f'net: "net.prototxt" snapshot_format: {kind} solver_mode: CPU')
+    netrun.Solver(settings).snapshot()
+    weights, state = (f"solver_iter_0.{name}" + ".h5" * (kind == "HDF5") for name in ("caffemodel", "solverstate"))
+    netrun.Solver(settings).restore(state)
+
+    Path("train.txt").write_bytes((TEXT + "cat cat\n").encode())
+    for load in lambda: build(text).copy_from(weights), lambda: netrun.Solver(settings).restore(state):
+        with pytest.raises(NetrunError, match="word 3 is 'sat' in .*, but 'cat' in train.txt; run `netrun vocabulary"):
+            load()
+    Path("words.txt").write_bytes("\n".join(vocabulary(weights)).encode())
+    assert vocabulary(weights) == WORDS
+    build(text.replace('vocabulary: "train.txt"', 'vocabulary: "words.txt"')).copy_from(weights)
+    # New embeddings may have new words.
+    fresh = embed.replace('name: "vectors"', 'name: "fresh"') + embed.replace('"word"', '"cont"').replace(
+        'top: "vectors"', 'top: "other"'
+    )
+    build(text_layer() + fresh).copy_from(weights)
