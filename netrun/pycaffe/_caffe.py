@@ -1,11 +1,13 @@
 """What scripts take from Caffe's compiled module."""
 
-from netrun import __version__
+import logging
+
+from netrun import logs
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu
 from netrun.formats.schema import LayerParameter, SolverParameter
+from netrun.layer_types import LayerType
 from netrun.layer_types.on_host.python import BlobVec, Layer
 from netrun.net import Blob, Net
-from netrun.pycaffe.functions import init_log, layer_type_list, log
 from netrun.pycaffe.ranks import (
     NCCL,
     Timer,
@@ -27,6 +29,7 @@ from netrun.solver import (
     Solver,
     get_solver,
 )
+from netrun.version import __version__
 
 __all__ = [
     "NCCL",
@@ -70,3 +73,17 @@ __all__ = [
 
 # Where pycaffe has one of C++'s vectors, netrun has a list.
 BoolVec = DtypeVec = IntVec = LayerVec = NetVec = RawBlobVec = StringVec = list
+
+
+def layer_type_list() -> list[str]:
+    return sorted(LayerType.types)
+
+
+def init_log(level: int | None = None, stderr: bool = True) -> None:
+    """Log only from glog's `level` up: 0 for everything, 1 for warnings, 2 for errors. It goes to standard error."""
+    if level is not None:
+        logs.log.setLevel(logging.INFO + 10 * level)
+
+
+def log(text: str) -> None:
+    logs.log.info("%s", text)

@@ -1,5 +1,8 @@
 """The training loop, its update, schedules and snapshots."""
 
+# ruff: noqa: F401
+# mypy: implicit-reexport
+
 from netrun.solver.events import Listener, Score, Scores
 from netrun.solver.solver import Solver
 from netrun.solver.types import (
@@ -11,17 +14,3 @@ from netrun.solver.types import (
     SGDSolver,
     get_solver,
 )
-
-__all__ = [
-    "AdaDeltaSolver",
-    "AdaGradSolver",
-    "AdamSolver",
-    "Listener",
-    "NesterovSolver",
-    "RMSPropSolver",
-    "SGDSolver",
-    "Score",
-    "Scores",
-    "Solver",
-    "get_solver",
-]

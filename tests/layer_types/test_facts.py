@@ -7,7 +7,7 @@ import pytest
 
 import netrun
 from netrun.formats.definitions.prototxt import read_net, read_solver
-from netrun.layer_types import Context, LayerType, Role, describe_layer, role_of
+from netrun.layer_types import Context, LayerType, Role, describe_layer, make_layer, role_of
 from netrun.logs import redirected
 from netrun.net.definition.deploy import deploy_net
 from netrun.solver.synthetic import synthetic_nets
@@ -135,8 +135,7 @@ def test_roles(text, role):
 
 
 def test_only_opening_a_layer_reads_its_files():
-    made = describe_layer(parsed(data("missing", 4, 'mean_file: "missing.binaryproto"')), Context())
-    assert made.problem is None
+    made = make_layer(parsed(data("missing", 4, 'mean_file: "missing.binaryproto"')), Context())
     with pytest.raises(netrun.NetrunError, match="missing"):
         made.open()
 

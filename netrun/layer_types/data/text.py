@@ -39,7 +39,6 @@ class TextData(Source):
     tops = (3, 3)
     options = ("text_data_param",)
     batch_axis = 1
-    stated_shapes = True  # for memory_check.py, until it calls top_shapes
 
     def top_shapes(self) -> list[Shape]:
         return [(self.param.steps, self.param.batch_size)] * 3

@@ -50,7 +50,7 @@ def deploy_net(
     require(sources, f"{definition.path}: the net has no input")
     with located(str(definition.path)):
         given = by_name(input_shapes, specs)
-    derived = any(role_of(spec) is not Role.INPUT for spec in sources) or any(map(judges, specs))
+    derived = any(role_of(spec) is not Role.INPUT for spec in sources) or any(role_of(spec).judges for spec in specs)
     if derived:
         layers = _predicting(layers, sources)
         require(
@@ -89,13 +89,9 @@ def _test_phase(definition: NetDefinition, level: int, stages: Sequence[str]) ->
         tested = [index for index in others if any(rule.phase == schema.TEST for rule in specs[index].include)]
         chosen += tested[-1:] or others[:1]
     if all(role_of(specs[index]) is not Role.LOSS for index in chosen):
-        scored = {name for index in chosen if judges(specs[index]) for name in specs[index].bottom}
+        scored = {name for index in chosen if role_of(specs[index]).judges for name in specs[index].bottom}
         chosen += (i for i, spec in enumerate(specs) if judge_of(spec).head() and scored.issuperset(spec.bottom))
     return sorted(chosen)
-
-
-def judges(spec: Message) -> bool:
-    return role_of(spec).judges
 
 
 def _weight(spec: Message) -> float:
@@ -115,7 +111,7 @@ def _predicting(layers: dict[int, Message], sources: Sequence[Message]) -> dict[
     for index, spec in layers.items():
         for name in spec.bottom:
             unread.pop(name, None)
-        if judges(spec) or not labels.isdisjoint(spec.bottom):
+        if role_of(spec).judges or not labels.isdisjoint(spec.bottom):
             labels.update(spec.top)
         elif spec.bottom:
             unread.update(dict.fromkeys(spec.top, index))
@@ -141,7 +137,7 @@ def _predictions(layers: dict[int, Message]) -> dict[int, str]:
     depths: dict[str, int] = {}
     judged: dict[int, tuple[str, frozenset[str]]] = {}
     for index, spec in layers.items():
-        if judges(spec) and spec.bottom:
+        if role_of(spec).judges and spec.bottom:
             blob = max(spec.bottom, key=lambda name: depths.get(name, 0))
             judged[index] = blob, frozenset(spec.bottom) - {blob}
         depths.update(dict.fromkeys(spec.top, 1 + max((depths.get(name, 0) for name in spec.bottom), default=0)))

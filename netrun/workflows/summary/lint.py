@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from netrun.data.image_transform import ImageTransform
-from netrun.layer_types import LayerType, describe_layer, role_of
+from netrun.layer_types import LayerType
 from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.data.source import Source
 from netrun.layer_types.losses import judge_of
@@ -19,8 +19,7 @@ def likely_mistakes(train: AnyNet, tests: Sequence[AnyNet], test_iters: Sequence
     for net in tests:
         yield from _in_testing(net, train)
     for index, (net, batches) in enumerate(zip(tests, test_iters, strict=False)):
-        sources = (layer for _, layer in _layers(net) if isinstance(layer, Source))
-        for covered, records in filter(None, (source.coverage(batches) for source in sources)):
+        for covered, records in filter(None, (source.coverage(batches) for source in net.wiring.of_type(Source))):
             if covered != records:
                 yield f"Test net #{index} covers {covered} records (test_iter x batch_size), but has {records}"
 
@@ -55,13 +54,6 @@ def _in_testing(net: AnyNet, train: AnyNet) -> Iterator[str]:
 
 def _transforms(net: AnyNet) -> Iterator[tuple[str, str, ImageTransform]]:
     """Yields the place, the first top and the transform of each image layer."""
-    for place, layer in _layers(net):
-        if isinstance(layer, ImageSource) and layer.definition.top:
-            yield place, layer.definition.top[0], layer.transform
-
-
-def _layers(net: AnyNet) -> Iterator[tuple[str, LayerType]]:
     for wired in net.wiring.layers:
-        layer = wired.layer
-        if role_of(layer.definition).brings_data:
-            yield wired.place, layer if isinstance(layer, Source) else describe_layer(layer.definition, layer.context)
+        if isinstance(wired.layer, ImageSource) and wired.tops:
+            yield wired.place, wired.tops[0], wired.layer.transform
