@@ -41,10 +41,13 @@ def objection(described: GraphLayer) -> str | None:
     drops = any(isinstance(node.op, ops.Dropout) for node in described.nodes)
     if drops or any(filler.type != "constant" for filler in fillers):
         return "it draws random numbers even in the TEST phase"
-    plain = all(type(node.op) in (*OP_RULES, ops.StoredMoments) or node.op.changes_inputs for node in described.nodes)
-    if _layer_rule(type(layer)) or (plain and not isinstance(layer, HostLayer)):
+    if _layer_rule(type(layer)):
         return None
-    return f"a {layer.type} layer has no equivalent"
+    known = *OP_RULES, ops.StoredMoments
+    lacking = [type(n.op).__name__ for n in described.nodes if type(n.op) not in known and not n.op.changes_inputs]
+    if lacking or isinstance(layer, HostLayer):
+        return f"a {layer.type} layer has no equivalent" + (f", as its op {lacking[0]} has none" if lacking else "")
+    return None
 
 
 def _scale_after(model: Model, steps: Sequence[LayerStep], index: int) -> Affine | None:
