@@ -24,7 +24,7 @@ from netrun.net.runtime.debug import debugging
 from netrun.net.runtime.executor import Executor
 from netrun.net.runtime.host_stage import HostStage
 from netrun.net.runtime.memory_check import require_capacity
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.synced_array import Tensor
 
 
@@ -41,7 +41,7 @@ class Recipe(NamedTuple):
 class Core:
     """Layers are counted as Caffe lists them, with its Split layers."""
 
-    def __init__(self, recipe: Recipe, lender: Parameters | None = None) -> None:
+    def __init__(self, recipe: Recipe, lender: StoredParameters | None = None) -> None:
         choice, keep, seed, backend, make = self.recipe = recipe
         self.wiring, training = Wiring(choice, seed, make), choice.phase == schema.TRAIN
         self.wiring.open()

@@ -25,7 +25,7 @@ from netrun.net.definition.wiring import Maker, NetChoice, Wiring
 from netrun.net.forward_all import Arrays, batches, in_batches
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.executor import Executor, GradientSum
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 
 T = TypeVar("T")
 
@@ -173,7 +173,7 @@ class Net:
         return self.__core.executor
 
     @_member
-    def parameters(self) -> Parameters:
+    def parameters(self) -> StoredParameters:
         return self.__core.parameters
 
     def _top_ids(self, layer: int) -> list[int]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from netrun.formats.schema import Message
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.short_weights import ShortWeights
 from netrun.plan import ops
 from netrun.plan.graph import Array, Node, Value
@@ -17,7 +17,7 @@ from netrun.plan.memory import ALIGNMENT, aligned
 
 
 class Updater:
-    def __init__(self, param: Message, rule: ops.Rule, parameters: Parameters, leave_update: bool) -> None:
+    def __init__(self, param: Message, rule: ops.Rule, parameters: StoredParameters, leave_update: bool) -> None:
         self._backend = backend = parameters.backend
         self._param, self._rule, self._borrowed = param, rule, parameters.borrowed
         histories = [backend.allocate(parameters.size) for _ in range(rule.histories)]

@@ -22,7 +22,6 @@ from netrun.errors import require
 from netrun.layer_types import LayerType
 from netrun.layer_types.pooling import pooling_windows
 from netrun.plan import ops
-from netrun.plan.graph import Value
 
 
 class MaxFeatureMap(LayerType):
@@ -43,9 +42,7 @@ class MixedPooling(LayerType):
     def emit(self, net, x):
         p = self.param
         windows = pooling_windows(x.shape[2:], (p.kernel_size,) * 2, (p.stride,) * 2, (p.pad,) * 2)
-        mean = net.apply(ops.AveragePool(windows), x)
-        largest = mean.like()
-        net.emit(ops.MaxPool(windows), [x], largest, Value(mean.shape, "uint8"))  # and which tap won
+        largest, mean = net.apply(ops.MaxPool(windows), x), net.apply(ops.AveragePool(windows), x)
         return net.apply(ops.Sum((0.5, 0.5)), largest, mean)
 '''
 OWN = layer("MaxFeatureMap", "conv", "mfm")

@@ -1,6 +1,7 @@
 """The learned blobs that a net's layers declare: their shapes, who owns and shares each, and which weights fit them."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -8,8 +9,9 @@ from typing import Any, Generic, TypeVar
 from numpy.typing import ArrayLike
 
 from netrun import randomness
-from netrun.errors import located, require, shape_text
+from netrun.errors import DefinitionError, located, require, shape_text
 from netrun.formats import schema
+from netrun.formats.limits import MOST_AXES, MOST_VALUES
 from netrun.formats.schema import Message
 from netrun.formats.weights.blobs import StoredArray, to_array
 from netrun.layer_types import fillers
@@ -67,24 +69,25 @@ class DeclaredParameters(Generic[P, B]):
 
     def declare(self, wired: Wired, slot: int, shape: Shape, filler: Message | None, learned: bool) -> P:
         """The parameter for a layer's blob. Once it exists, its shape must stay the same."""
-        name, specs = self._key(wired), wired.layer.definition.param
+        name = self._key(wired)
         self._users[name], blobs = wired, self.by_layer.setdefault(name, [])
         if slot < len(blobs):
             if (first := self._shapes[name, slot]) != shape:
                 require(False, f"its weights are {shape_text(first)}, but the new input would need {shape_text(shape)}")
             return blobs[slot][0]
         require(0 not in shape, f"its weights would be {shape_text(shape)}, as the bottom is empty")
+        specs, value = wired.layer.definition.param, checked(Value(shape))
         spec = specs[slot] if slot < len(specs) else schema.ParamSpec()
         if name != wired.layer.name:  # files know layers by name, so the two must have the same blobs
             same = [parameter for parameter, _ in self.by_layer[wired.layer.name][slot : slot + 1]]
             require(same == [self._named.get(spec.name)], "another layer with weights has the same name")
         if not (parameter := self._named.get(spec.name)):
-            filler, value = schema.FillerParameter() if filler is None else filler, Value(shape)
+            filler = schema.FillerParameter() if filler is None else filler
             fillers.check_filler(filler, shape)
             self.owned.append(parameter := self._new_parameter(wired, slot, filler, learned, value, value.like()))
         if spec.name:
             self._named[spec.name] = parameter
-        _check_sharing(parameter, spec, Value(shape))
+        _check_sharing(parameter, spec, value)
         blobs.append((parameter, self._new_blob(wired, parameter, shape)))
         self._shapes[name, slot] = shape
         return parameter
@@ -150,6 +153,18 @@ class DeclaredParameters(Generic[P, B]):
         """The layer's name, unless another layer with weights has that."""
         name = wired.layer.name
         return name if self._users.get(name, wired) is wired else f"{wired.label}\0"
+
+
+def checked(value: Value) -> Value:
+    """The value, if a blob can have its shape."""
+    shape = value.shape
+    if shape and min(shape) < 0:
+        raise DefinitionError(f"a blob cannot have the shape {shape_text(shape)}")
+    if math.prod(shape) > MOST_VALUES:
+        raise DefinitionError(f"a blob of {shape_text(shape)} is past the limit of {MOST_VALUES:,} values")
+    if len(shape) > MOST_AXES:
+        raise DefinitionError(f"a blob of {shape_text(shape)} is past the limit of {MOST_AXES} axes")
+    return value
 
 
 def _listed(shapes: Iterable[Shape]) -> str:

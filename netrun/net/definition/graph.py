@@ -13,12 +13,11 @@ from typing import Any, NamedTuple, Self
 
 from numpy.typing import NDArray
 
-from netrun.errors import DefinitionError, NetrunError, located, require, shape_text
-from netrun.formats.limits import MOST_AXES, MOST_VALUES
+from netrun.errors import DefinitionError, NetrunError, located, require
 from netrun.formats.schema import Message
 from netrun.layer_types.base import describe_layer, reshaped
 from netrun.layer_types.on_host.host import HostLayer
-from netrun.net.definition.declared_parameters import DeclaredParameters
+from netrun.net.definition.declared_parameters import DeclaredParameters, checked
 from netrun.net.definition.input_shapes import InputShapes, by_name, known_shapes
 from netrun.net.definition.wiring import NAMELESS, NetChoice, Wired, Wiring
 from netrun.plan import ops
@@ -95,7 +94,7 @@ class NetGraph:
         self.propagated: set[Value] = set()  # the bottoms whose propagate_down is true
         self._values: dict[str, Value | None] = {}  # what each blob holds so far
         for name in wiring.entering(self.span) if self.span.start else ():
-            self._values[name] = value = _checked(Value(input_shapes[name]))
+            self._values[name] = value = checked(Value(input_shapes[name]))
             self.inputs[name] = Version(self.span.start - 1, value)
             self.versions[name].append(self.inputs[name])
         for index in self.span:
@@ -174,11 +173,11 @@ class NetGraph:
             shapes = [blob.shape for blob in top]
         else:
             return self._emit(layer)
-        layer.outputs = [value and _checked(value) for value in map(_value, shapes)]
+        layer.outputs = [value and checked(value) for value in map(_value, shapes)]
         return layer.outputs
 
     def _emit(self, layer: GraphLayer) -> Sequence[Value]:
-        wired, spec, self._slots, self._state_slots = layer.wired, layer.spec, 0, 0
+        wired, spec, self._state_slots = layer.wired, layer.spec, 0
         for slot, flag in enumerate(spec.propagate_down):
             if flag:
                 self.propagated.add(layer.inputs[slot])
@@ -186,8 +185,8 @@ class NetGraph:
                 layer.inputs[slot] = self.apply(ops.StopGradient(), layer.inputs[slot])
         first = len(self.nodes)
         emitted = wired.layer.emit(self, *layer.inputs)
-        if len(spec.param) > self._slots:
-            raise DefinitionError(f"it has {len(spec.param)} `param` entries, but only {self._slots} blobs")
+        if len(spec.param) > (count := len(layer.blobs or ())):
+            raise DefinitionError(f"it has {len(spec.param)} `param` entries, but only {count} blobs")
         tops = [emitted] if isinstance(emitted, Value) else emitted
         layer.nodes, layer.outputs = self.nodes[first:], tops[: len(wired.tops)]
         for name, value in zip(wired.tops, tops, strict=False):
@@ -205,7 +204,7 @@ class NetGraph:
             given, needed = ([(value.shape, value.dtype) for value in values] for values in (outputs[1:], further))
             require(given in ([], needed), f"{type(op).__name__} makes its outputs after the first; leave them out")
             outputs += () if given else further
-        self.nodes.append(Node(op, tuple(inputs), tuple(map(_checked, outputs)), self._index))
+        self.nodes.append(Node(op, tuple(inputs), tuple(map(checked, outputs)), self._index))
         if op.changes_inputs:
             self.changed += (parameter for parameter, _ in self.parameters.of(self._layer.wired))
 
@@ -215,23 +214,25 @@ class NetGraph:
         return output
 
     def parameter(self, shape: Shape, filler: Message | None = None, learned: bool = True) -> Value:
-        layer = self._layer
-        parameter = self.parameters.declare(layer.wired, self._slots, _checked(Value(shape)).shape, filler, learned)
-        self.used[parameter], self._slots, layer.blobs = None, self._slots + 1, [*(layer.blobs or ()), shape]
+        blobs = self._layer.blobs
+        assert blobs is not None
+        parameter = self.parameters.declare(self._layer.wired, len(blobs), shape, filler, learned)
+        self.used[parameter] = None
+        blobs.append(shape)
         return reshaped(self, parameter.value, shape)
 
     def input(self, top: int, shape: Shape, default: float = 0) -> Value:
         name = self._layer.wired.tops[top]
         self.defaults[name] = default
-        self.inputs[name] = Version(self._index, _checked(Value(self._input_shapes.get(name, shape))))
+        self.inputs[name] = Version(self._index, checked(Value(self._input_shapes.get(name, shape))))
         return self.inputs[name].value
 
     def feed(self, shape: Shape, dtype: str = REAL) -> Value:
-        self.feeds[self._index].append(_checked(Value(shape, dtype)))
+        self.feeds[self._index].append(checked(Value(shape, dtype)))
         return self.feeds[self._index][-1]
 
     def state(self, shape: Shape) -> Value:
-        value = _checked(Value(shape))
+        value = checked(Value(shape))
         self.states[value] = self._index, self._state_slots
         self._state_slots += 1
         return value
@@ -258,12 +259,3 @@ class _ShapeOnly:
 
 def _value(shape: Shape | None) -> Value | None:
     return None if shape is None else Value(shape)
-
-
-def _checked(value: Value) -> Value:
-    if min(value.shape, default=0) < 0:
-        raise DefinitionError(f"a blob cannot have the shape {shape_text(value.shape)}")
-    for count, most, unit in (value.size, MOST_VALUES, "values"), (len(value.shape), MOST_AXES, "axes"):
-        if count > most:
-            raise DefinitionError(f"a blob of {shape_text(value.shape)} is past the limit of {most:,} {unit}")
-    return value

@@ -13,7 +13,7 @@ from netrun.backends.reference import in_turn
 from netrun.net.definition.graph import NetGraph
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.packed_weights import Prepared, Recipes
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.pass_result import Check, label_checks
 from netrun.net.runtime.synced_array import Tensor
 from netrun.plan import ops
@@ -68,7 +68,7 @@ class Program:
     def __init__(
         self,
         graph: NetGraph,
-        parameters: Parameters,
+        parameters: StoredParameters,
         plan: Plan,
         prepared: Prepared,
         recipes: Recipes,

@@ -15,7 +15,7 @@ from netrun.net.runtime.array_kinds import Alias, Overwritten
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.bound_plan import Bind, Program
 from netrun.net.runtime.host_stage import HostStage
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.pass_result import Check, GivenBatch, Report
 from netrun.net.runtime.planned_stage import Segment
 from netrun.net.runtime.synced_array import Tensor
@@ -38,9 +38,14 @@ class Executor:
     """A net's blobs, parameters and stages. `lender` has weights that it is to share."""
 
     def __init__(
-        self, wiring: Wiring, backend: Backend, keep: Collection[str] | None, training: bool, lender: Parameters | None
+        self,
+        wiring: Wiring,
+        backend: Backend,
+        keep: Collection[str] | None,
+        training: bool,
+        lender: StoredParameters | None,
     ) -> None:
-        self.wiring, self.backend, self.parameters = wiring, backend, Parameters(backend)
+        self.wiring, self.backend, self.parameters = wiring, backend, StoredParameters(backend)
         self.all_layers = range(len(wiring.layers))
         self.moment = (0, 0)  # (iteration, passes made in it): what makes one pass's random draws differ from another's
         self.forward_hooks, self.backward_hooks = Hooks([], []), Hooks([], [])
@@ -131,7 +136,7 @@ class Executor:
             stage.reshape()
 
     def wired(self, layers: range) -> Sequence[Wired] | None:
-        """These layers, as `Parameters.enter` takes them."""
+        """These layers, as `StoredParameters.enter` takes them."""
         return None if layers == self.all_layers else self.wiring.layers[layers.start : layers.stop]
 
     def programs(self) -> list[Program]:

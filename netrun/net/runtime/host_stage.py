@@ -12,7 +12,7 @@ from netrun.layer_types.on_host.host import HostLayer
 from netrun.net.definition.gradient_flow import Flow
 from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.pass_result import Check
 from netrun.net.runtime.synced_array import Tensor
 
@@ -27,7 +27,7 @@ class HostStage:
     flow: Flow | None
 
     def __init__(
-        self, wiring: Wiring, parameters: Parameters, index: int, blobs: Mapping[str, Blob], names: Sequence[str]
+        self, wiring: Wiring, parameters: StoredParameters, index: int, blobs: Mapping[str, Blob], names: Sequence[str]
     ) -> None:
         self.layers, self._wiring, self._parameters, self._blobs = range(index, index + 1), wiring, parameters, blobs
         self._wired = wired = wiring.layers[index]

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from netrun.net.runtime.parameters import Parameters, StoredParameter
+from netrun.net.runtime.parameters import StoredParameter, StoredParameters
 from netrun.net.runtime.synced_array import Tensor
 from netrun.plan.graph import Array, Node, Value, read_by, written_by
 from netrun.plan.layout import Storage
@@ -40,7 +40,7 @@ class _Entry:
 class Prepared:
     """Other shapes may want the weights packed another way. The least recently used copies go, to keep to a budget."""
 
-    def __init__(self, parameters: Parameters) -> None:
+    def __init__(self, parameters: StoredParameters) -> None:
         self._parameters, self._backend = parameters, parameters.backend
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 

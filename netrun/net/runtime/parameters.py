@@ -31,7 +31,7 @@ class StoredParameter(DeclaredParameter):
     blobs: WeakSet[Blob] = field(default_factory=WeakSet)  # those that have shown it to Python
 
 
-class Parameters(DeclaredParameters[StoredParameter, Blob]):
+class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
     """The parameters of a net that runs, and the states that its layers keep between passes."""
 
     def __init__(self, backend: Backend) -> None:
@@ -98,7 +98,7 @@ class Parameters(DeclaredParameters[StoredParameter, Blob]):
         self.blobs(wired).append(blob)
         return blob
 
-    def allocate(self, training: bool, lender: "Parameters | None") -> None:
+    def allocate(self, training: bool, lender: "StoredParameters | None") -> None:
         """Give the parameters storage, once all are declared. A test net gets none for those that `lender` has."""
         self.loss_array = self._new_array(self.loss, ())
         self._watched = {id(wired): (wired, self.blobs(wired), self.of(wired)) for wired in self._users.values()}
@@ -161,7 +161,7 @@ class Parameters(DeclaredParameters[StoredParameter, Blob]):
                     blob.values.write(array.values.reshape(blob.values.shape))
         return list(matched)
 
-    def share(self, other: "Parameters") -> None:
+    def share(self, other: "StoredParameters") -> None:
         """Use the other net's storage for the layers that match by name."""
         taken: dict[StoredParameter, StoredParameter] = {}
         for name in self.by_layer.keys() & other.by_layer.keys():

@@ -13,7 +13,7 @@ from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.bound_plan import Bind, Fed, Program
 from netrun.net.runtime.packed_weights import Prepared, recipes_of
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.pass_result import Check
 from netrun.net.runtime.plan_request import plan_request
 from netrun.net.runtime.tracer import Key, Traced, Tracer
@@ -34,7 +34,7 @@ class Segment:
     flow: Flow | None  # None if there is no backward pass
 
     def __init__(
-        self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob], lean: bool
+        self, wiring: Wiring, parameters: StoredParameters, layers: range, blobs: Mapping[str, Blob], lean: bool
     ) -> None:
         self.layers, self._wiring, self._parameters, self._lean = layers, wiring, parameters, lean
         self._backend, self._tracer = parameters.backend, Tracer(wiring, parameters, layers, blobs)

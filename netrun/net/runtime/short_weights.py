@@ -1,6 +1,6 @@
 """A copy of a net's weights in bfloat16, which the solver's update writes too, so that passes need not convert them."""
 
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.plan import ops
 from netrun.plan.graph import Array, Node, Value
 from netrun.plan.layout import same_storage
@@ -10,7 +10,7 @@ from netrun.plan.planner import Plan
 class ShortWeights:
     """It is laid out as the parameters' own buffer is. `array` is all of it."""
 
-    def __init__(self, parameters: Parameters, dtype: str) -> None:
+    def __init__(self, parameters: StoredParameters, dtype: str) -> None:
         self._parameters, self._dtype, backend = parameters, dtype, parameters.backend
         full = Value((parameters.size // backend.real.itemsize,))
         short = full.like()

@@ -7,7 +7,7 @@ from netrun.layer_types import LayerType
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.plan.graph import Shape
 
 # All that decides a graph: the parameters' generation, its first layer, the shapes that it takes, its sources' batches.
@@ -35,7 +35,7 @@ class Tracer:
     So a graph may start in the middle of the segment, and may end before a layer that would refuse its shapes.
     """
 
-    def __init__(self, wiring: Wiring, parameters: Parameters, layers: range, blobs: Mapping[str, Blob]) -> None:
+    def __init__(self, wiring: Wiring, parameters: StoredParameters, layers: range, blobs: Mapping[str, Blob]) -> None:
         self._wiring, self._parameters, self._layers, self._blobs = wiring, parameters, layers, blobs
         entering = wiring.entering(layers)
         self.first = self._build(layers, {name: blobs[name].values.shape for name in entering}, layers.stop)

@@ -18,7 +18,7 @@ from netrun.formats.definitions.prototxt import read_net
 from netrun.net.definition.gradient_flow import Flow
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import NetChoice, Wiring
-from netrun.net.runtime.parameters import Parameters
+from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.plan_request import plan_request
 from netrun.plan.planner import make_plan
 from netrun.plan.precision import PRODUCTS
@@ -81,7 +81,7 @@ def test_cudnn_has_h100_plans_for_the_benchmark(name, precision):
     definition.message.force_backward = True
     for shape in definition.message.layer[0].input_param.shape:
         shape.dim[0] = GPU_BATCHES[name]
-    wiring, parameters = Wiring(NetChoice(definition, netrun.TRAIN)), Parameters(Backend())
+    wiring, parameters = Wiring(NetChoice(definition, netrun.TRAIN)), StoredParameters(Backend())
     graph = NetGraph(wiring, {}, parameters).check()
     plan = make_plan(plan_request(graph, ["data"], frozenset(), Flow(wiring, parameters), repeatable=False), Backend())
     nodes = [node for node in plan.forward + plan.backward if isinstance(node.op, PRODUCTS)]
