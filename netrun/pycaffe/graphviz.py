@@ -11,7 +11,6 @@ from netrun.formats.files import PathLike
 from netrun.formats.schema import Message
 from netrun.layer_types import LayerType, role_of, type_of
 from netrun.net.definition.probe import probe
-from netrun.net.definition.receptive_field import sliding_op
 from netrun.plan import ops
 from netrun.plan.graph import Shape
 
@@ -40,9 +39,9 @@ def described(layer: Message) -> tuple[str, dict[str, Shape]]:
     """A layer's type, with its method if it pools, and the sizes of its sliding window if it has one."""
     with suppress(NetrunError):  # a net that cannot run can still be drawn
         probed = probe(layer)
-        stated = "pooling_param" in type_of(layer).options and (
-            layer.pooling_param.HasField("pool") or isinstance(sliding_op(probed.layer), ops.MaxPool)
-        )
+        # MAX is the default, which a user's own pooling layer need not follow.
+        largest = all(isinstance(node.op, ops.MaxPool | ops.MaxPoolPositions) for node in probed.layer.nodes)
+        stated = "pooling_param" in type_of(layer).options and (largest or layer.pooling_param.HasField("pool"))
         return f"{schema.enum_name(layer.pooling_param, 'pool')} " * stated + layer.type, probed.window_sizes()
     return layer.type, {}
 
