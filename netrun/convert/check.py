@@ -47,7 +47,7 @@ def worst(agreements: Iterable[Agreement]) -> Agreement:
 
 
 def _difference(want: Floats, got: Floats) -> tuple[float, float]:
-    """And its share of the largest value. Values that are not finite must be the same in both."""
+    """The largest difference, and its share of the largest value. Values that are not finite must be the same."""
     if want.shape != got.shape:
         return np.inf, np.inf
     if np.array_equal(want, got, equal_nan=True):
@@ -90,7 +90,9 @@ class Expected:
         return values if top in self._outputs else _sample(values)
 
     def compare(self, seen: Mapping[Top, Floats], model: Callable[[], Model]) -> Agreement:
-        """`seen` is what the counterpart gave for the outputs, and for as many other tops as it has.
+        """How well the counterpart agrees; an error if a layer differs.
+
+        `seen` is what the counterpart gave for the outputs, and for as many other tops as it has.
 
         Where the two drift apart, each layer of the model is judged again, in full, on the counterpart's own bottoms.
         That tells a wrong layer from rounding errors that a steep Softmax, an ArgMax or a threshold has magnified.

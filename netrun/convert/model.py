@@ -119,7 +119,7 @@ def _compute(node: Node, arrays: dict[Value, Any]) -> None:
 
 
 def require_convertible(problems: Iterable[str]) -> None:
-    """Each problem names a layer."""
+    """Raise one error that lists the problems, each of which names a layer."""
     lines = list(problems)
     count = "1 layer" if len(lines) == 1 else f"{len(lines)} layers"
     require(not lines, "\n  ".join([f"{count} cannot be converted:", *lines]))

@@ -1,4 +1,4 @@
-"""Wiring by phase and stage; `Net` and `Blob`."""
+"""Nets: what follows from their definitions, how they run, and the `Net` and `Blob` that programs use."""
 
 from netrun.net.net import Net
 from netrun.net.runtime.blob import Blob

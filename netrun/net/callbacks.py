@@ -9,7 +9,7 @@ Hook = Callable[[int], None]
 
 
 class Callbacks:
-    """Each is given a layer's index in `net.layers`."""
+    """A script's callbacks. Each is given a layer's index in `net.layers`."""
 
     def __init__(self, executor: Executor) -> None:
         self._hooks = {False: executor.forward_hooks, True: executor.backward_hooks}

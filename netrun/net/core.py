@@ -39,7 +39,7 @@ class Recipe(NamedTuple):
 
 
 class Core:
-    """Layers are counted as Caffe lists them, with its Split layers."""
+    """The state and the passes behind a `Net`. Layers are counted as Caffe lists them, with its Split layers."""
 
     def __init__(self, recipe: Recipe, lender: StoredParameters | None = None) -> None:
         choice, keep, seed, backend, make = self.recipe = recipe
@@ -94,7 +94,7 @@ class Core:
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
-        """For a pass and all that goes with it. An error if another thread is in one."""
+        """Hold the net for this thread during a pass. It is an error if another thread holds it."""
         process, thread = os.getpid(), threading.current_thread()
         first = self._users.get(process) != thread
         try:
@@ -115,7 +115,7 @@ class Core:
 
     @contextmanager
     def synchronised(self, layers: range, listed: range | None = None, debug: bool = False) -> Iterator[None]:
-        """For code that uses the parameters' storage: Python's writes reach it first, and its arrays follow after.
+        """Bring Python's writes into the parameters' storage before the block, and refresh its arrays after.
 
         `listed` are the same layers as Caffe counts them, if they are not all.
         """

@@ -216,7 +216,7 @@ class Net:
             return self.__core.forward(0, len(self.__core.listed) - 1, {})
 
     def _forward(self, start: int, end: int) -> float:
-        """By indices into `layers`. Returns the loss of the layers run."""
+        """Run the layers between these indices into `layers`, and return their loss."""
         with self.__core.claimed():
             return self.__core.forward(start, end, {})
 
@@ -285,7 +285,7 @@ class Net:
     load_hdf5 = copy_from
 
     def require_filled(self) -> None:
-        """For the commands that run trained nets."""
+        """Raise an error if any layer has only its fillers' values."""
         unfilled = ", ".join(map(repr, self.__core.parameters.unfilled()))
         require(not unfilled, f"there are no weights for {unfilled}; --allow-unfilled runs the net anyway")
 
@@ -306,7 +306,7 @@ class Net:
 
     @contextmanager
     def synchronised(self, debug: bool = False) -> Iterator[None]:
-        """For code that runs the executor: Python's writes reach the parameters first, and its arrays follow after."""
+        """Bring Python's writes into the parameters before a block that runs the executor; refresh its arrays after."""
         with self.__core.claimed(), self.__core.synchronised(self.__core.executor.all_layers, debug=debug):
             yield
 

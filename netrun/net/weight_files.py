@@ -50,7 +50,7 @@ def save(core: Core, path: PathLike, diffs: bool) -> None:
 
 
 def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
-    """As in Caffe, a blob that several layers share by name is written once."""
+    """Write the weights as HDF5. As in Caffe, a blob that several layers share by name is written once."""
     own = {
         (wired.layer.name, slot): blob
         for wired in core.wiring.layers

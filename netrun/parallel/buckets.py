@@ -20,7 +20,9 @@ class _Bucket(NamedTuple):
 
 
 class Buckets:
-    """They depend on the parameters alone, and start in one order, so ranks agree whatever their plans are.
+    """The groups in which gradients are summed.
+
+    They depend on the parameters alone, and start in one order, so ranks agree whatever their plans are.
 
     Unless `everything` is wanted, frozen parameters are left out where that costs no further bucket.
     """

@@ -16,7 +16,7 @@ def cause_of(error: BaseException) -> str:
 
 
 def cause_of_exit(code: int) -> str:
-    """From a process's exit code, as multiprocessing gives it."""
+    """Why a process ended, from its exit code as multiprocessing gives it."""
     if code >= 0:
         return f"it exited with status {code}"
     hint = ", as happens when the host runs out of memory" * (-code == signal.SIGKILL)

@@ -38,7 +38,10 @@ class MpiTeam(Team):
         self._world.Allreduce(self._mpi.IN_PLACE, array)
 
     def run(self, work: Callable[[Team], None]) -> None:
-        """If this rank fails, it says why and has MPI end the job: the others would wait for it for ever."""
+        """Do the work as one of MPI's ranks.
+
+        If this rank fails, it says why and has MPI end the job: the others would wait for it for ever.
+        """
         try:
             work(self)
         except BaseException as error:

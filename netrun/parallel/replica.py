@@ -15,7 +15,7 @@ from netrun.plan.graph import Value
 
 
 class Replica:
-    """`nets` are the training net, then the test nets. Until it joins a team, it exchanges nothing."""
+    """One rank's nets. `nets` are the training net, then the test nets. Until it joins a team, it exchanges nothing."""
 
     def __init__(self, nets: Sequence[Net], split: bool) -> None:
         self.rank, self.size, self.team = position.rank, position.count, Team()

@@ -19,7 +19,7 @@ from netrun.parallel.team import Team, set_solver_count, set_solver_rank
 
 
 class Devices(NamedTuple):
-    """With neither `gpus` nor `workers`, the solver's solver_mode decides."""
+    """What to train on. With neither `gpus` nor `workers`, the solver's solver_mode decides."""
 
     gpus: Sequence[int] = ()
     workers: int | None = None
@@ -36,7 +36,7 @@ class Rank(NamedTuple):
 
 
 def on_ranks(work: Callable[[Rank], None], devices: Devices, effects: Mapping[int, str] = EFFECTS) -> None:
-    """`work` must pickle."""
+    """Run `work`, which must pickle, on each rank."""
     gpus, workers = devices.gpus, devices.workers
     require(not (gpus and workers), "give --gpu or --workers, not both")
     require(len(set(gpus)) == len(gpus), "--gpu names a GPU twice")

@@ -24,7 +24,7 @@ class HostSums:
 
 
 class NcclSums(HostSums):
-    """On a stream of its own, which events tie to the backend's. The host waits for neither."""
+    """Sums by NCCL. On a stream of its own, which events tie to the backend's. The host waits for neither."""
 
     overlaps = True
 

@@ -39,7 +39,7 @@ class Team:
 
 @dataclass
 class Position:
-    """For the solvers built from now on, and for Python layers to ask."""
+    """This process's place among the ranks, for the solvers built from now on and for Python layers to ask."""
 
     rank: int = 0
     count: int = 1

@@ -26,7 +26,9 @@ _CLASSES = "netrun_given_layer"  # the module that a class seems to come from, w
 
 
 class Module:
-    """`kind` is a type's name or a subclass of netrun.Layer, and `fields` are as for NetSpec's layers.
+    """One layer, to be called on arrays.
+
+    `kind` is a type's name or a subclass of netrun.Layer, and `fields` are as for NetSpec's layers.
 
     `device` is "cpu" or a GPU's number; by default it is what `set_mode_gpu` and `set_device` chose. Results are NumPy
     arrays on the CPU and CuPy arrays on a GPU, and are the caller's to keep.

@@ -32,7 +32,7 @@ class TimedStep:
 
     @property
     def speed(self) -> str:
-        """In the unit of what limits it: arithmetic, by the direct method's count, or memory."""
+        """Its speed, in the unit of what limits it: arithmetic, by the direct method's count, or memory."""
         amount, unit = (self.flops, "GFLOP/s") if self.flops > self.moved else (self.moved, "GB/s")
         return f"{amount / self.ms / 1e6:,.1f} {unit}" if amount and self.ms else ""
 

@@ -44,7 +44,7 @@ class DeclaredParameter:
         return self.multipliers.get("decay_mult", 1)
 
     def first_values(self) -> ArrayLike:
-        """What its filler gives. They broadcast to its shape."""
+        """The values that its filler gives, which broadcast to its shape."""
         return fillers.fill(self.filler, self.value.shape, randomness.derive(self.owner.layer.context.seed, self.slot))
 
 

@@ -25,7 +25,7 @@ class Field(NamedTuple):
 
     @classmethod
     def of_itself(cls, axes: int) -> "Field":
-        """Each place sees only itself."""
+        """The field in which each place sees only itself."""
         return cls(np.zeros(axes), np.ones(axes), np.ones(axes))
 
     def then(self, later: "Field") -> "Field":

@@ -14,7 +14,10 @@ from netrun.plan.graph import Shape
 
 
 class Blob:
-    """`data` and `diff` are C-ordered NumPy arrays. They can be written to, and held across passes."""
+    """An array of a net, with its gradient.
+
+    `data` and `diff` are C-ordered NumPy arrays. They can be written to, and held across passes.
+    """
 
     def __init__(self, name: str, values: Tensor, gradient: Tensor, shape: Shape | None = None) -> None:
         self.name, self.values, self.gradient = name, values, gradient

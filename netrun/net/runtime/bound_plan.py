@@ -58,12 +58,15 @@ class _ByLayer:
             self._places[item.layer].append(place)
 
     def of(self, layers: Iterable[int]) -> list[Any]:
-        """In their first order."""
+        """These layers' items, in their first order."""
         return [self._items[place] for place in sorted(p for layer in layers for p in self._places.get(layer, ()))]
 
 
 class Program:
-    """Layers are given as ranges of their indices. A pass is bound to its calls when it is first run."""
+    """A plan whose values have storage.
+
+    Layers are given as ranges of their indices. A pass is bound to its calls when it is first run.
+    """
 
     def __init__(
         self,
@@ -129,7 +132,10 @@ class Program:
         return self._forward[layers]
 
     def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> Pass:
-        """Unless `accumulate`, the gradients of the parameters that the solver updates are overwritten."""
+        """The backward pass of these layers.
+
+        Unless `accumulate`, the gradients of the parameters that the solver updates are overwritten.
+        """
         key = layers, accumulate, bind
         if not self._backward:
             self.arrays |= self._parameters.gradient_arrays()

@@ -1,4 +1,4 @@
-"""debug_info: logs the mean magnitude of every blob as a pass goes, in the words of Caffe's log."""
+"""Logs the mean magnitude of every blob as a pass goes, in the words of Caffe's `debug_info`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -24,7 +24,7 @@ Stage = Segment | HostStage
 
 
 class Hooks(NamedTuple):
-    """Called with each layer's index. While there are any, a pass runs one layer at a time."""
+    """Functions to call with each layer's index. While there are any, a pass runs one layer at a time."""
 
     before: list[Callable[[int], None]]
     after: list[Callable[[int], None]]
@@ -86,7 +86,10 @@ class Executor:
         self._sources = [(i, wired) for i, wired in enumerate(wiring.layers) if wired.tops and not wired.bottoms]
 
     def forward(self, layers: range) -> Report:
-        """Parameters that Python holds must be synchronised around this, and around `backward`."""
+        """Run these layers forward.
+
+        Parameters that Python holds must be synchronised around this, and around `backward`.
+        """
         moment, checks = self.moment, list[Check]()
         self.moment = moment[0], moment[1] + 1
         if self.wiring.staged:
@@ -106,7 +109,7 @@ class Executor:
         return Report(self.backend, self.parameters.loss_array, checks, batches)
 
     def backward(self, layers: range, accumulate: bool, bind: Bind | None = None) -> None:
-        """Unless `accumulate`, the parameters' gradients start from zero.
+        """Run these layers backward. Unless `accumulate`, the parameters' gradients start from zero.
 
         `bind` takes the place of the backend's, unless there are hooks, which may read and write any gradient.
         """

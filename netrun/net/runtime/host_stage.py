@@ -18,7 +18,7 @@ from netrun.net.runtime.synced_array import Tensor
 
 
 class HostStage:
-    """The layer works on the net's own blobs.
+    """A host layer as a stage of a pass. It works on the net's own blobs.
 
     As behind Caffe's Split layers, a bottom that has other readers has the blob's values but a diff of its own;
     `names` are the bottoms' in Caffe's listing. What a later layer overwrites is put back for the backward pass.

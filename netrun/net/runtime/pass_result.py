@@ -14,7 +14,7 @@ from netrun.plan.graph import Array, Shape, Value
 
 
 class Check(NamedTuple):
-    """Of one Labelled op."""
+    """The check that one op's labels are classes."""
 
     layer: int
     wired: Wired
@@ -51,7 +51,7 @@ class GivenBatch(NamedTuple):
 
 
 class Report:
-    """It can be kept while later passes run, so that the host need not wait for a device."""
+    """A pass's loss and checks. It can be kept while later passes run, so that the host need not wait for a device."""
 
     def __init__(
         self, backend: Backend, loss: Array, checks: Sequence[Check], batches: Sequence[GivenBatch] = ()

@@ -29,7 +29,10 @@ PATIENCE = 16  # whole passes in a row, after which the cuts are dropped; it dou
 
 
 class Segment:
-    """Its state changes in an order that leaves it usable after an interrupt at any point."""
+    """A run of layers that is planned as one.
+
+    Its state changes in an order that leaves it usable after an interrupt at any point.
+    """
 
     flow: Flow | None  # None if there is no backward pass
 
@@ -70,7 +73,10 @@ class Segment:
         return bound.checks
 
     def backward(self, layers: range, accumulate: bool, current: set[str] | None, bind: Bind | None = None) -> None:
-        """`current` names the blobs whose diffs hold this pass's gradients, and is kept so. One stage needs none."""
+        """Run these layers backward.
+
+        `current` names the blobs whose diffs hold this pass's gradients, and is kept so. One stage needs none.
+        """
         assert self.flow
         if layers != self.layers:
             self.unfuse()  # gradients do not carry over from one plan to another, so this makes room for all passes

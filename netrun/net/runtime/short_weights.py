@@ -8,7 +8,7 @@ from netrun.plan.planner import Plan
 
 
 class ShortWeights:
-    """It is laid out as the parameters' own buffer is. `array` is all of it."""
+    """The weights in a narrower type. It is laid out as the parameters' own buffer is. `array` is all of it."""
 
     def __init__(self, parameters: StoredParameters, dtype: str) -> None:
         self._parameters, self._dtype, backend = parameters, dtype, parameters.backend

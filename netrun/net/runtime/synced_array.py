@@ -14,7 +14,9 @@ Loan = weakref.ref[NDArray[Any]] | None  # to the base of the arrays that Python
 
 
 class Tensor:
-    """While there is a `mirror`, it holds the values; otherwise `array` does; with neither, every value is `default`.
+    """An array that a backend stores and Python may hold.
+
+    While there is a `mirror`, it holds the values; otherwise `array` does; with neither, every value is `default`.
 
     The mirror lasts as long as Python holds an array exported from it, and until the next pass after that.
     Where the storage is pinned, it is its own mirror. An interrupt between any two statements loses no values.
@@ -108,7 +110,7 @@ class Tensor:
         (self.write if self.given else self.replace)(values)
 
     def enter(self, array: Array) -> None:
-        """Before a pass that reads the values from `array`."""
+        """Put the values into `array`, before a pass reads them there."""
         self.reshape(array.shape)
         if (mirror := self.mirror) is None:
             if self.array is not array:
@@ -127,7 +129,7 @@ class Tensor:
             self._drop_mirror()
 
     def enter_again(self, array: Array) -> None:
-        """Before a backward pass that reads from `array` what the forward pass left, and Python may have edited."""
+        """Put Python's edits of what the forward pass left into `array`, before a backward pass reads it."""
         if self.array is array and self.is_mirrored():
             self.enter(array)
 
@@ -136,7 +138,7 @@ class Tensor:
         return self.mirror is not None
 
     def leave(self, array: Array) -> None:
-        """After a pass that wrote the values to `array`."""
+        """Take the values that a pass has written to `array`."""
         self.given = False
         self.reshape(array.shape)  # an in-place layer may have changed it
         self.array = array
@@ -153,14 +155,14 @@ class Tensor:
         self.array = None
 
     def refill(self) -> None:
-        """Before the layer runs that the values come from, if it only gives them a default."""
+        """Go back to the default, before the layer runs that gives the values only that."""
 
     def before_host_layer(self) -> None:
-        """Before a host layer writes the values. What made the earlier ones may need them for its backward pass."""
+        """Leave the storage before a host layer writes the values, as a backward pass may need the earlier ones."""
         self.vacate(keep=True)
 
     def after_host_layer(self) -> None:
-        """After it has."""
+        """Note that a host layer has written the values."""
 
     def reshape(self, shape: Shape, as_caffe: bool = False) -> None:
         """The mirror stays if the number of values does; else arrays exported so far no longer follow the blob.

@@ -30,7 +30,9 @@ class Traced(NamedTuple):
 
 
 class Tracer:
-    """As in Caffe, a pass depends on the blobs that its layers read, whatever earlier or later layers make of them.
+    """Builds and finds the graphs of one segment.
+
+    As in Caffe, a pass depends on the blobs that its layers read, whatever earlier or later layers make of them.
 
     So a graph may start in the middle of the segment, and may end before a layer that would refuse its shapes.
     """

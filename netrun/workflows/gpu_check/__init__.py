@@ -1,1 +1,1 @@
-"""`netrun device_query`, and the trials of the GPU's self-check."""
+"""Reports on the GPUs, and checks that they compute what the reference backend does."""

@@ -1,4 +1,4 @@
-"""`netrun device_query`: what the GPUs are, and whether they work."""
+"""Says what the GPUs are and whether they work, for `netrun device_query`."""
 
 import functools
 import platform

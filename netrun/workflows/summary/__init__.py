@@ -41,7 +41,7 @@ class Row(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """Of a layer's blob. Only the last counts the values that are not finite."""
+    """The spread of one blob's values. Only the last counts the values that are not finite."""
 
     layer: str
     slot: int
@@ -76,7 +76,7 @@ def summarise(
     stages: Sequence[str] = (),
     input_shapes: InputShapes | None = None,
 ) -> Summary:
-    """Of a net, of a solver's net, or of a caffemodel alone. No data is needed, and none of the net's code runs."""
+    """The summary of a net, a solver's net or a caffemodel. No data is needed, and none of the net's code runs."""
     if Path(path).suffix in (".caffemodel", ".h5"):
         require(weights is None, f"{path} is a caffemodel; give the net first, and then its weights")
         return _with_weights(Summary(Path(path).name), caffemodel.read_weights(path))

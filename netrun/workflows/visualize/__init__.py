@@ -1,4 +1,4 @@
-"""`netrun visualize`: what a trained net's filters look like, what excites them, and where it looks."""
+"""Pictures of what a trained net's filters look like, what excites them, and where it looks."""
 
 from netrun.workflows.visualize.activations import Subject
 from netrun.workflows.visualize.filters import draw_filters

@@ -53,7 +53,7 @@ def named_layer(layers: Sequence[Message], name: str, model: PathLike) -> int:
 
 
 class Activations:
-    """Of a layer's top, after the layers that work on it in place, such as its ReLU."""
+    """The values of a layer's top for each image, after the layers that work on it in place, such as its ReLU."""
 
     def __init__(self, subject: Subject) -> None:
         model, self.rgb = subject.model, subject.overrides.rgb

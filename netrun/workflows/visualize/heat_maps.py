@@ -26,7 +26,10 @@ def heat(maps: NDArray[Any]) -> NDArray[Any]:
 
 
 def over_pixels(values: NDArray[Any], field: Field, height: int, width: int) -> NDArray[Any]:
-    """Each value lies at the centre of its receptive field. The pixels between are interpolated."""
+    """A map, spread over the image.
+
+    Each value lies at the centre of its receptive field. The pixels between are interpolated.
+    """
     for axis, side in enumerate((height, width)):
         centres = field.first[axis] + field.step[axis] * np.arange(values.shape[axis])
         values = np.apply_along_axis(functools.partial(np.interp, np.arange(side), centres), axis, values)

@@ -27,7 +27,7 @@ class Patch(NamedTuple):
 def draw_patches(
     subject: Subject, output: PathLike, count: int = MOST_FILTERS, limit: int = MOST_IMAGES, progress: Progress = silent
 ) -> None:
-    """For the first `count` filters, among the first `limit` images."""
+    """Draw the strongest patches of the first `count` filters, among the first `limit` images."""
     activations = Activations(subject)
     with new_figure(output, subject.model, subject.weights, *activations.paths) as figure:
         sheets = []
@@ -43,7 +43,7 @@ def draw_patches(
 def strongest_patches(
     activations: Activations, count: int, limit: int, progress: Progress = silent
 ) -> list[list[Patch]]:
-    """For each filter, from the strongest down. They come from different images, if there are enough."""
+    """Each filter's patches, from the strongest down. They come from different images, if there are enough."""
     total, best = min(activations.count, limit), list[list[Patch]]()
     weakest, size = np.full(count, -np.inf), None  # what a patch must beat, for each filter
     for done, (_, image, maps) in enumerate(itertools.islice(activations, total), 1):

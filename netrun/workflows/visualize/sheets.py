@@ -15,7 +15,7 @@ SHEET_INCHES = 10
 
 
 def picture(image: NDArray[Any], rgb: bool) -> Picture:
-    """From a record. Its floats are stretched to the full range; where it is not grey or colour, their mean shows."""
+    """A record's picture. Floats are stretched to the full range; channels that are no colours show their mean."""
     values = image.astype(np.float32) if len(image) == 3 else image.mean(0, np.float32, keepdims=True).repeat(3, 0)
     values = values / 255 if image.dtype == np.uint8 else (values - values.min()) / (np.ptp(values) or 1)
     return (values if rgb else values[::-1]).transpose(1, 2, 0)
@@ -32,7 +32,7 @@ def tiled(pictures: Sequence[Picture], across: int, gap: int) -> Picture:
 
 
 def draw_numbered(figure: Any, title: str, pictures: Sequence[Picture]) -> None:
-    """In a grid that is about square, each under its number."""
+    """Draw the pictures in a grid that is about square, each under its number."""
     height, width = pictures[0].shape[:2]
     across = min(math.ceil(math.sqrt(len(pictures) * height / width * 1.2)), len(pictures))
     down, gap = -(-len(pictures) // across), 0.12 * min(height, width)
