@@ -114,4 +114,5 @@ def test_the_guides_images_and_changes_for_fine_tuning(monkeypatch):
 def test_the_example_of_a_new_layer(monkeypatch):
     monkeypatch.setattr(LayerType, "types", dict(LayerType.types))
     exec(examples("architecture.md")[0], {})
-    assert build(source("x", 3) + layer("HardTanH", "x", "y")).forward(x=[-2, 0.5, 7])["y"].tolist() == [-1, 0.5, 1]
+    net = build(source("x", 1, 4) + layer("MaxFeatureMap", "x", "y"))
+    assert net.forward(x=[[-2, 5, 7, 1]])["y"].tolist() == [[7, 5]]
