@@ -94,6 +94,18 @@ def test_they_are_summarised_and_drawn():
     assert ">MixedPooling 3\N{MULTIPLICATION SIGN}3, stride 2<" in Path("net.dot").read_text()
 
 
+def test_a_layer_that_assumes_its_bottoms_shape_is_drawn(monkeypatch):
+    class Rows(LayerType, abstract=True):
+        def emit(self, net, x):
+            _rows, _columns = x.shape
+            return x
+
+    monkeypatch.setitem(LayerType.types, "Rows", Rows)
+    write("net.prototxt", source("x", 2, 3) + layer("Rows", "x", "y"))
+    call("draw net.prototxt -o net.dot")
+    assert ">Rows<" in Path("net.dot").read_text()
+
+
 def test_they_pass_coord_map():
     load_layer_types(["own.py"])
     image = L.Input()

@@ -48,7 +48,7 @@ def probe(spec: Message) -> Probed:
     def attempt(shapes: list[Shape]) -> GraphLayer | None:
         try:
             return NetGraph(wiring, dict(zip(wired.bottoms, shapes, strict=True)), span=range(1, 2)).check().layers[0]
-        except NetrunError as error:
+        except Exception as error:  # a user's layer may assume shapes that it has never had to check
             faults.append(str(error).removeprefix(f"{wired.place}: "))
             return None
 
