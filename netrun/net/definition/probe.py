@@ -20,6 +20,7 @@ from netrun.plan.graph import Shape
 SIDES = 53, 499, 7  # for most layers, for wide windows, and for tops that would be too large
 GROWTH = 16  # of every side, to see whether the windows depend on it
 CHANNELS = 24  # many numbers of groups divide it; else the numbers in the layer's options are tried
+MOST_NUMBERS = 8  # of those
 
 
 class Probed(NamedTuple):
@@ -91,10 +92,15 @@ def _bottoms(options: Message | None, count: int) -> Iterator[list[Shape]]:
     """Shapes to try. The first bottom is an image; the others are a smaller one, the same, or an operand."""
     stated = [value for _, value in (options.ListFields() if options else ())]
     numbers = [n for value in stated for n in (value if hasattr(value, "append") else [value]) if type(n) is int]
-    counts = dict.fromkeys([CHANNELS, *(times * n for n in numbers for times in (1, 2) if n > 0)])
-    for axes, side, channels in itertools.product((2, 3, 1, 4), SIDES, counts):
-        image = 1, channels, *range(side, side + 2 * axes, 2)
-        for other in [(1, channels, *[3] * axes), image, (), (1, channels)][: 4 if count > 1 else 1]:
+    counts = dict.fromkeys([CHANNELS, *(times * n for n in numbers[:MOST_NUMBERS] for times in (1, 2) if n > 0)])
+    images = (
+        (1, channels, *range(side, side + 2 * axes, 2))
+        for axes, side, channels in itertools.product((2, 3, 1, 4), SIDES, counts)
+    )
+    # A pooling whose stride exceeds its kernel refuses most sizes, but never that of one window.
+    for image in itertools.chain(images, ((1, CHANNELS, *sides) for sides in itertools.product(counts, repeat=2))):
+        smaller = *image[:2], *[3] * len(image[2:])
+        for other in [smaller, image, (), image[:2]][: 4 if count > 1 else 1]:
             yield [image, *[other] * (count - 1)]
 
 

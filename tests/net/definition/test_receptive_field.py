@@ -76,6 +76,21 @@ def test_other_layers_have_no_map(make):
         coord_map(make(L.Input()).fn)
 
 
+@pytest.mark.parametrize(
+    ("make", "scale", "shift"),
+    [
+        (lambda x: L.Pooling(x, kernel_size=1, stride=3), [3], [0]),
+        (lambda x: L.Pooling(x, kernel_h=2, kernel_w=1, stride=5), [5, 5], [0.5, 0]),
+        (lambda x: L.Crop(x, x, offset=700), [1], [700]),
+        (lambda x: L.Convolution(x, num_output=4096, group=4096, kernel_size=11, dilation=24), [1], [120]),
+        (lambda x: L.Deconvolution(x, num_output=4096, kernel_size=64, stride=32), [1 / 32], [-31.5 / 32]),
+    ],
+)
+def test_layers_that_refuse_most_shapes_have_their_maps(make, scale, shift):
+    image = L.Input()
+    np.testing.assert_allclose(coord_map_from_to(make(image), image)[1:], (scale, shift))
+
+
 def test_a_script_may_vouch_for_a_type():
     PASS_THROUGH_LAYERS.append("AForksLayer")
     try:
