@@ -119,6 +119,8 @@ def interrupted(solver, after):
     events = iter(range(after, -1, -1))
 
     def trace(frame, event, argument):
+        if event == "c_call" and argument.__name__ == "__exit__":
+            return  # this would skip a lock's release, which no signal can: Python handles one only after the call
         if "netrun" in frame.f_globals.get("__name__", "") and next(events, 1) == 0:
             raise KeyboardInterrupt
 
