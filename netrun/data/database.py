@@ -40,10 +40,10 @@ class Database:
     def size(self) -> int:
         return self.known_size or sum(1 for _ in self.items())
 
-    def read(self, key: bytes, count: int, borrow: bool = False) -> tuple[list[Record], bytes]:
+    def read(self, key: bytes, count: int, lazy: bool = False) -> tuple[list[Record], bytes]:
         """Returns `count` records from `key` on, wrapping round at the end, and the key that comes next.
 
-        With `borrow`, the values may be views of the file.
+        With `lazy`, a large value may stay in the file until `bytes` is called on it.
         """
         records = list(itertools.islice(self.items(key), count + 1))
         while len(records) <= count:
@@ -73,10 +73,10 @@ class _Lmdb(Database):
     def keys(self, start: bytes) -> Iterator[bytes]:
         return self._reader.keys(start)
 
-    def read(self, key: bytes, count: int, borrow: bool = False) -> tuple[list[Record], bytes]:
-        records, after = self._reader.read(key, count, borrow)
+    def read(self, key: bytes, count: int, lazy: bool = False) -> tuple[list[Record], bytes]:
+        records, after = self._reader.read(key, count, lazy)
         while after is None:
-            more, after = self._reader.read(b"", count - len(records), borrow)
+            more, after = self._reader.read(b"", count - len(records), lazy)
             if not more and after is None:
                 raise FileError(f"the LMDB {self.path} has been emptied")
             records += more
@@ -121,9 +121,8 @@ class DatabaseImages(Images[Record]):
         self._database, self._color = database, color
         first = next(database.items())
         with located(self.name(first)):
-            self.encoded = datum.is_encoded(first[1])
-            self._layout = None if self.encoded else datum.RecordLayout(first[1])
-        self._small = len(first[1]) <= SMALL_RECORD
+            self._layout = None if datum.is_encoded(first[1]) else datum.RecordLayout(first[1])
+        self.one_by_one = not self._layout or len(first[1]) > SMALL_RECORD
 
     @property
     def size(self) -> int:
@@ -136,13 +135,14 @@ class DatabaseImages(Images[Record]):
         return self._database.key_after(key, count)
 
     def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
-        return self._database.read(start.key, count, borrow=not (self._small or self.encoded))
+        return self._database.read(start.key, count, lazy=self.one_by_one and bool(self._layout))
 
     def load(self, record: Record) -> tuple[Image, int]:
-        return (self._layout and self._layout.decode_one(record[1])) or datum.decode(bytes(record[1]), self._color)
+        value = bytes(record[1])
+        return (self._layout and self._layout.decode_one(value)) or datum.decode(value, self._color)
 
     def load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
-        return self._layout.decode([value for _, value in records]) if self._layout and self._small else None
+        return self._layout.decode([value for _, value in records]) if self._layout and not self.one_by_one else None
 
     def name(self, record: Record) -> str:
         return f"record {record[0].decode(errors='backslashreplace')!r} of {self._database.path}"

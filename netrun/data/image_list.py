@@ -16,7 +16,7 @@ from netrun.formats.datasets.lists import Listed
 class ListedImages(Images[Listed]):
     """A list's images, shuffled anew for each epoch. `root`, from the file `named_in`, goes before each path."""
 
-    encoded = True
+    one_by_one = True
 
     def __init__(
         self, path: Path, root: str, named_in: Path, color: bool, resize: tuple[int, int], shuffle: bool

@@ -24,7 +24,7 @@ FEW_VALUES = 2**13  # an image with no more is decoded in less time than a threa
 class Images(Protocol[Record]):
     """A set of labelled images, whose records are found in order and may then be loaded on several threads."""
 
-    encoded: bool  # whether loading is worth those threads
+    one_by_one: bool  # whether loading is worth those threads, as it is for encoded or large records
 
     @property
     def size(self) -> int: ...
@@ -71,7 +71,7 @@ class ImageBatcher(Generic[Record]):
     def make(self, start: Place, count: int, seed: int) -> Batch:
         records, next_key = self.images.find(start, count, seed)
         end, drawn = Place(start.position + count, next_key), self._draws(start.position, len(records), seed)
-        first = self._load(records[0]) if self.images.encoded else None
+        first = self._load(records[0]) if self.images.one_by_one else None
         if first and self._worth_threads(records, first[0]):
             crops, sizes, labels = self._load_crops(records, first, drawn)
             return self._named(records, crops, self._views(sizes, drawn), labels, end)
@@ -132,7 +132,7 @@ class ImageBatcher(Generic[Record]):
         return [unlike.get(*pair) for pair in enumerate(crops)] if unlike else crops, sizes, labels
 
     def _worth_threads(self, records: Sequence[Record], example: Image) -> bool:
-        return self.images.encoded and len(records) > 1 and example.size > FEW_VALUES
+        return self.images.one_by_one and len(records) > 1 and example.size > FEW_VALUES
 
     def _load(self, record: Record, loaded: tuple[Image, int] | None = None) -> tuple[Image, int]:
         try:

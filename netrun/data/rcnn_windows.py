@@ -34,7 +34,7 @@ class _Span(NamedTuple):
 class WindowImages(Images[Drawn]):
     """The windows that `p`, a WindowDataParameter, lists. What lies beyond an image is taken from `fill`, a square."""
 
-    encoded = True
+    one_by_one = True
 
     def __init__(self, path: Path, named_in: Path, p: Message, mirror: bool, fill: Floats) -> None:
         self._path, self._mirror, self._fill, self._side = path, mirror, fill.astype(np.float32), fill.shape[-1]

@@ -103,7 +103,7 @@ def image_files(given: Sequence[PathLike]) -> list[str]:
 class Photos(Images[int]):
     """The user's image files. One that cannot be used becomes a black image, so that its batch goes on."""
 
-    encoded = True
+    one_by_one = True
 
     def __init__(self, paths: Sequence[str], recipe: PhotoRecipe) -> None:
         self.paths, self.recipe = paths, recipe

@@ -17,7 +17,7 @@ from tests.helpers import assert_close, build, data, exact
 
 
 class Held(Images):
-    encoded = True
+    one_by_one = True
 
     def __init__(self, pictures, together=1):
         self.pictures, self.meeting = pictures, threading.Barrier(together)

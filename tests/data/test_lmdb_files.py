@@ -50,7 +50,7 @@ def test_random_databases_read_as_the_library_reads_them(seed, engine):
     assert (database.size, list(database.items())) == (len(want), want)
     for start, count in random.integers(0, len(want), (10, 2)).tolist():
         *records, after = (want * 3)[start : start + count + 2]
-        got, next_key = database.read(want[start][0], count + 1, borrow=start % 2)
+        got, next_key = database.read(want[start][0], count + 1, lazy=start % 2)
         assert ([(key, bytes(value)) for key, value in got], next_key) == (records, after[0])
         assert database.key_after(want[start][0], count + 1) == after[0]
 
@@ -77,15 +77,15 @@ def test_each_zeroed_garbled_or_missing_page_gives_an_error_or_every_key(size):
     assert errors >= len(whole) // 4096 + 6
 
 
-@pytest.mark.parametrize("borrow", [False, True])
-def test_a_file_that_is_cut_while_it_is_open_gives_an_error(borrow):
+@pytest.mark.parametrize("lazy", [False, True])
+def test_a_file_that_is_cut_while_it_is_open_gives_an_error(lazy):
     with environment() as written:
         put(written, counted(0, 50, 20000))
     database = open_database(Path("db"))
-    _, key = database.read(b"", 10, borrow)
+    found, _ = database.read(b"", 40, lazy)
     os.truncate("db/data.mdb", 300000)
     with pytest.raises(NetrunError, match="the LMDB db is cut short"):
-        database.read(key, 30, borrow)
+        [bytes(value) for _, value in (found if lazy else database.read(b"", 40)[0])]
 
 
 @pytest.mark.parametrize("size", [100, 20000])
@@ -95,7 +95,7 @@ def test_an_epoch_keeps_its_records_while_a_script_appends(size):
         database, key, got = open_database(Path("db")), b"", []
         for step in range(18):
             put(written, counted(90 + 20 * step, 110 + 20 * step, size))
-            records, key = database.read(key, 10, borrow=True)
+            records, key = database.read(key, 10, lazy=True)
             got += [(key, bytes(value)) for key, value in records]
     assert got == want * 2
 

@@ -10,7 +10,6 @@ overflow page where a large value starts. A writer never changes a page that eit
 
 import bisect
 import functools
-import mmap
 import operator
 import os
 import struct
@@ -59,11 +58,18 @@ class _Records(NamedTuple):
     next_key: bytes | None  # no later record's key is less
 
 
+class _Unread(functools.partial[bytes]):
+    """A large value, which `bytes` reads. A map of the file would be quicker, but kills the process if it is cut."""
+
+    def __bytes__(self) -> bytes:
+        return self()
+
+
 class LmdbReader:
     """Reads an LMDB's records on any thread, while any process writes. As in Caffe, appended records are not seen."""
 
     def __init__(self, file: Path, name: Path) -> None:
-        self._name, self._lock, self._map = name, threading.Lock(), memoryview(b"")
+        self._name, self._lock = name, threading.Lock()
         with accessing(file):
             self._file = file.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
@@ -80,13 +86,13 @@ class LmdbReader:
         self._leaves = functools.lru_cache(kept)(functools.partial(LmdbReader._parse_leaves, this))
         self.size, self._last = self._steadily(self._survey)
 
-    def read(self, key: bytes, count: int, mapped: bool = False) -> tuple[list[tuple[bytes, Any]], bytes | None]:
-        """Returns up to `count` records from `key` on, and the next key, if any. `mapped` values view the file."""
+    def read(self, key: bytes, count: int, lazy: bool = False) -> tuple[list[tuple[bytes, Any]], bytes | None]:
+        """Returns up to `count` records from `key` on, and the next key, if any. `bytes` reads a `lazy` value."""
 
         def read(tree: _Tree) -> _Records:
             records, after = self._find(tree, key, count)
             if apart := [value for _, value in records if type(value) is slice]:
-                values = iter((self._views if mapped else self._gather)(apart))
+                values = iter((self._defer if lazy else self._gather)(apart))
                 records = [(key, next(values) if type(value) is slice else value) for key, value in records]
             return _Records(records, after)
 
@@ -228,14 +234,8 @@ class LmdbReader:
             return [content[start - first : stop - first] for start, stop in zip(starts, stops, strict=True)]
         return [self._read(start, stop - start) for start, stop in zip(starts, stops, strict=True)]
 
-    def _views(self, parts: Sequence[slice]) -> list[memoryview]:
-        end = max(part.stop for part in parts)
-        if end > self._file_size():  # reading a mapped file past its end would kill the process
-            raise self._cut_short()
-        if end > len(self._map):
-            with accessing(self._name):
-                self._map = memoryview(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
-        return list(map(self._map.__getitem__, parts))
+    def _defer(self, parts: Sequence[slice]) -> list[_Unread]:
+        return [_Unread(self._read, part.start, part.stop - part.start) for part in parts]
 
     def _read(self, start: int, size: int) -> bytes:
         try:
