@@ -18,6 +18,7 @@ from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Call, in_turn
 from netrun.errors import shape_text
 from netrun.logs import log
+from netrun.plan.graph import Array
 
 WORTH_TIMING = 1 << 24  # multiplications; with fewer, starting the kernel takes most of the time
 MOST_SHAPES = 8  # timed for each kind of filter, so that a net whose input size keeps changing is not always tuning
@@ -123,7 +124,7 @@ class _Trial:
     """Random operands for a problem, and what the first of the plans makes of them."""
 
     def __init__(self, device: Device, problem: Problem, plans: list[CudnnPlan]) -> None:
-        self._device, self._problem, self._memory = device, problem, list[object]()
+        self._device, self._problem, self._memory = device, problem, dict[int, Array]()
         self._dtype = bfloat16.STORED if problem.itemsize == 2 else FLOAT
         self._channels = problem.shapes[problem.result][1]
         self._operands = {}
@@ -138,14 +139,17 @@ class _Trial:
         )
         self._between = self._allocate(problem.size) if problem.gap else None
         self._workspace = self._allocate(max(plan.workspace for plan in plans) // problem.itemsize + 1)
-        self._call(plans[0], self._wanted)()
+        in_turn(self._calls(plans[0], self._wanted))()
+        self._finishing = self._finishing_time()
 
     def milliseconds(self, plan: CudnnPlan) -> float:
         """The time of the plan and of what it leaves undone; infinite if it fails, or gives other numbers."""
         device, problem, differs = self._device, self._problem, self._device.allocate(4).view(np.int32)
         launch(device, "tuning.noise", self._result_size, 0, self._result)()
         try:
-            time = device.milliseconds(self._call(plan, self._result))
+            calls = self._calls(plan, self._result)
+            time = device.milliseconds(calls[0]) + self._finishing * (plan.problem != problem)
+            in_turn(calls)()
         except RuntimeError:  # what the frontend raises when an engine refuses to run
             return math.inf
         # A result is a sum of this many products, each about a third in size.
@@ -154,7 +158,15 @@ class _Trial:
         launch(device, "tuning.compare", problem.size, *arguments, Pointer(differs.data.ptr, differs.dtype))()
         return math.inf if differs.get()[0] else time
 
-    def _call(self, plan: CudnnPlan, y: Pointer) -> Call:
+    def _finishing_time(self) -> float:
+        """What an epilogue costs outside cuDNN: the time of copying as many bytes as it reads and writes."""
+        problem, size = self._problem, self._problem.size * self._problem.itemsize
+        source, target = (self._memory[pointer.address].data for pointer in (self._wanted, self._result))
+        copying = self._device.milliseconds(lambda: target.copy_from_device_async(source, size, self._device.stream))
+        return copying * (2 + problem.addend + problem.gate) / 2
+
+    def _calls(self, plan: CudnnPlan, y: Pointer) -> list[Call]:
+        """The plan's call and, if it leaves the epilogue undone, one for that."""
         problem, operands = self._problem, self._operands
         finished = plan.problem == problem and y.gap == problem.gap
         result = self._between if self._between and not finished else y
@@ -165,8 +177,9 @@ class _Trial:
             output = OutputArguments(y, operands.get(ADDEND), problem.relu, operands.get(GATE), self._channels)
             arguments = problem.size // width, result, 0, operands.get(BIAS), output
             calls.append(launch(self._device, "movement.copy_rows", *arguments, width=width))
-        return in_turn(calls)
+        return calls
 
     def _allocate(self, count: int) -> Pointer:
-        self._memory.append(memory := self._device.allocate(count * self._dtype.itemsize))
+        memory = self._device.allocate(count * self._dtype.itemsize)
+        self._memory[memory.data.ptr] = memory
         return Pointer(memory.data.ptr, self._dtype)

@@ -97,3 +97,10 @@ def test_a_workspace_that_does_not_fit_gives_way_to_a_leaner_plan(three_plans, m
     backend.adopt(first.choices())
     monkeypatch.setattr(stand_in.state, "memory", 5 * 10**6)
     assert used(backend, three_plans) == {1}
+
+
+@on_stand_in
+def test_a_bare_plan_is_charged_for_the_epilogue_that_it_leaves():
+    """On the stand-in, every call takes the same time."""
+    used(backend := Watched(options=["autotune"]), [])
+    assert sorted(name.split()[0] for name in backend.choices().values()) == ["bare", "bare", "fused"]
