@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from netrun.data.batches import Place, epochs, permutation
 from netrun.data.images import Images
+from netrun.data.resizing import resize
 from netrun.formats.datasets import images, lists
 from netrun.formats.datasets.images import Image
 from netrun.formats.datasets.lists import Listed
@@ -44,7 +45,7 @@ class ListedImages(Images[Listed]):
 
     def load(self, record: Listed) -> tuple[Image, int]:
         image = images.decode(images.read(self._root + record.name), self._color)
-        return images.resize(image, *self._resize), record.label
+        return resize(image, *self._resize), record.label
 
     def name(self, record: Listed) -> str:
         return f"{self._root + record.name!r} ({self._path}:{record.line})"

@@ -7,6 +7,7 @@ import numpy as np
 
 from netrun.data.batches import Batch, Place, draws
 from netrun.data.images import ImageBatcher, Images
+from netrun.data.resizing import resize
 from netrun.errors import DataError, require, shape_text
 from netrun.formats.datasets import images, lists
 from netrun.formats.datasets.images import Image
@@ -78,7 +79,7 @@ class WindowImages(Images[Drawn]):
             raise DataError(f"it lies outside its image, which is {shape_text(image.shape[1:])}")
         square = self._fill.copy()
         if (target := square[:, rows.target, columns.target]).size:
-            warped = images.resize(image[:, rows.source, columns.source], *target.shape[1:])
+            warped = resize(image[:, rows.source, columns.source], *target.shape[1:])
             target[...] = warped[..., ::-1] if record.mirrored else warped
         return square, record.label
 

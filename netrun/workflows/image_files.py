@@ -10,6 +10,7 @@ import numpy as np
 from netrun.data.batches import Batcher, Place
 from netrun.data.image_transform import ImageTransform
 from netrun.data.images import Images
+from netrun.data.resizing import resize
 from netrun.errors import DataError, DefinitionError, FileError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.datasets import images
@@ -124,7 +125,7 @@ class Photos(Images[int]):
                 self.loaded[record], size = image.shape[1:], transform.resized(*image.shape[1:])
                 if transform.crop > min(size):
                     raise DataError(f"it is {shape_text(size)}, too small for a crop_size of {transform.crop}")
-                image = image if size == image.shape[1:] else images.resize(image, *size)
+                image = image if size == image.shape[1:] else resize(image, *size)
                 return image[::-1] if recipe.rgb else image, 0
             except DataError as error:
                 self.loaded[record] = error

@@ -3,7 +3,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import cv2
 import h5py
 import numpy as np
 import pytest
@@ -13,9 +12,11 @@ from netrun import NetrunError
 from netrun.cli import netrun
 from netrun.data.database import open_database
 from netrun.formats.datasets import datum
+from netrun.formats.datasets.images import decode, read
 from netrun.formats.weights.blobs import read_mean
 from tests.cli.test_commands import on_terminal
 from tests.helpers import build, data, database, dense, layer, write
+from tests.pictures import resized, write_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 6, 8, 3)).astype(np.uint8)
 IMAGES = PIXELS.transpose(0, 3, 1, 2)
@@ -28,7 +29,7 @@ LIST = "".join(f"{name} {label}\n" for name, label in zip(NAMES, LABELS, strict=
 def pictures(fresh_start):
     for name, pixels in zip(NAMES, PIXELS, strict=True):
         Path("images", name).parent.mkdir(parents=True, exist_ok=True)
-        cv2.imwrite(f"images/{name}", pixels)
+        write_image(f"images/{name}", pixels)
     write("list.txt", LIST)
 
 
@@ -63,12 +64,12 @@ def test_the_originals_switches():
     keys, images, labels = stored("db")
     assert labels != LABELS and sorted(key[9:] for key in keys) == NAMES
     for key, image in zip(keys, images, strict=True):
-        np.testing.assert_array_equal(image[0], cv2.resize(cv2.imread(f"images/{key[9:]}", 0), (5, 3)))
+        np.testing.assert_array_equal(image[0], resized(decode(read(f"images/{key[9:]}"), False)[0], 3, 5))
 
 
 def test_encoded_files_are_kept_unless_their_channels_differ():
-    cv2.imwrite("grey.jpg", PIXELS[0, ..., 0])
-    cv2.imwrite("colour.JPEG", PIXELS[0])
+    write_image("grey.jpg", PIXELS[0, ..., 0])
+    write_image("colour.JPEG", PIXELS[0])
     call(f"dataset {write('list.txt', 'grey.jpg 0' + chr(10) + 'colour.JPEG 1')} db --encoded")
     assert [image.shape for image in stored("db")[1]] == [(3, 6, 8)] * 2
     assert Path("colour.JPEG").read_bytes() in list(open_database(Path("db")).items())[1][1]
@@ -127,7 +128,7 @@ def test_a_bad_image_stops_the_build_or_is_skipped(logged):
     ],
 )
 def test_refusals_leave_nothing_behind(line, message):
-    cv2.imwrite("images/wild dog/z.png", PIXELS[0, :2])
+    write_image("images/wild dog/z.png", PIXELS[0, :2])
     before = set(Path().rglob("*"))
     with pytest.raises(NetrunError, match=message):
         call(line)

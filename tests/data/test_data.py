@@ -3,7 +3,6 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import cv2
 import lmdb
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ from netrun.formats import schema
 from netrun.formats.datasets import datum
 from netrun.formats.weights import blobs
 from tests.helpers import Poisoned, build, data, database, dense, exact, layer, write
+from tests.pictures import encoded
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (7, 3, 9, 11)).astype(np.uint8)
 
@@ -109,9 +109,7 @@ def test_a_database_made_again_is_read_anew():
 
 
 GOOD = datum.encode(IMAGES[0], 0)
-DEEP = schema.Datum(
-    encoded=True, data=cv2.imencode(".png", np.ones((2, 2), np.uint16))[1].tobytes()
-).SerializeToString()
+DEEP = schema.Datum(encoded=True, data=encoded(np.ones((2, 2), np.uint16))).SerializeToString()
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@
 from contextlib import suppress
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,8 +11,9 @@ from netrun import NetrunError
 from netrun.data.database import write_database
 from netrun.formats.datasets import datum, images
 from tests.helpers import build, data, exact, layer, write
+from tests.pictures import resized, write_image
 
-RGB = cv2.resize(np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8), (48, 32))
+RGB = resized(np.random.default_rng(0).integers(0, 256, (2, 3, 3), np.uint8), 32, 48)
 BGR, GREY, ALPHA = RGB.transpose(2, 0, 1)[::-1], RGB[..., 1], RGB[::-1, :, 0]
 
 
@@ -52,7 +52,7 @@ def test_alpha_is_dropped_without_blending_unless_nothing_asks_for_colour():
 
 
 def test_sixteen_bits_keep_their_high_byte():
-    cv2.imwrite("a.png", RGB[..., ::-1].astype(np.uint16) * 256 + 200)
+    write_image("a.png", RGB[..., ::-1].astype(np.uint16) * 256 + 200)
     np.testing.assert_equal([listed("a.png"), encoded("a.png", "force_color: true")], [BGR] * 2)
 
 

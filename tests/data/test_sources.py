@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import cv2
 import h5py
 import numpy as np
 import pytest
@@ -13,6 +12,7 @@ from netrun.formats import schema
 from netrun.formats.weights import blobs
 from netrun.workflows.evaluate import evaluate
 from tests.helpers import build, dense, layer, weights, write
+from tests.pictures import resized, write_image
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (7, 12, 12, 3)).astype(np.uint8)
 IMAGES = PIXELS.transpose(0, 3, 1, 2)
@@ -25,7 +25,7 @@ HEAD = dense("data", "scores", 7) + layer("SoftmaxWithLoss", "scores label", "lo
 def files(fresh_start):
     Path("my images").mkdir()
     for number, pixels in enumerate(PIXELS):
-        cv2.imwrite(f"my images/{number}.png", pixels)
+        write_image(f"my images/{number}.png", pixels)
     for name, rows in {"a.h5": slice(0, 3), "b b.h5": slice(3, 7)}.items():
         hdf5_file(name, data=IMAGES[rows] / 255, label=np.arange(7)[rows])
 
@@ -147,7 +147,9 @@ def test_images_are_found_from_beside_the_file_that_names_them(monkeypatch):
 
 def test_images_are_resized_and_greyed():
     [data, _] = batches(build(image_data("is_color: false new_height: 6 new_width: 4")), 1)
-    np.testing.assert_allclose(data[0, 0], cv2.resize(cv2.cvtColor(PIXELS[0], cv2.COLOR_BGR2GRAY), (4, 6)), atol=1.5)
+    np.testing.assert_allclose(
+        data[0, 0], resized(np.uint8(np.rint(PIXELS[0] @ [0.114, 0.587, 0.299])), 6, 4), atol=1.5
+    )
 
 
 def test_windows_are_background_and_then_foreground():
@@ -172,7 +174,7 @@ def test_context_beyond_the_image_is_zero_after_the_mean():
     )
     [[image], _] = batches(build(window_data(options, text, 'crop_size: 8 mean_file: "mean"')), 1)
     assert not image[:, :2].any() and not image[:, :, :2].any()
-    warped = cv2.resize(PIXELS[0, :7, :7], (6, 6)).transpose(2, 0, 1)
+    warped = resized(PIXELS[0, :7, :7], 6, 6).transpose(2, 0, 1)
     np.testing.assert_allclose(image[:, 2:, 2:], 2 * (warped - IMAGES[1, :, 4:10, 4:10] / 3), atol=1e-3)
 
 

@@ -10,7 +10,6 @@ import sys
 from pathlib import Path
 
 import click
-import cv2
 import h5py
 import numpy as np
 import pytest
@@ -23,6 +22,7 @@ from netrun.formats import outputs
 from netrun.workflows import demo
 from netrun.workflows.datasets.dataset import images_under
 from tests.helpers import conv, layer, project, source, write
+from tests.pictures import write_image
 
 NET = "net.prototxt w.caffemodel"
 # Each command's ways of being called. OUT stands for the name of an output, before its suffix.
@@ -102,7 +102,7 @@ def inputs(monkeypatch):
     write("deploy.prototxt", source("x", 1, 1, 3, 3) + conv("x", "y", 1))
     write("old.prototxt", 'input: "x" input_dim: [1, 1, 1, 1] layers { name: "y" type: RELU bottom: "x" top: "y" }')
     write("log.csv", "iteration,loss\n0,1\n"), write("list.txt", "a.png 0\n"), write("names.csv", "a\nb\nc\n")
-    cv2.imwrite("a.png", np.zeros((8, 8, 3), np.uint8))
+    write_image("a.png", np.zeros((8, 8, 3), np.uint8))
     np.save("mean.npy", np.zeros((3, 8, 8), "f"))
     Path("images").write_bytes(np.array([2051, 1, 1, 1], ">i4").tobytes() + b"a")
     Path("labels").write_bytes(np.array([2049, 1], ">i4").tobytes() + b"\1")

@@ -3,13 +3,13 @@
 import sys
 from types import SimpleNamespace
 
-import cv2
 import numpy as np
 import pytest
 
 import netrun
 from netrun import NetrunError
 from tests.helpers import build, dense, source, write
+from tests.pictures import write_image
 
 pytest.importorskip("skimage")
 
@@ -24,7 +24,7 @@ def model():
     net.params["scores"][0].data[...] = np.sin(np.arange(384)).reshape(2, -1)
     net.params["scores"][1].data[...] = 0
     net.save("net.caffemodel")
-    cv2.imwrite("photo.png", PHOTO[..., ::-1])
+    write_image("photo.png", PHOTO[..., ::-1])
     return "net.prototxt", "net.caffemodel"
 
 

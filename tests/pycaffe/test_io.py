@@ -4,13 +4,13 @@ import io
 import sys
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from netrun.io import caffe_pb2
 
 import netrun
 from netrun import NetrunError
+from tests.pictures import encoded
 
 Image = pytest.importorskip("PIL.Image")
 pytest.importorskip("skimage")
@@ -73,7 +73,7 @@ def test_a_cmyk_photo_loads_as_rgb():
 @pytest.mark.parametrize(("length", "reason"), [(None, "No such file"), (0, "not an image"), (50, "cut short")])
 def test_an_unreadable_image_is_also_an_oserror(length, reason):
     if length is not None:
-        Path("bad.png").write_bytes(cv2.imencode(".png", RGB)[1].tobytes()[:length])
+        Path("bad.png").write_bytes(encoded(RGB)[:length])
     with pytest.raises(NetrunError, match=f"cannot read bad.png: .*{reason}") as caught:
         netrun.io.load_image("bad.png")
     assert isinstance(caught.value, OSError)
@@ -148,7 +148,7 @@ def test_datums_survive_the_round_trip(dtype, read_as, label):
 
 
 def test_an_encoded_datum_is_decoded():
-    datum = caffe_pb2.Datum(encoded=True, data=cv2.imencode(".png", RGB)[1].tobytes())
+    datum = caffe_pb2.Datum(encoded=True, data=encoded(RGB))
     np.testing.assert_array_equal(netrun.io.datum_to_array(datum), RGB.transpose(2, 0, 1))
 
 

@@ -1,7 +1,6 @@
 import json
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -15,6 +14,7 @@ from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 from netrun.workflows.image_files import Overrides
 from netrun.workflows.predict import predict
 from tests.helpers import build, conv, data, dense, in_place, layer, source, write
+from tests.pictures import read_image, resized, write_image
 
 HEAD = conv("data", "c", 3) + dense("c", "scores", 4)
 TRAINING = HEAD + layer("SoftmaxWithLoss", "scores label", "loss")
@@ -26,7 +26,7 @@ def photos():
     Path("photos/z").mkdir(parents=True)
     random, paths = np.random.default_rng(0), [*(f"photos/{name}.png" for name in "abcd"), "photos/z/é 1.png"]
     for path in paths:
-        cv2.imwrite(path, random.integers(0, 256, (*random.integers(9, 20, 2), 3), np.uint8))
+        write_image(path, random.integers(0, 256, (*random.integers(9, 20, 2), 3), np.uint8))
     write("photos/notes.txt", "")
     write("list.txt", "".join(f"{path} 0\n" for path in paths))
     mean = schema.StoredBlob()
@@ -78,15 +78,15 @@ def test_the_size_of_missing_records_is_asked_for(photos):
     write("net.prototxt", data("gone", 5, "crop_size: 6") + TRAINING)
     with pytest.raises(NetrunError, match="--resize 256,256"):
         raw()
-    image = cv2.imread(photos[0])
+    image = read_image(photos[0])
     height, width = (round(side * 8 / min(image.shape[:2])) for side in image.shape[:2])
-    want = cv2.resize(image, (width, height))[(height - 6) // 2 :, (width - 6) // 2 :][:6, :6]
+    want = resized(image, height, width)[(height - 6) // 2 :, (width - 6) // 2 :][:6, :6]
     np.testing.assert_array_equal(raw(Overrides(resize=(8,)), blob="data")[0], want.transpose(2, 0, 1))
 
 
 def test_flags_preprocess_for_a_deploy_net(photos):
     net = trained(DEPLOY)
-    pixels = (cv2.resize(cv2.imread(photos[0]), (6, 6))[..., ::-1] - [1, 20, 300]) / 255
+    pixels = (resized(read_image(photos[0]), 6, 6)[..., ::-1] - [1, 20, 300]) / 255
     want = net.forward(data=np.tile(pixels.transpose(2, 0, 1), (10, 1, 1, 1)))["prob"][0]
     np.save("mean.npy", [1, 20, 300])
     Path("names").write_bytes("\ufeffcat\r\n\r\nbig dog\r\n\x1b[2J\r\nü\r\n".encode())
@@ -123,7 +123,7 @@ def test_a_net_that_assumes_one_sample_gets_one_at_a_time():
 
 
 def test_boxes_are_in_the_pixels_of_the_file():
-    cv2.imwrite("wide.png", np.zeros((40, 80, 3), np.uint8))
+    write_image("wide.png", np.zeros((40, 80, 3), np.uint8))
     text = (
         source("data", 1, 3, 8, 8)
         + conv("data", "one", 1, "kernel_size: 8")

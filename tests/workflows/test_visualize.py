@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 from click.testing import CliRunner
@@ -16,6 +15,7 @@ from netrun.workflows.visualize.filters import filter_picture
 from netrun.workflows.visualize.heat_maps import heat, over_pixels
 from netrun.workflows.visualize.patches import strongest_patches
 from tests.helpers import build, conv, data, database, dense, exact, in_place, layer, pool, source
+from tests.pictures import write_image
 
 IMAGES = np.random.default_rng(0).integers(0, 256, (11, 3, 12, 12)).astype(np.uint8)
 BODY = conv("data", "a", 4) + in_place("ReLU", "a") + pool("a", "b") + conv("b", "c", 2, "kernel_size: 2")
@@ -68,7 +68,7 @@ def test_a_patch_on_its_own_excites_its_filter_as_much(net):
 
 
 def test_one_file_gives_several_patches_and_shows_in_its_own_colours(net):
-    cv2.imwrite("a.png", IMAGES[0].transpose(1, 2, 0))
+    write_image("a.png", IMAGES[0].transpose(1, 2, 0))
     for rgb in False, True:
         subject = Subject("net.prototxt", "weights", ["a.png"], "a", Overrides(rgb=rgb))
         [patches] = strongest_patches(Activations(subject), 1, 100)
@@ -118,7 +118,7 @@ def test_the_commands(net, arguments, title):
     ],
 )
 def test_mistakes_leave_no_picture(net, arguments, message):
-    cv2.imwrite("a.png", IMAGES[0, 0])
+    write_image("a.png", IMAGES[0, 0])
     with pytest.raises(NetrunError, match=message):
         call(*arguments)
     assert [path.name for path in Path().glob("*png*")] == ["a.png"]

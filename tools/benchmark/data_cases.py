@@ -4,9 +4,9 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-import cv2
 import h5py
 import numpy as np
+from PIL import Image
 
 from netrun.data.database import write_database
 from netrun.formats.datasets import datum
@@ -20,7 +20,7 @@ def data_cases(label: str, folder: Path, convert_imageset: Path) -> Iterator[tup
     folder.mkdir()
     images = [folder / f"{number}.jpg" for number in range(8 * batch)]
     for path in images:
-        cv2.imwrite(str(path), cv2.resize(random.integers(0, 256, (16, 16, 3), np.uint8), (side, side)))
+        Image.fromarray(random.integers(0, 256, (16, 16, 3), np.uint8)).resize((side, side)).save(path, quality=95)
     (folder / "images").write_text("".join(f"{path} 1\n" for path in images))
     boxes = f"2\n1 0.9 1 2 {side - 9} {side - 3}\n1 0.1 9 5 {side - 2} {side - 7}\n"
     (folder / "windows").write_text(

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from netrun.data import threads
 from netrun.data.batches import permutation
 from netrun.data.database import CLASSES, Writer, new_database
+from netrun.data.resizing import resize
 from netrun.errors import DataError, FileError, require, shape_text
 from netrun.formats.datasets import cifar, datum, images, lists, mnist
 from netrun.formats.datasets.lists import Listed
@@ -196,7 +197,7 @@ def _record(path: str, label: int, how: RecordFormat) -> tuple[bytes, tuple[int,
         image = images.decode_any_depth(content)
         if len(image) == (1 if how.gray else 3) and image.dtype == np.uint8:  # the file will do as it is
             return datum.encode_file(content, label), image.shape
-    image = images.resize(images.decode(content, not how.gray), how.resize_height, how.resize_width)
+    image = resize(images.decode(content, not how.gray), how.resize_height, how.resize_width)
     record = datum.encode_file(images.encode(image, stored_as), label) if stored_as else datum.encode(image, label)
     return record, image.shape
 
