@@ -10,6 +10,7 @@ from netrun.formats.weights import caffemodel, hdf5_snapshots
 from netrun.logs import log
 from netrun.net.core import Core
 from netrun.net.definition import vocabularies
+from netrun.net.definition.model_card import card_of
 from netrun.net.runtime.blob import Blob
 
 MOST_HINTS = 20  # each takes a search through all the names
@@ -46,7 +47,7 @@ def save(core: Core, path: PathLike, diffs: bool) -> None:
 
     check_saveable(core, diffs)
     layers = ((wired.layer.definition, map(arrays, core.parameters.blobs(wired))) for wired in core.wiring.layers)
-    caffemodel.write_weights(os.fsdecode(path), core.wiring.name, layers, vocabularies.packed(core.wiring))
+    caffemodel.write_weights(os.fsdecode(path), core.wiring.name, layers, **_extras(core))
 
 
 def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
@@ -59,7 +60,7 @@ def save_hdf5(core: Core, path: PathLike, diffs: bool) -> None:
     }
     gradients = {key: blob.read(diff=True) for key, blob in own.items() if diffs}
     values = {key: blob.read() for key, blob in own.items()}
-    hdf5_snapshots.write_weights(os.fsdecode(path), values, gradients, vocabularies.packed(core.wiring))
+    hdf5_snapshots.write_weights(os.fsdecode(path), values, gradients, **_extras(core))
 
 
 def check_saveable(core: Core, diffs: bool, histories: int = 0) -> None:
@@ -77,6 +78,11 @@ def check_saveable(core: Core, diffs: bool, histories: int = 0) -> None:
                 f"{core.wiring.definition.path}: the {what} take {count / 2**28:.1f} GiB, "
                 f"but a {file} holds at most 2; use HDF5, as with snapshot_format: HDF5"
             )
+
+
+def _extras(core: Core) -> dict[str, bytes]:
+    """What is saved with the weights, by its field."""
+    return {"vocabularies": vocabularies.packed(core.wiring), "card": card_of(core.wiring, core.recipe.choice).packed()}
 
 
 def _some(names: Collection[str]) -> str:

@@ -18,39 +18,51 @@ from netrun.formats.datasets.images import Image
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.files import PathLike, accessing
 from netrun.formats.schema import Message
-from netrun.formats.weights.blobs import Floats
 from netrun.layer_types import Context, LayerType, make_layer
 from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.data.source import PREFETCHED
 from netrun.net import Net
 from netrun.net.definition.deploy import Deployment
 from netrun.net.definition.input_shapes import brings_data
+from netrun.net.definition.model_card import ModelCard
 from netrun.plan.graph import Shape
 from netrun.workflows.datasets.dataset import images_under
 
 
 @dataclass(frozen=True)
 class Overrides:
-    """What the user says of the preprocessing. It goes before what a training net says."""
+    """What the user says of the preprocessing. It goes before what a training net or the weights say."""
 
     mean: str | Sequence[float] | None = None  # a .binaryproto or .npy file, or values
-    scale: float | None = None
+    scale: float | Sequence[float] | None = None  # one factor, or one for each channel
     resize: Shape | None = None  # height and width, from which the input is then cropped
-    rgb: bool = False
+    rgb: bool | None = None
+
+    def applied(self, transform: ImageTransform) -> ImageTransform:
+        """The transform with the given mean, scale and order of channels."""
+        if self.mean is not None:
+            file, values = (self.mean, ()) if isinstance(self.mean, str) else ("", tuple(self.mean))
+            transform = replace(transform, mean_file=file, mean_value=values, mean_image=None, net_path=Path())
+        if isinstance(self.scale, Sequence):
+            transform = replace(transform, scale=1, channel_scale=tuple(self.scale))
+        elif self.scale is not None:
+            transform = replace(transform, scale=self.scale, channel_scale=())
+        return transform if self.rgb is None else replace(transform, rgb=self.rgb)
 
 
 @dataclass(frozen=True)
 class PhotoRecipe:
-    """How image files become a deploy net's input: the training net's transform, as the user has overridden it."""
+    """How image files become a deploy net's input."""
 
     shape: Shape  # of a sample
     transform: ImageTransform
-    mean: Floats | None
-    rgb: bool
 
 
-def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
-    """How to prepare image files for the net. An error says what is missing or does not fit."""
+def recipe_for(deployment: Deployment, given: Overrides, card: ModelCard | None = None) -> PhotoRecipe:
+    """How to prepare image files for the net: as the user says, or else its data layer, or else its weights' card.
+
+    An error says what is missing or does not fit.
+    """
     inputs = deployment.inputs
     require(len(inputs) == 1, f"the net must have one input, the image, but it has {', '.join(map(repr, inputs))}")
     [(blob, shape)] = inputs.items()
@@ -58,15 +70,15 @@ def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
         len(shape) == 4 and shape[1] in (1, 3),
         f"the input {blob!r} is {shape_text(shape)}, not a batch of images with 1 or 3 channels",
     )
-    shape, trained = shape[1:], deployment.preprocessing.get(blob, ImageTransform())
-    if given.mean is not None:
-        file, values = (given.mean, ()) if isinstance(given.mean, str) else ("", tuple(given.mean))
-        trained = replace(trained, mean_file=file, mean_value=values, net_path=Path())
+    shape, trained = shape[1:], given.applied(_trained(deployment.preprocessing.get(blob), card and card.transform))
     mean = trained.read_mean()
     whole = mean.shape[1:] if mean is not None and mean.size > len(mean) else None
+    if mean is not None and not whole:
+        trained = replace(trained, mean_file="", mean_value=tuple(mean.ravel().tolist()))
     if whole and mean is not None and trained.warps:
         top, left = ((side - trained.crop) // 2 for side in whole)
         mean, whole = mean[:, top : top + trained.crop, left : left + trained.crop], shape[1:]
+        trained = replace(trained, mean_file="", mean_image=mean)
     size = given.resize or whole or (trained.size if trained.crop else shape[1:])
     if size is None:
         raise DefinitionError(
@@ -83,8 +95,22 @@ def recipe_for(deployment: Deployment, given: Overrides) -> PhotoRecipe:
         f"the input's {shape_text(shape[1:])} is not a square that can be cropped from {shape_text(size)}"
         + ", the size of the mean; give --mean a value for each channel" * bool(whole),
     )
-    scale, crop = trained.scale if given.scale is None else given.scale, 0 if size == shape[1:] else shape[1]
-    return PhotoRecipe(shape, ImageTransform(shape[0] == 3, tuple(size), crop=crop, scale=scale), mean, given.rgb)
+    crop = 0 if size == shape[1:] else shape[1]
+    return PhotoRecipe(
+        shape, replace(trained, color=shape[0] == 3, size=tuple(size), warps=False, crop=crop, mirror=False)
+    )
+
+
+def _trained(stated: ImageTransform | None, carried: ImageTransform | None) -> ImageTransform:
+    """The data layer's transform, with what the weights carry in place of files that are gone."""
+    if not (stated and carried):
+        return stated or carried or ImageTransform()
+    try:
+        stated.read_mean()
+    except FileError:
+        if carried.mean_image is not None:
+            stated = replace(stated, mean_file="", mean_image=carried.mean_image)
+    return replace(stated, size=carried.size) if stated.size is None else stated
 
 
 def image_files(given: Sequence[PathLike]) -> list[str]:
@@ -125,8 +151,7 @@ class Photos(Images[int]):
                 self.loaded[record], size = image.shape[1:], transform.resized(*image.shape[1:])
                 if transform.crop > min(size):
                     raise DataError(f"it is {shape_text(size)}, too small for a crop_size of {transform.crop}")
-                image = image if size == image.shape[1:] else resize(image, *size)
-                return image[::-1] if recipe.rgb else image, 0
+                return image if size == image.shape[1:] else resize(image, *size), 0
             except DataError as error:
                 self.loaded[record] = error
         return np.zeros((recipe.shape[0], *transform.resized(*recipe.shape[1:])), np.uint8), 0
@@ -142,7 +167,7 @@ class PhotoLayer(ImageSource, abstract=True):
 
     def __init__(self, definition: Message, context: Context, photos: Photos) -> None:
         super().__init__(definition, context)
-        self.images, self.mean, self._transform = photos, photos.recipe.mean, photos.recipe.transform
+        self.images, self._transform = photos, photos.recipe.transform
 
     @property
     def transform(self) -> ImageTransform:

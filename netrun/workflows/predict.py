@@ -18,6 +18,7 @@ from netrun.layer_types.data.source import stop_after_one_pass
 from netrun.net.definition.deploy import Deployment, deploy_net
 from netrun.net.definition.graph import GraphLayer, NetGraph
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.model_card import read_card
 from netrun.net.definition.wiring import NetChoice
 from netrun.plan.graph import Shape
 from netrun.workflows.image_files import Overrides, PhotoLayer, PhotoRecipe, Photos, image_files, photo_net, recipe_for
@@ -66,8 +67,9 @@ def predict(
     """
     paths = image_files(images)
     deployment = deploy_net(read_net(model), input_shapes, level, stages)
+    card = read_card(weights)
     with located(str(model)):
-        recipe = recipe_for(deployment, overrides or Overrides())
+        recipe = recipe_for(deployment, overrides or Overrides(), card)
     single = _graph(deployment, recipe, 1).check()
     with located(str(model)):
         require(blob in (None, *single.shapes), f"the net has no blob {blob!r}{suggestion(blob or '', single.shapes)}")

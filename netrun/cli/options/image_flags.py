@@ -28,6 +28,10 @@ def _number(text: str) -> float:
     return value
 
 
+def _scale(text: str) -> float | list[float]:
+    return list(map(_number, text.split(","))) if "," in text else _number(text)
+
+
 def _size(text: str) -> tuple[int, ...]:
     size = shape_flag.sides(text)
     if len(size) > 2 or max(size) > 2**15:
@@ -35,18 +39,18 @@ def _size(text: str) -> tuple[int, ...]:
     return size
 
 
-rgb = flag("rgb", is_flag=True, help="The net takes RGB, not Caffe's BGR.")
+rgb = click.option("--rgb/--bgr", "-rgb", default=None, help="The order of the channels that the net takes.")
 
 
 def preprocessing(command: Any) -> Any:
     """Adds the four flags, which the command gets together as `overrides`."""
 
     @flag("mean", type=_mean, metavar="FILE|B,G,R", help="To subtract: a .binaryproto, a .npy, or values.")
-    @flag("scale", type=_number, metavar="FACTOR", help="To multiply by after that, such as 1/255.")
+    @flag("scale", type=_scale, metavar="FACTOR|B,G,R", help="To multiply by after that, such as 1/255.")
     @flag("resize", type=_size, metavar="H,W|SIDE", help="The size, or shorter side, to crop the centre from.")
     @rgb
     @functools.wraps(command)
-    def merged(*, mean: Any, scale: float | None, resize: tuple[int, ...] | None, rgb: bool, **others: Any) -> None:
+    def merged(*, mean: Any, scale: Any, resize: tuple[int, ...] | None, rgb: bool | None, **others: Any) -> None:
         from netrun.workflows.image_files import Overrides
 
         command(overrides=Overrides(mean, scale, resize, rgb), **others)

@@ -43,13 +43,13 @@ def read_weights(path: PathLike) -> Mapping[str, Sequence[StoredArray | None]]:
     return weights
 
 
-def read_vocabularies(path: PathLike) -> bytes:
-    """The words that were saved with the weights, as JSON. Empty unless netrun saved a net that reads text."""
+def read_extra(path: PathLike, name: str) -> bytes:
+    """The field of that name which netrun may have added to the weights, or no bytes. See StoredNet."""
     if hdf5_snapshots.is_hdf5(path):
-        return hdf5_snapshots.read_vocabularies(path)
+        return hdf5_snapshots.read_extra(path, name)
     with accessing(path), Path(path).open("rb") as file, suppress(DecodeError):  # `read_weights` reports damage
         for number, _, size in wire.find_fields(file):
-            if number == schema.StoredNet.VOCABULARIES_FIELD_NUMBER and size <= MOST_WEIGHT_BYTES:
+            if number == schema.StoredNet.DESCRIPTOR.fields_by_name[name].number and size <= MOST_WEIGHT_BYTES:
                 return file.read(size)
     return b""
 
@@ -99,7 +99,7 @@ def _places(file: BinaryIO, path: PathLike) -> Iterator[tuple[Any, int, int]]:
 
 
 def write_weights(
-    path: PathLike, name: str, layers: Iterable[tuple[Message, Iterable[Saved]]], vocabularies: bytes = b""
+    path: PathLike, name: str, layers: Iterable[tuple[Message, Iterable[Saved]]], **extras: bytes
 ) -> None:
     """Writes each layer's definition with its blobs, in place of any earlier file. No array is copied."""
 
@@ -112,7 +112,7 @@ def write_weights(
             for data, diff in arrays:
                 parts += wire.field(layer, "blobs", _blob_pieces(data, diff))
             yield from wire.field(schema.StoredNet, "layer", parts)
-        yield schema.StoredNet(vocabularies=vocabularies or None).SerializeToString()
+        yield schema.StoredNet(**{name: content or None for name, content in extras.items()}).SerializeToString()
 
     with writing(path, earlier=Earlier.REPLACE) as place:
         wire.write_pieces(place, pieces())

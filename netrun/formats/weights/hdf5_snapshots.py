@@ -77,7 +77,7 @@ def write_weights(
     path: PathLike,
     data: Mapping[tuple[str, int], Floats],
     diffs: Mapping[tuple[str, int], Floats],
-    vocabularies: bytes = b"",
+    **extras: bytes,
 ) -> None:
     with located(f"cannot write {path}"):
         check_names(data)
@@ -85,13 +85,13 @@ def write_weights(
     datasets = {
         f"{side}/{layer}/{slot}": np.float32(x) for side, arrays in sides.items() for (layer, slot), x in arrays.items()
     }
-    extra = {"vocabularies": np.frombuffer(vocabularies, np.uint8)} if vocabularies else {}
+    extra = {name: np.frombuffer(content, np.uint8) for name, content in extras.items() if content}
     _write(path, ["data"], {**datasets, **extra})
 
 
-def read_vocabularies(path: PathLike) -> bytes:
+def read_extra(path: PathLike, name: str) -> bytes:
     with _reading(path, "caffemodel") as file:
-        return file["vocabularies"][()].tobytes() if "vocabularies" in file else b""
+        return file[name][()].tobytes() if name in file else b""
 
 
 def read_state(path: PathLike) -> Message:

@@ -94,7 +94,7 @@ def save_arrays(path: Path, arrays: Named) -> None:
     path.chmod(mode)
 
 
-def write_caffemodel(path: Path, weights: Weights, net: Message = None) -> None:
+def write_caffemodel(path: Path, weights: Weights, net: Message = None, **extras: bytes) -> None:
     """Writes the definitions of the net's layers with their weights, and by name alone any others that have some."""
     net, left = net or schema.NetParameter(), dict(weights)
 
@@ -106,7 +106,7 @@ def write_caffemodel(path: Path, weights: Weights, net: Message = None) -> None:
 
     defined = {layer.name for layer in net.layer}
     layers = *net.layer, *(schema.LayerParameter(name=name) for name in weights if name not in defined)
-    caffemodel.write_weights(path, net.name, ((layer, saved(layer.name)) for layer in layers))
+    caffemodel.write_weights(path, net.name, ((layer, saved(layer.name)) for layer in layers), **extras)
 
 
 READERS: dict[str, Callable[[Path], Weights]] = {

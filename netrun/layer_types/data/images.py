@@ -1,7 +1,7 @@
 """Layers that read labelled images."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -47,9 +47,7 @@ class ImageSource(Source, abstract=True):
     @property
     def transform(self) -> ImageTransform:
         """What its definition says is done to each image."""
-        p = self.definition.transform_param
-        mean = {"mean_file": p.mean_file, "mean_value": tuple(p.mean_value)}
-        return ImageTransform(crop=p.crop_size, mirror=p.mirror, scale=p.scale, net_path=self.context.path, **mean)
+        return ImageTransform.of(self.definition.transform_param, self.context.path)
 
     def whole_transform(self) -> ImageTransform:
         """Its transform, with the resizing that its images had before they were stored."""
@@ -113,7 +111,15 @@ class ImageSource(Source, abstract=True):
             net.feed(views.shape, "int32"),
             None if mean is None else net.constant(mean),
         )
+        if scales := self.transform.channel_scale:
+            channels = images.shape[1]
+            require(len(scales) == channels, f"give one scale, or one for each of the {channels} channels")
+            prepared = net.apply(ops.Scale(1), prepared, net.constant(np.array(scales, np.float32)), None)
         return [prepared, net.feed(labels.shape)]
+
+    def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
+        images, *others = super().feed(values, moment)  # batches are BGR
+        return [images[:, ::-1] if self.transform.rgb and images.shape[1] == 3 else images, *others]
 
 
 class Data(ImageSource):
@@ -220,5 +226,6 @@ class WindowData(ImageSource):
             top, left = ((length - side) // 2 for length in mean.shape[1:])
         # What lies beyond the image is to be zero once the mean is taken off.
         fill = np.zeros((3, side, side)) + (0 if mean is None else mean[:, top : top + side, left : left + side])
+        fill = fill[::-1] if self.transform.rgb else fill
         windows = WindowImages(self.source, self.context.path, p, self.transform.mirror, fill)
         return WindowBatcher(windows, (top, left)), PREFETCHED

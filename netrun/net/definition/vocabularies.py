@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from netrun.errors import DataError, FileError
 from netrun.formats.files import PathLike
-from netrun.formats.weights.caffemodel import read_vocabularies
+from netrun.formats.weights.caffemodel import read_extra
 from netrun.layer_types.data.text import TextData
 from netrun.net.definition.wiring import Wiring
 
@@ -19,7 +19,8 @@ def packed(wiring: Wiring) -> bytes:
 def stored_in(path: PathLike) -> dict[str, list[str]]:
     """The words that were saved with these weights, by the blob that held their numbers."""
     try:
-        return {blob: list(map(str, words)) for blob, words in json.loads(read_vocabularies(path) or "{}").items()}
+        stored = json.loads(read_extra(path, "vocabularies") or "{}")
+        return {blob: list(map(str, words)) for blob, words in stored.items()}
     except (ValueError, TypeError, AttributeError):
         raise FileError(f"{path} is damaged: its list of words cannot be read") from None
 

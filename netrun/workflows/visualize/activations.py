@@ -19,6 +19,7 @@ from netrun.net import Net
 from netrun.net.definition.deploy import deploy_net
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.model_card import read_card
 from netrun.net.definition.probe import filtering_op
 from netrun.net.definition.receptive_field import receptive_fields
 from netrun.net.definition.wiring import NetChoice
@@ -56,19 +57,19 @@ class Activations:
     """The values of a layer's top for each image, after the layers that work on it in place, such as its ReLU."""
 
     def __init__(self, subject: Subject) -> None:
-        model, self.rgb = subject.model, subject.overrides.rgb
+        model = subject.model
         definition, self.paths = read_net(model), image_files(subject.images) if subject.images else []
-        self._photos = None
+        self._photos, self.rgb = None, bool(subject.overrides.rgb and not self.paths)  # whether the samples are
         if self.paths:
             deployment = deploy_net(definition, subject.input_shapes, subject.level, subject.stages)
             with located(str(model)):
-                self._photos = Photos(self.paths, recipe_for(deployment, subject.overrides))
+                self._photos = Photos(self.paths, recipe_for(deployment, subject.overrides, read_card(subject.weights)))
             net = photo_net(
                 self._shortened(deployment.definition, subject), self._photos, 1, subject.weights, [self._blob]
             )
         else:
             require(
-                replace(subject.overrides, rgb=False) == Overrides() and not subject.input_shapes,
+                replace(subject.overrides, rgb=None) == Overrides() and not subject.input_shapes,
                 "--mean, --scale, --resize and --input-shape are for image files; give some",
             )
             shortened = self._shortened(definition, subject)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.data.image_transform import ImageTransform
 from netrun.errors import FileError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import read_net
@@ -13,6 +14,7 @@ from netrun.formats.files import PathLike
 from netrun.formats.weights.caffemodel import read_weights
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.model_card import read_card
 from netrun.net.definition.probe import filtering_op
 from netrun.net.definition.wiring import NetChoice
 from netrun.plan import ops
@@ -29,7 +31,7 @@ def draw_filters(
     output: PathLike,
     layer: str | None = None,
     count: int = MOST_FILTERS,
-    rgb: bool = False,
+    rgb: bool | None = None,
     input_shapes: InputShapes | None = None,
     level: int = 0,
     stages: Sequence[str] = (),
@@ -58,6 +60,7 @@ def draw_filters(
         require(filters.ndim == 4, f"{place}: its filters are {shape_text(filters.shape[1:])}, which is no picture")
         shown = f"{count} of " * (count < len(filters))
         title = f"{name}: {shown}{len(filters)} filters of {shape_text(filters.shape[1:])}"
+        rgb = (read_card(weights).transform or ImageTransform()).rgb if rgb is None else rgb
         draw_numbered(figure, title, [filter_picture(each, rgb) for each in filters[:count]])
 
 
