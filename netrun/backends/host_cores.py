@@ -1,17 +1,3 @@
 """How many of the host's cores this process may use."""
 
-import math
-import os
-from contextlib import suppress
-from pathlib import Path
-
-
-def usable_cores() -> int:
-    """The cores that this process may run on, or its container's CPU quota if that is less."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in ["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]:
-        with suppress(OSError, ValueError):  # no such cgroup version, or a quota of "max"
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
+from netrun.system import usable_cores as usable_cores

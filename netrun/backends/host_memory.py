@@ -1,21 +1,11 @@
 """How much memory the host has. Its allocations succeed beyond that, and the process is killed when it uses them."""
 
 import functools
-import os
-from contextlib import suppress
-from pathlib import Path
 
+from netrun import system
 from netrun.errors import DeviceError
 
-
-@functools.cache
-def host_memory() -> int:
-    """In bytes: the machine's, or its container's limit if that is less."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for name in "memory.max", "memory/memory.limit_in_bytes":
-        with suppress(OSError, ValueError):  # no such cgroup version, or a limit of "max"
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return min(limits)
+host_memory = functools.cache(system.usable_memory)
 
 
 def require_memory(size: int, advice: str = "lower batch_size, and raise iter_size") -> None:

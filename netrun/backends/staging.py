@@ -1,12 +1,13 @@
 """The host memory that batches are made in. Once a GPU is open it is pinned, so that they go up with no other copy."""
 
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+
+from netrun import system
 
 LARGE_BYTES = 1 << 16  # a smaller array takes no time to copy
 
@@ -27,5 +28,4 @@ def empty(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
     return _allocate(size).view(dtype).reshape(shape)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: use(None))
+system.after_fork(lambda: use(None))

@@ -16,6 +16,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from netrun import system
 from netrun.errors import FileError
 from netrun.formats.files import PathLike, accessing
 from netrun.logs import log
@@ -179,10 +180,7 @@ def _free_name(stem: str, suffix: str = "") -> Path:
 
 
 def _hand_on_access(old: Path, new: Path) -> None:
-    status = old.stat()
-    with suppress(OSError, AttributeError):  # only some users, file systems and systems have owners to give
-        os.chown(new, -1, status.st_gid)
-        os.chown(new, status.st_uid, -1)
+    system.copy_owner(old, new)
     if old.is_dir() == new.is_dir():
         with suppress(OSError):
             shutil.copymode(old, new)

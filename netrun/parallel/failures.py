@@ -3,6 +3,7 @@
 import signal
 import traceback
 
+from netrun import system
 from netrun.errors import NetrunError
 
 
@@ -19,5 +20,5 @@ def cause_of_exit(code: int) -> str:
     """Why a process ended, from its exit code as multiprocessing gives it."""
     if code >= 0:
         return f"it exited with status {code}"
-    hint = ", as happens when the host runs out of memory" * (-code == signal.SIGKILL)
+    hint = ", as happens when the host runs out of memory" * (-code in system.KILL_SIGNALS)
     return f"it was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,19 +1,17 @@
 """Ranks on one host. Messages pass through rank 0 on multiprocessing's connections, and arrays through shared memory.
 
-Neither has a name in the file system, so a job that is killed leaves nothing behind.
+Neither has a name in the file system once the ranks have met, so a job that is killed leaves nothing behind.
 """
 
-import mmap
-import os
 import pickle
 import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from multiprocessing import reduction
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
+from netrun import system
 from netrun.parallel.team import Item, RankLostError, Team
 
 WINDOW = 1 << 22  # bytes that each rank shares at a time
@@ -28,21 +26,16 @@ class LocalTeam(Team):
     def __init__(self, uid: str, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         name, _, secret = uid.partition("-")
-        address, length = f"\0netrun-{name}", (size + 1) * WINDOW
+        address, length = system.local_address(f"netrun-{name}"), (size + 1) * WINDOW
         with _talking():
             if rank:
                 self._links = [_connect(address, secret.encode())]
                 self._links[0].send(rank)
-                file = reduction.recv_handle(self._links[0])
+                self._memory = system.shared_memory(length, self._links[0])
             else:
-                with Listener(address, "AF_UNIX", size, secret.encode()) as listener:
-                    self._links = sorted((listener.accept() for _ in range(1, size)), key=Connection.recv)
-                file = os.memfd_create("netrun")
-                os.ftruncate(file, length)
-                for link in self._links:
-                    reduction.send_handle(link, file, None)
-        self._memory = mmap.mmap(file, length)
-        os.close(file)
+                with Listener(address, backlog=size, authkey=secret.encode()) as listener:
+                    self._links = sorted((listener.accept() for _ in range(1, size)), key=lambda link: link.recv())
+                self._memory = system.share_memory(length, self._links)
 
     def gather(self, item: Item) -> list[Item]:
         with _talking():
@@ -74,8 +67,8 @@ class LocalTeam(Team):
 def _connect(address: str, secret: bytes) -> Connection:
     while True:
         try:
-            return Client(address, "AF_UNIX", secret)
-        except ConnectionRefusedError:  # rank 0 is not listening yet
+            return Client(address, authkey=secret)
+        except (ConnectionRefusedError, FileNotFoundError):  # rank 0 is not listening yet
             time.sleep(0.01)
 
 

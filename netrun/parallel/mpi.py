@@ -21,7 +21,13 @@ def announced_ranks() -> int:
 
 class MpiTeam(Team):
     def __init__(self) -> None:
-        self._mpi = extra("mpi4py.MPI")
+        try:
+            self._mpi = extra("mpi4py.MPI")
+        except RuntimeError as error:  # it lists the files that it has tried
+            raise RankError(
+                f"mpi4py finds no MPI library ({str(error).splitlines()[-1]}); load the launcher's own, "
+                "as with `module load`, or name it in MPI4PY_LIBMPI"
+            ) from None
         self._world, self._ending = self._mpi.COMM_WORLD, threading.Lock()
         self.rank, self.size = self._world.rank, self._world.size
         if self.size != announced_ranks():

@@ -9,12 +9,13 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from netrun import system
 from netrun.errors import require
 from netrun.logs import log
 from netrun.parallel.hosts import Seat, find_seat, take_cores
-from netrun.parallel.launch import launch
+from netrun.parallel.launch import RANK_EFFECTS, launch
 from netrun.parallel.mpi import MpiTeam, announced_ranks
-from netrun.parallel.signals import EFFECTS, RELAYED
+from netrun.parallel.signals import EFFECTS
 from netrun.parallel.team import Team, set_solver_count, set_solver_rank
 
 
@@ -44,7 +45,7 @@ def on_ranks(work: Callable[[Rank], None], devices: Devices, effects: Mapping[in
         require(not workers, "the MPI launcher starts the ranks, so leave out --workers")
         MpiTeam().run(functools.partial(_work, work, devices, effects))
     elif (size := workers or len(gpus)) > 1:
-        launch(functools.partial(_work, work, devices, RELAYED), size, effects)
+        launch(functools.partial(_work, work, devices, RANK_EFFECTS), size, effects)
     else:
         _work(work, devices, effects, Team())
 
@@ -71,9 +72,7 @@ def _work(work: Callable[[Rank], None], devices: Devices, effects: Mapping[int, 
 def _share_cores(seat: Seat, threads: int | None) -> int:
     """Returns the number of threads to use."""
     os.environ.setdefault("OMP_NUM_THREADS", str(threads or max(len(seat.cores) // seat.sharers, 1)))  # for BLAS
-    from netrun.backends.host_cores import usable_cores
-
-    threads = threads or max(usable_cores() // seat.sharers, 1)
+    threads = threads or max(system.usable_cores() // seat.sharers, 1)
     if threads * seat.sharers <= len(seat.cores):
         take_cores(seat)
     return threads

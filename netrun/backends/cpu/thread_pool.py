@@ -7,7 +7,6 @@ Each backend has a pool of its own, so separate nets run at once.
 
 import atexit
 import functools
-import os
 import queue
 import threading
 import weakref
@@ -21,6 +20,7 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
+from netrun import system
 from netrun.backends.cpu.jit import codegen as c
 from netrun.backends.cpu.jit.codegen import INT, Builder, Register, primitive
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, pack, unpack
@@ -157,7 +157,7 @@ def _forget_workers() -> None:
         pool._reset()
 
 
-os.register_at_fork(after_in_child=_forget_workers)
+system.after_fork(_forget_workers)
 
 
 @primitive(INT, INT)
@@ -183,7 +183,7 @@ def _relax(builder: Builder, spins: Register) -> None:
             if X86:
                 c.call(builder, "llvm.x86.sse2.pause", ir.VoidType())
         with late:
-            c.call(builder, "sched_yield", c.I32)
+            c.call(builder, system.YIELD_FUNCTION, c.I32)
 
 
 @primitive(INT, INT, INT)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from netrun import system
 from netrun.errors import DeviceError
 
 OLDEST_CARD = 5.0  # compute capability
@@ -27,9 +28,9 @@ class NoGpuError(DeviceError):
 
 def _driver() -> Any:
     try:
-        library = ctypes.CDLL("libcuda.so.1")
+        library = ctypes.CDLL(system.CUDA_DRIVER)
     except OSError:
-        raise NoGpuError("the NVIDIA driver is missing (there is no libcuda.so.1)") from None
+        raise NoGpuError(f"the NVIDIA driver is missing (there is no {system.CUDA_DRIVER})") from None
     status = library.cuInit(0)
     if status in (_STUB_LIBRARY, _NO_DEVICE):
         raise NoGpuError(f"the NVIDIA driver finds no GPU (CUDA error {status}); check CUDA_VISIBLE_DEVICES")
@@ -95,7 +96,7 @@ def _load_cudnn() -> Any:
     """cuDNN's frontend. Left alone, it imports PyTorch, and both it and cuDNN prefer a cuDNN on LD_LIBRARY_PATH."""
     folder = _load("cudnn").parent
     for part in "graph", "ops", "cnn", "engines_*", "heuristic", "ext":  # each may need those before it
-        for path in sorted(folder.glob(f"libcudnn_{part}.so.9")):
+        for path in sorted(folder.glob(system.CUDNN_PART.format(part))):
             ctypes.CDLL(str(path))
     with _meanwhile(os.environ, "LD_LIBRARY_PATH", ""), _meanwhile(sys.modules, "torch", sys.modules.get("torch")):
         return importlib.import_module("cudnn")
@@ -168,23 +169,17 @@ def describe(device: int) -> dict[str, str]:
     """The kind of card, and the versions of all that runs on it."""
     cupy, cudnn = libraries(device)
     properties = cupy.cuda.runtime.getDeviceProperties(device)
-    version = _ask("cuDriverGetVersion")
+    version, release = _ask("cuDriverGetVersion"), system.nvidia_release()
     return {
         "Name": properties["name"].decode(),
         "Compute capability": f"{properties['major']}.{properties['minor']}",
         "Multiprocessors": str(properties["multiProcessorCount"]),
         "Memory": f"{properties['totalGlobalMem'] / 2**30:.1f} GiB",
-        "Driver": f"{_driver_release()}for CUDA {version // 1000}.{version % 1000 // 10}",
+        "Driver": f"{release}, " * bool(release) + f"for CUDA {version // 1000}.{version % 1000 // 10}",
         "NVRTC": ".".join(map(str, cupy.cuda.nvrtc.getVersion())),
         "CuPy": cupy.__version__,
         "cuDNN": _dotted(cudnn.backend_version()),
     }
-
-
-def _driver_release() -> str:
-    """Such as "580.65.06, ", where the kernel tells it."""
-    path = Path("/sys/module/nvidia/version")
-    return f"{path.read_text().strip()}, " if os.access(path, os.R_OK) else ""
 
 
 def _dotted(version: int) -> str:

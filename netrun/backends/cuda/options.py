@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from netrun import system
 from netrun.errors import FileError, require, suggestion
 from netrun.formats.files import accessing, cache_folder
 from netrun.formats.outputs import write_whole
@@ -34,7 +35,7 @@ class Notes:
 
     def read(self, subject: object) -> str | None:
         with suppress(OSError):
-            return self._path(subject).read_text(errors="replace")
+            return self._path(subject).read_text("utf-8", "replace")
         return None
 
     def write(self, subject: object, text: str) -> None:
@@ -45,12 +46,10 @@ class Notes:
     @contextmanager
     def locked(self, subject: object = "") -> Iterator[None]:
         """Other processes that lock this subject wait meanwhile, unless the cache cannot be written or locked."""
-        import fcntl  # only Unix has it
-
         with ExitStack() as stack:
             with suppress(OSError):
                 self._folder.mkdir(parents=True, exist_ok=True)
-                fcntl.flock(stack.enter_context(self._path(subject).with_suffix(".lock").open("w")), fcntl.LOCK_EX)
+                system.lock(stack.enter_context(self._path(subject).with_suffix(".lock").open("ab")))
             yield
 
     def _path(self, subject: object) -> Path:

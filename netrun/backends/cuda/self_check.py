@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from netrun import system
 from netrun.backends.cuda.device import open_device
 from netrun.backends.cuda.options import CHECKED, Notes
 from netrun.errors import DeviceError
@@ -139,7 +140,12 @@ def _in_child(gpu: int, trials: Sequence[Trial]) -> Iterator[Outcome]:
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SECONDS)
         last_words = "".join(done.stderr.decode(errors="replace").strip().splitlines()[-1:])
-        stopped = -done.returncode in (signal.SIGHUP, signal.SIGINT, signal.SIGKILL, signal.SIGTERM)  # by others
+        stopped = -done.returncode in (
+            signal.SIGINT,
+            *system.HANG_UP_SIGNALS,
+            *system.STOP_SIGNALS,
+            *system.KILL_SIGNALS,
+        )
         ending = Outcome(
             "unfinished" if stopped else "error",
             f"its process ended with status {done.returncode} {last_words}".strip(),

@@ -1,7 +1,6 @@
 """The command that trains a net, on one rank or several: `netrun train`."""
 
 import functools
-import signal
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -55,7 +54,7 @@ def train(
     For several hosts, start it with an MPI launcher: mpiexec -n N netrun train ...
     """
     from netrun.parallel.run import Devices, on_ranks
-    from netrun.parallel.signals import EFFECTS
+    from netrun.parallel.signals import signal_effects
 
     if options["tensorboard"]:
         extra("tensorboard")  # before any rank starts, or net is built
@@ -64,7 +63,7 @@ def train(
     on_ranks(
         functools.partial(_train, solver_file=one_of("solver", solver_file, solver), **options),
         Devices(flags.gpu_numbers(gpu) if gpu else (), workers, threads, precision),
-        {**EFFECTS, signal.SIGINT: sigint_effect, signal.SIGHUP: sighup_effect},
+        signal_effects(sigint_effect, sighup_effect),
     )
 
 

@@ -13,7 +13,6 @@ import functools
 import operator
 import os
 import struct
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +22,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun import system
 from netrun.errors import FileError
 from netrun.formats.files import accessing
 
@@ -69,7 +69,7 @@ class LmdbReader:
     """Reads an LMDB's records on any thread, while any process writes. As in Caffe, appended records are not seen."""
 
     def __init__(self, file: Path, name: Path) -> None:
-        self._name, self._lock = name, threading.Lock()
+        self._name = name
         with accessing(file):
             self._file = file.open("rb", buffering=0)
         weakref.finalize(self, self._file.close)
@@ -239,12 +239,7 @@ class LmdbReader:
 
     def _read(self, start: int, size: int) -> bytes:
         try:
-            if hasattr(os, "pread"):  # which leaves alone the position that forked processes share
-                content = os.pread(self._file.fileno(), size, start)
-            else:
-                with self._lock:
-                    self._file.seek(start)
-                    content = self._file.read(size)
+            content = system.read_at(self._file, start, size)
         except OSError as error:
             raise FileError(f"cannot read {self._name}: {error.strerror}") from None
         if len(content) < size:
