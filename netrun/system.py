@@ -5,6 +5,7 @@ Importing this loads no NumPy, so that a rank can choose its cores first.
 
 import ctypes
 import errno
+import io
 import math
 import mmap
 import os
@@ -32,6 +33,7 @@ WINDOWS = sys.platform == "win32"
 YIELD_FUNCTION = "SwitchToThread" if WINDOWS else "sched_yield"  # in C, to offer a thread's core to others
 CUDA_DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
 CUDNN_PART = "cudnn_{}64_9.dll" if WINDOWS else "libcudnn_{}.so.9"
+CHANGE_FOLDER = "pushd" if WINDOWS else "cd"  # the `cd` of cmd.exe stays on its drive
 SCRIPT_SUFFIXES = (".bat",) if WINDOWS else ("", ".bin")  # under which a `launch_script` answers to a program's name
 
 _KERNEL = Path("/")  # where Linux has proc/ and sys/
@@ -150,6 +152,13 @@ def become(command: Sequence[str], environment: Mapping[str, str]) -> NoReturn:
     for number in signal.SIGINT, *STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     sys.exit(ctypes.c_int(subprocess.call(command, env=environment)).value)
+
+
+def write_utf8() -> None:
+    """Windows gives a redirected standard stream a code page, which lacks most characters."""
+    for stream in sys.stdout, sys.stderr:
+        if WINDOWS and isinstance(stream, io.TextIOWrapper) and "PYTHONIOENCODING" not in os.environ:
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def command_line(*words: str | os.PathLike[str]) -> str:

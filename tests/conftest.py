@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from netrun import system
 from netrun.backends import mode, staging
 from netrun.backends.cuda import device, options
 from netrun.backends.cuda.backend import CudaBackend
@@ -23,12 +24,18 @@ def pytest_addoption(parser):
     parser.addoption("--last-skipped", action="store_true", help="Run only the tests that the last run skipped.")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "posix: needs what Windows lacks, such as fork, sh, modes or symbolic links")
+
+
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(config, items):
     for item in items:
         given = item.callspec.params.values() if hasattr(item, "callspec") else ()
         if "gpu" in [*item.fixturenames, *(value for value in given if isinstance(value, str))]:
             item.add_marker("gpu")
+        if system.WINDOWS and item.get_closest_marker("posix"):
+            item.add_marker(pytest.mark.skip(reason="needs POSIX"))
     if config.getoption("--last-skipped"):
         skipped = set(config.cache.get(SKIPPED, []))  # tests, and whole files
         items[:] = [item for item in items if {item.nodeid, item.nodeid.partition("::")[0]} & skipped]
@@ -56,8 +63,8 @@ def gpu(tmp_path, monkeypatch):
         yield
         assert not fallen_back, "convolutions fell back from cuDNN"
         return
-    if not shutil.which("g++"):
-        pytest.skip("the stand-in for a GPU needs g++")
+    if system.WINDOWS or not shutil.which("g++"):
+        pytest.skip("the stand-in for a GPU needs g++, and POSIX")
     stand_in.install(monkeypatch.setattr)
     monkeypatch.setattr(options, "cache_folder", lambda: tmp_path / "cache")
     monkeypatch.delenv("NETRUN_GPU_OPTIONS", raising=False)

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import sys
 
+from netrun import system
 from netrun.cli import commands
 from netrun.cli.group import netrun
 from netrun.errors import NetrunError
@@ -13,8 +14,10 @@ for _module in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
 
 
 def main() -> None:
+    system.write_utf8()
     try:
-        netrun(prog_name="netrun")
+        # Windows' shells leave *.jpg to the program, and a script expects its arguments as they were typed.
+        netrun(prog_name="netrun", windows_expand_args=sys.argv[1:2] != ["python"])
     except NetrunError as error:
         sys.exit(f"netrun: error: {error}")
     except MemoryError:

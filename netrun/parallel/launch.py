@@ -82,6 +82,7 @@ def _run(work: Callable[[Team], None], uid: str, rank: int, size: int, pipe: Con
     for number in EFFECTS.keys() - RANK_EFFECTS.keys():
         signal.signal(number, signal.SIG_IGN)
     system.unshield()
+    system.write_utf8()
     finished = threading.Event()
     threading.Thread(target=_listen, args=(pipe, finished), name="netrun-launcher", daemon=True).start()
     try:

@@ -36,5 +36,5 @@ def write_project(folder: Path, data: Path | None = None) -> Path:
         "prefix": PREFIX,
     }
     for name in NET, SOLVER:
-        write_output(folder / name, string.Template((_FILES / name).read_text()).substitute(settings).encode())
+        write_output(folder / name, string.Template((_FILES / name).read_text("utf-8")).substitute(settings).encode())
     return folder

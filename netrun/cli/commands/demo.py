@@ -1,11 +1,11 @@
 """The command that writes a small project, and trains and tests it: `netrun demo`."""
 
 import contextlib
-import shlex
 from pathlib import Path
 
 import click
 
+from netrun import system
 from netrun.cli.commands.evaluate import test
 from netrun.cli.commands.train import train
 from netrun.cli.group import netrun
@@ -33,6 +33,6 @@ def demo(context: click.Context, folder: Path, data: Path | None) -> None:
             if command is test and not Path(weights).exists():  # the training was stopped
                 break
             command.invoke(command.make_context(command.name, list(arguments), context))
-    click.echo(f"\nTo repeat this:\n  cd {shlex.quote(str(folder.resolve()))}")
+    click.echo(f"\nTo repeat this:\n  {system.command_line(system.CHANGE_FOLDER, folder.resolve())}")
     for command, arguments in steps:
-        click.echo(f"  netrun {command.name} {shlex.join(arguments)}")
+        click.echo(f"  netrun {command.name} {system.command_line(*arguments)}")
