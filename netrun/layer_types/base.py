@@ -92,6 +92,9 @@ class LayerType:
     learns_by_gradient: ClassVar[bool] = True  # else its weights' diffs follow a rule of its own
     gives_probabilities: ClassVar[bool] = False  # its top sums to 1 over the classes
     gives_boxes: ClassVar[bool] = False  # its first top has rows of (image, class, score, left, top, right, bottom)
+    gives_verdicts: ClassVar[bool] = False  # its top has rows for `average_precisions`, and its mean means nothing
+    gives_pixel_counts: ClassVar[bool] = False  # its second top has counts for `class_ious`
+    proposes_regions: ClassVar[bool] = False  # its first top has rows of (image, left, top, right, bottom), in pixels
 
     problem: NetrunError | None = None  # what `describe_layer` found wrong with its definition
     name_sample: Callable[[int], str] | None = None  # where a sample of the batch just fed came from

@@ -13,7 +13,7 @@ from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
 
-def _class_axis(scores: Value, labels: Value, axis: int) -> int:
+def checked_class_axis(scores: Value, labels: Value, axis: int) -> int:
     axis = axis_of(scores, axis)
     classes = scores.shape[axis]
     require(
@@ -115,7 +115,7 @@ class SoftmaxWithLoss(SoftmaxLoss):
     options = ("softmax_param", "loss_param")
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
-        axis = _class_axis(scores, labels, self.param.axis)
+        axis = checked_class_axis(scores, labels, self.param.axis)
         probabilities, loss = net.apply(ops.Softmax(axis), scores), Value(())
         op = ops.LogLoss(axis, self.ignore_label, self.divisor(labels.size, math.prod(scores.shape[:axis])))
         net.emit(op, [scores, probabilities, labels], loss, Value((2,)), Value(()))
@@ -137,7 +137,7 @@ class InfogainLoss(SoftmaxLoss):
         return read_blob(resolve(self.param.source, self.context.path), "blob (.binaryproto)")
 
     def emit(self, net: Builder, scores: Value, labels: Value, matrix: Value | None = None) -> list[Value]:
-        axis, matrix = _class_axis(scores, labels, self.param.axis), matrix or net.constant(self.matrix)
+        axis, matrix = checked_class_axis(scores, labels, self.param.axis), matrix or net.constant(self.matrix)
         classes = scores.shape[axis]
         require(matrix.size == classes**2, f"the matrix is {shape_text(matrix.shape)}, but there are {classes} classes")
         probabilities, loss = net.apply(ops.Softmax(axis), scores), Value(())
@@ -226,7 +226,7 @@ class Accuracy(Judge):
         return schema.optional(self.param, "ignore_label")
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
-        p, axis = self.param, _class_axis(scores, labels, self.param.axis)
+        p, axis = self.param, checked_class_axis(scores, labels, self.param.axis)
         classes = scores.shape[axis]
         require(1 <= p.top_k <= classes, f"top_k must be from 1 to the number of classes ({classes}), not {p.top_k}")
         accuracy, by_class = Value(()), Value((classes,))

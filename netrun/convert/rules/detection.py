@@ -51,12 +51,12 @@ def _detection_output(site: LayerSite, offsets: Term, scores: Term, priors: Term
 
     boxes, moves = rows("boxes", 0), g.reshape(offsets, [offsets.size(0), -1, 4])
     moves = g.let("moves", moves if p.variance_encoded_in_target else moves * rows("variances", 1))
-    if layer.code == "CORNER":
+    if layer.code.name == "CORNER":
         boxes += moves
     else:
         (first, last), (shift, growth) = halves(boxes), halves(moves)
         sizes = g.let("sizes", last - first)
-        if layer.code == "CORNER_SIZE":
+        if layer.code.name == "CORNER_SIZE":
             boxes += moves * g.concat([sizes, sizes], 2)
         else:
             centres = g.let("centres", (first + last) / 2 + shift * sizes)

@@ -9,6 +9,7 @@ from netrun.formats import schema
 from netrun.formats.weights.blobs import Floats
 from netrun.layer_types.on_host.host import Blobs, HostLayer
 from netrun.logs import log
+from netrun.plan.ops.objectives.boxes import BoxCode
 
 
 class DetectionOutput(HostLayer):
@@ -29,7 +30,7 @@ class DetectionOutput(HostLayer):
         require(p.num_classes, "num_classes is missing or zero")
         require(nms.nms_threshold >= 0, "nms_threshold cannot be negative")
         require(0 < nms.eta <= 1, "eta must be above 0 and at most 1")
-        self.code = schema.enum_name(p, "code_type")
+        self.code = BoxCode(schema.enum_name(p, "code_type"))
         self.threshold = p.confidence_threshold if p.HasField("confidence_threshold") else -math.inf
         # The most that each class may offer, and that each image may keep.
         self.top_k = nms.top_k if nms.HasField("top_k") and nms.top_k >= 0 else None
@@ -55,18 +56,6 @@ class DetectionOutput(HostLayer):
         top[0].reshape(*((offsets[0], 1, self.keep_top_k) if top[1:] else (1, 1, 1)), 7)
         for counts in top[1:]:
             counts.reshape(offsets[0], 1, 1, 1)
-
-    def decode(self, offsets: Floats, priors: Floats, variances: Floats) -> Floats:
-        """Boxes, from arrays whose last axis has four values."""
-        offsets = offsets if self.param.variance_encoded_in_target else offsets * variances
-        if self.code == "CORNER":
-            return priors + offsets
-        sizes = priors[..., 2:] - priors[..., :2]
-        if self.code == "CORNER_SIZE":
-            return priors + offsets * np.tile(sizes, 2)
-        centres = (priors[..., :2] + priors[..., 2:]) / 2 + offsets[..., :2] * sizes
-        reach = np.exp(offsets[..., 2:]) * sizes / 2
-        return np.concatenate([centres - reach, centres + reach], -1)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
         offsets, scores, priors = (blob.data for blob in bottom)
@@ -101,7 +90,8 @@ class DetectionOutput(HostLayer):
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
         places, classes = np.divmod(ranked, p.num_classes)
         own = offsets.reshape(-1, 4).take(places if p.share_location else ranked, 0)
-        boxes = self.decode(own, *priors.take(places, 1))
+        corners, variances = priors.take(places, 1)
+        boxes = self.code.decode(np, own if p.variance_encoded_in_target else own * variances, corners)
         boxes = boxes.clip(0, 1) if p.clip else boxes
         kept = suppress(boxes, classes, nms.nms_threshold, nms.eta, self.top_k, self.keep_top_k)
         kept = kept[np.argsort(classes[kept], kind="stable")]

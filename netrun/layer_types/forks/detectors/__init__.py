@@ -1,0 +1,1 @@
+"""The layers of SSD and of the R-CNN family."""
