@@ -8,6 +8,7 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, SolverDefinition, read_net
 from netrun.formats.files import resolve
 from netrun.formats.schema import Message
+from netrun.layer_types.forks.detectors.average_precision import AP_VERSIONS
 from netrun.net.definition.wiring import NetChoice
 from netrun.plan.ops import Rule
 from netrun.solver.schedule import POLICIES
@@ -77,6 +78,9 @@ def _faults(p: Message, rule: Rule) -> Iterator[tuple[str, str]]:
         yield "gamma", f'lr_policy "{p.lr_policy}" needs a gamma of at least 0'
     if p.weight_decay and p.regularization_type not in ("L1", "L2"):
         yield "regularization_type", f"unknown regularization_type {p.regularization_type!r}; known: L1, L2"
+    for name, known in {"eval_type": ("classification", "detection"), "ap_version": AP_VERSIONS}.items():
+        if getattr(p, name) not in known:
+            yield name, f"unknown {name} {getattr(p, name)!r}{suggestion(getattr(p, name), known, listing=True)}"
     for name, least in {"iter_size": 1, "average_loss": 1}.items():
         if getattr(p, name) < least:
             yield name, f"{name} must be at least {least}"

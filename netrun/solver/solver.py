@@ -390,7 +390,9 @@ class Solver:
     def _test_one(self, index: int, net: Net) -> bool:
         for listener in self.listeners:
             listener.testing(self.iter, index)
-        scores = score(net, self.param.test_iter[index], self.iter, self.replica.team, lambda: self.stop_requested)
+        scores = score(
+            net, self.param.test_iter[index], self.iter, self.replica.team, lambda: self.stop_requested, self.param
+        )
         if scores is not None:
             for listener in self.listeners:
                 listener.tested(self.iter, index, scores)

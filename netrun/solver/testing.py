@@ -25,8 +25,7 @@ def score(
     """
     summaries = _summaries(net, param)
     kept: dict[str, list[Floats]] = {name: [] for name in summaries}
-    scores = Scores(net, [name for name in net.outputs if name not in kept])
-    shared = team.size > 1 and _can_start_anywhere(net)
+    shared, scores = team.size > 1 and _can_start_anywhere(net), Scores(net)
     own = stretch(batches, team.rank, team.size) if shared else range(0 if team.rank else batches)
     loaders = [layer.loader for layer in net.wiring.of_type(Source) if shared]
     for loader in loaders:
@@ -44,7 +43,7 @@ def score(
         return None
     for loader in loaders:  # the last rank has got to the end
         loader.seek(team.gather(loader.place)[-1], loader.seed)
-    results = scores.share(team).means()
+    results = [mean for mean in scores.share(team).means() if mean.name not in kept]
     for name, arrays in kept.items() if batches else ():
         results.append(Score(name, summaries[name]([array for part in team.gather(arrays) for array in part]), 0))
     return sorted(results, key=lambda result: net.outputs.index(result.name))

@@ -52,7 +52,9 @@ def average_precisions(verdicts: NDArray[Any], version: str = "MaxIntegral") -> 
     judged = verdicts[(verdicts[:, IMAGE] != -1) & verdicts[:, 3:].any(1)]
     judged = judged[np.argsort(-judged[:, 2], kind="stable")]
     return {
-        int(kind): _area(judged[judged[:, CLASS] == kind, 3] > 0, int(totals[totals[:, CLASS] == kind, 2].sum()), version)
+        int(kind): _area(
+            judged[judged[:, CLASS] == kind, 3] > 0, int(totals[totals[:, CLASS] == kind, 2].sum()), version
+        )
         for kind in np.unique(totals[:, CLASS])
     }
 

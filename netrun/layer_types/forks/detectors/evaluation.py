@@ -1,6 +1,5 @@
 """SSD's layer that judges detections, for the solver's mAP."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,8 @@ from numpy.typing import NDArray
 
 from netrun.errors import DataError, require, shape_text
 from netrun.formats import schema
-from netrun.formats.files import read_text, resolve
+from netrun.formats.datasets.lists import read_lines
+from netrun.formats.files import resolve
 from netrun.formats.weights.blobs import Floats
 from netrun.layer_types.base import Role
 from netrun.layer_types.forks.detectors.average_precision import match_detections
@@ -33,24 +33,22 @@ class DetectionEvaluate(HostLayer):
         self.classes = [kind for kind in range(p.num_classes) if kind != p.background_label_id]
         self._seen = 0  # images
 
-    @functools.cached_property
-    def _sizes(self) -> Floats:
-        """The width and height of each image."""
-        path, sizes = resolve(self.param.name_size_file, self.context.path), []
-        for number, line in enumerate(read_text(path).splitlines(), 1):
-            words = line.split()
-            if len(words) > 2 and all(word.isdecimal() and int(word) for word in words[-2:]):
-                sizes.append(words[:-3:-1])
-            elif words:
-                raise DataError(f"{path}:{number}: expected an image's name, height and width")
-        return np.array(sizes, np.float32)
-
     def open(self) -> None:
-        self._in_pixels = bool(self.param.name_size_file and len(self._sizes))
+        if not self.param.name_size_file:
+            return
+        path, sizes = resolve(self.param.name_size_file, self.context.path), []
+        for number, line in read_lines(path):
+            words = line.split()
+            if len(words) < 3 or not all(word.isdecimal() and int(word) for word in words[-2:]):
+                raise DataError(f"{path}:{number}: expected an image's name, height and width")
+            sizes.append(words[:-3:-1])
+        self._sizes = np.array(sizes, np.float32)  # widths and heights
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         for blob, width, source in zip(bottom, (7, 8), ("DetectionOutput", "AnnotatedData"), strict=True):
-            require(blob.shape[-1:] == (width,), f"expected {source}'s rows of {width}, but got {shape_text(blob.shape)}")
+            require(
+                blob.shape[-1:] == (width,), f"expected {source}'s rows of {width}, but got {shape_text(blob.shape)}"
+            )
         top[0].reshape(1, 1, len(self.classes) + 1, 5)
 
     def forward(self, bottom: Blobs, top: Blobs) -> None:
@@ -63,7 +61,7 @@ class DetectionEvaluate(HostLayer):
         p, found, truths = self.param, found.reshape(-1, 7), truths.reshape(-1, 8)
         for label in np.setdiff1d(truths[truths[:, IMAGE] >= 0, CLASS], self.classes)[:1]:
             raise DataError(f"a box has the label {label:g}, {why_no_class(label, p.num_classes)}")
-        if self._in_pixels:
+        if p.name_size_file:
             images = int(max(found[:, IMAGE].max(), truths[:, IMAGE].max())) + 1
             found, truths = self._to_pixels(found), self._to_pixels(truths)
             self._seen += images
@@ -83,7 +81,7 @@ class DetectionEvaluate(HostLayer):
         return rows
 
     def progress(self) -> Any:
-        return self._seen if self._in_pixels else None
+        return self._seen if self.param.name_size_file else None
 
     def resume(self, progress: Any) -> None:
         self._seen = progress or 0

@@ -12,7 +12,9 @@ def pixel_counts(xp: Any, predicted: Array, labels: Array, classes: int) -> Arra
     predicted, labels = predicted.ravel().astype(int), labels.ravel().astype(int)
     counted = (labels >= 0) & (labels < classes)
     kinds = (labels, counted & (predicted == labels)), (labels, counted), (predicted, counted)
-    return xp.stack([xp.bincount(xp.where(kept, kind, classes), minlength=classes + 1)[:classes] for kind, kept in kinds])
+    return xp.stack(
+        [xp.bincount(xp.where(kept, kind, classes), minlength=classes + 1)[:classes] for kind, kept in kinds]
+    )
 
 
 def class_ious(xp: Any, counts: Array) -> Array:
