@@ -1,10 +1,11 @@
 """The commands that stand in for an installed Caffe: its Python package, its folder and its examples' programs."""
 
-import shlex
+import os
 from pathlib import Path
 
 import click
 
+from netrun import system
 from netrun.cli.group import netrun
 from netrun.cli.options.flags import BACKEND, CaffeProgram, flag, note_backend
 
@@ -28,8 +29,11 @@ def caffe_root(folder: Path) -> None:
     from netrun.workflows.caffe_shim.caffe_root import write_root
 
     write_root(folder)
-    click.echo(f"To use it:\n  export CAFFE_ROOT={shlex.quote(str(folder.resolve()))}")
-    click.echo('  export PYTHONPATH="$CAFFE_ROOT/python${PYTHONPATH:+:$PYTHONPATH}"')
+    root = folder.resolve()
+    path = os.pathsep.join(filter(None, [str(root / "python"), os.environ.get("PYTHONPATH")]))
+    click.echo("To use it:")
+    for variable, value in ("CAFFE_ROOT", str(root)), ("PYTHONPATH", path):
+        click.echo(f"  {system.setting_line(variable, value)}")
 
 
 @netrun.command(hidden=True)

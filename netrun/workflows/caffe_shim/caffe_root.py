@@ -1,9 +1,9 @@
 """Writes a folder that stands in for a built Caffe, for `netrun caffe-root`."""
 
-import shlex
 import sys
 from pathlib import Path
 
+from netrun import system
 from netrun.errors import FileError
 from netrun.formats.files import PathLike, accessing
 from netrun.formats.outputs import write_whole
@@ -22,8 +22,8 @@ PROGRAMS = {
     "examples/mnist/convert_mnist_data": "convert_mnist_data",
     "examples/siamese/convert_mnist_siamese_data": "convert_mnist_siamese_data",
 }
-_MARK = "# Written by `netrun caffe-root`, which replaces only files that have this line.\n"
-_INSTALL = f"{_MARK}import netrun.alias\n\nnetrun.alias.install()\n"
+_MARK = "Written by `netrun caffe-root`, which replaces only files that have this line."
+_INSTALL = f"# {_MARK}\nimport netrun.alias\n\nnetrun.alias.install()\n"
 # In a checkout, Caffe's __init__.py starts by importing pycaffe.py, and a package of that name goes before the module.
 _INSTALL_IN_CHECKOUT = f"{_INSTALL}\nimport sys\n\nimport netrun.pycaffe\n\nsys.modules[__name__] = netrun.pycaffe\n"
 
@@ -37,9 +37,9 @@ def write_root(folder: PathLike) -> None:
         else:
             files[package / "__init__.py"] = _INSTALL
         for program, name in PROGRAMS.items():
-            command = shlex.join([sys.executable, "-m", "netrun", *name.split()])
-            for suffix in "", ".bin":
-                files[Path(folder, "build", program + suffix)] = f'#!/bin/sh\n{_MARK}exec {command} "$@"\n'
+            script = system.launch_script([sys.executable, "-m", "netrun", *name.split()], _MARK)
+            for suffix in system.SCRIPT_SUFFIXES:
+                files[Path(folder, "build", program + suffix)] = script
         if foreign := [str(path) for path in files if _is_foreign(path)]:
             raise FileError(f"netrun did not write {', '.join(foreign)}; move that away, or choose another folder")
         for parent in {path.parent for path in files}:

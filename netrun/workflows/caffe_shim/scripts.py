@@ -9,7 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import NoReturn
 
-from netrun import alias
+from netrun import alias, system
 from netrun.workflows.caffe_shim import old_numpy
 
 # How Python 3 reports what only Python 2 allows. The indented lines are those of the script.
@@ -31,7 +31,7 @@ def run_python(arguments: Sequence[str]) -> NoReturn:
     """Replace this process by Python. The processes that it starts in turn, such as workers, get netrun too."""
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, folders))}
-    os.execve(sys.executable, [sys.executable, *arguments], environment)
+    system.become([sys.executable, *arguments], environment)
 
 
 def prepare_interpreter() -> None:
