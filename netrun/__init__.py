@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from netrun.pycaffe.net_spec import layers as layers
     from netrun.pycaffe.net_spec import params as params
     from netrun.pycaffe.net_spec import to_proto as to_proto
+    from netrun.solver import AdamWSolver as AdamWSolver
 
 TRAIN, TEST = 0, 1
 
@@ -37,7 +38,8 @@ _EXPORTS = {
     "pycaffe.net_spec": "NetSpec layers params to_proto",
     "pycaffe.ranks": "NCCL Timer has_nccl set_multiprocess set_solver_count set_solver_rank solver_count solver_rank",
     "randomness": "set_random_seed",
-    "solver": "AdaDeltaSolver AdaGradSolver AdamSolver NesterovSolver RMSPropSolver SGDSolver Solver get_solver",
+    "solver": "AdaDeltaSolver AdaGradSolver AdamSolver AdamWSolver NesterovSolver RMSPropSolver SGDSolver "
+    "Solver get_solver",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

@@ -9,6 +9,7 @@ from netrun.solver.types import (
     AdaDeltaSolver,
     AdaGradSolver,
     AdamSolver,
+    AdamWSolver,
     NesterovSolver,
     RMSPropSolver,
     SGDSolver,

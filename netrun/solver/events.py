@@ -1,5 +1,6 @@
 """What a solver tells its listeners."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,15 +24,15 @@ class Score(NamedTuple):
 
 
 class Scores:
-    """The mean of a net's outputs over several passes."""
+    """The mean of a net's outputs, or of those with these `names`, over several passes."""
 
-    def __init__(self, net: Net) -> None:
-        self._net = net
+    def __init__(self, net: Net, names: Iterable[str] | None = None) -> None:
+        self._net, self._names = net, list(net.outputs if names is None else names)
         self._sums: dict[str, NDArray[np.float64]] = {}  # for each output: its weighted sums, and their weights
 
     def add(self, weight: float = 1) -> "Scores":
         """Count the last pass. An output that is shorter this time, as for a short batch, adds to the first values."""
-        for name in self._net.outputs:
+        for name in self._names:
             values = self._net.blobs[name].values.read().ravel()
             self._count(name, np.stack([weight * values.astype(float), np.full(values.size, weight)]))
         return self

@@ -20,7 +20,6 @@ from netrun.formats.definitions.prototxt import SolverDefinition, read_solver
 from netrun.formats.files import PathLike
 from netrun.formats.schema import Message
 from netrun.formats.weights.caffemodel import read_weights
-from netrun.layer_types.data.source import Source
 from netrun.logs import log
 from netrun.net import Net
 from netrun.net.definition.wiring import NetChoice
@@ -32,12 +31,13 @@ from netrun.plan.ops import Rule
 from netrun.solver import settings
 from netrun.solver.attributes import FixedList, ReadOnly, Setting
 from netrun.solver.caffe_log import CaffeLog
+from netrun.solver.checkpoints.best import Best, better_of, out_of_patience
 from netrun.solver.checkpoints.experiment import Experiment
 from netrun.solver.checkpoints.saving import Saver
 from netrun.solver.checkpoints.snapshots import SnapshotFiles
 from netrun.solver.classes import require_same_classes
 from netrun.solver.divergence import finite_loss
-from netrun.solver.events import Listener, Scores
+from netrun.solver.events import Listener, Score, Scores
 from netrun.solver.testing import score
 from netrun.solver.training import Training
 
@@ -84,8 +84,7 @@ class Solver:
 
         self.stop_requested = self.snapshot_requested = False  # for signal handlers and listeners to set
         self.listeners: list[Listener] = [] if self.replica.rank else [CaffeLog(p, built[0].name)]
-        self._losses: deque[float] = deque()
-        self._pending: deque[tuple[int, float, list[Report]]] = deque()  # (iteration, rate, its passes)
+        self._pending: deque[tuple[int, float, list[Report] | float]] = deque()  # iteration, rate, passes or loss
         self._callbacks: list[tuple[Callback, Callback]] = []
         self._before_sums = 0  # how many of the callbacks see this rank's own gradients
         self._saved_at: int | None = None
@@ -100,7 +99,8 @@ class Solver:
         t.take_up_settings()
         own = {name: value for name, value in vars(self).items() if name not in ("_training", "_saver")}
         file = t.param.SerializeToString(), t.definition.path, t.definition.text
-        progress = t.iteration, t.schedule.steps, t.history(), t.net.parameters.backend.choices(), saver.files.keep
+        records = t.iteration, t.schedule.steps, t.schedule.plateau, t.losses, t.best, saver.files.keep
+        progress = records, t.history(), t.average.read(), t.net.parameters.backend.choices()
         return own | {"_pending": deque()}, (file, t.rule, t.seed, t.split, t.leave_update, saver.experiment), progress
 
     def __setstate__(self, state: tuple[dict[str, Any], tuple[Any, ...], tuple[Any, ...]]) -> None:
@@ -112,8 +112,11 @@ class Solver:
         definition = SolverDefinition(schema.SolverParameter.FromString(message), *file)
         self._training = t = Training(definition, rule, nets, seed, split, leave_update)
         self._saver = Saver(t, experiment)
-        t.iteration, t.schedule.steps, history, choices, self.snapshots.keep = progress
+        records, history, average, choices = progress
+        t.iteration, t.schedule.steps, t.schedule.plateau, t.losses, t.best, self.snapshots.keep = records
         t.set_history(history)
+        if average:
+            t.average.begin(average)
         for listener in self.listeners:
             if isinstance(listener, CaffeLog):
                 listener.param = t.param
@@ -126,6 +129,7 @@ class Solver:
     test_nets = ReadOnly[list[Net]](lambda self: FixedList(self._given_nets[1:]))
     replica = ReadOnly[Replica](lambda self: self._training.replica)
     snapshots = ReadOnly[SnapshotFiles](lambda self: self._saver.files)
+    best = ReadOnly[Best | None](lambda self: self._training.best)  # by best_output
 
     # Fields of `param` that scripts also set on the solver itself.
     base_lr, lr_policy, gamma, power, stepsize, iter_size, max_iter = (Setting() for _ in range(7))
@@ -135,13 +139,14 @@ class Solver:
     def lr(self) -> float:
         """The rate of the next iteration. Setting it scales base_lr, and the policy goes on from there."""
         self._ready_to_update()
-        return self.param.base_lr * self._training.schedule.factor(self.iter)
+        return self._training.schedule.rate(self.iter)
 
     @lr.setter
     def lr(self, rate: float) -> None:
         self._ready_to_update()
-        factor, policy = self._training.schedule.factor(self.iter), self.param.lr_policy
-        base = rate / factor if 0 < factor < math.inf else math.nan
+        (factor, start), policy = self._training.schedule.line(self.iter), self.param.lr_policy
+        base = start + (rate - start) / factor if 0 < factor < math.inf else math.nan
+        require(not self.param.min_lr or rate >= self.param.min_lr, f"the rate {rate} is below min_lr")
         require(
             abs(base) < float(np.finfo(np.float32).max),
             f'no base_lr gives the rate {rate} at iteration {self.iter} of lr_policy "{policy}"; set that to "fixed"',
@@ -172,8 +177,7 @@ class Solver:
     @property
     def epoch_length(self) -> float | None:
         """The iterations in which all the ranks together read the first data layer's records once."""
-        lengths = (layer.records / layer.loader.whole_batch for layer in self._training.net.wiring.of_type(Source))
-        return next((length / self.param.iter_size for length in lengths), None)
+        return self._training.epoch_length
 
     def share_weights(self, net: Net) -> None:
         """Makes another net use the training net's weights."""
@@ -183,6 +187,7 @@ class Solver:
         """Into the training net, and into any layers that only a test net has."""
         train, *tests = self._training.nets
         train.copy_from(*paths)
+        self._training.average.begun = False
         self._saver.experiment.add_weights(paths)
         for net, path in itertools.product(tests, paths):
             if net.params.keys() - train.params.keys():
@@ -222,11 +227,17 @@ class Solver:
         self._ready_to_update()
         with t.net.synchronised():
             self._sum_gradients()
-            t.update.apply(t.schedule.advance(t.iteration), t.iteration)
+            if t.param.lr_policy == "plateau":
+                parameters = t.net.parameters
+                t.schedule.observe(t.iteration, t.mean_loss(float(parameters.backend.read(parameters.loss_array))))
+            t.apply_update(t.schedule.advance(t.iteration))
         t.iteration += 1
 
     def step(self, iters: int) -> None:
         """Run this many iterations, with the tests and snapshots that fall due."""
+        self._step(iters, patient=True)
+
+    def _step(self, iters: int, patient: bool) -> None:
         p, stop = self.param, self.iter + iters
         self._ready_to_update()
         if p.snapshot:
@@ -234,7 +245,7 @@ class Solver:
         try:
             stopping = self._stopping()
             while self.iter < stop and not stopping:
-                if self._due(p.test_interval) and (self.iter or p.test_initialization) and not self._test():
+                if self._due(p.test_interval) and (self.iter or p.test_initialization) and not self._test(patient):
                     break
                 self._iterate()
                 stopping, saving = self._on_any_rank(self.stop_requested, self.snapshot_requested)
@@ -247,7 +258,7 @@ class Solver:
             self._pending.clear()
 
     def solve(self, resume_file: PathLike | None = None) -> None:
-        """Train until max_iter, or until `stop_requested` is set; a run that is stopped always leaves a snapshot."""
+        """Train until max_iter, the end of `patience`, or `stop_requested`. An early stop leaves a snapshot."""
         p, net = self.param, self._training.net
         if resume_file is not None:
             self.restore(resume_file)
@@ -256,12 +267,12 @@ class Solver:
             self._saver.rehearse()
         for listener in self.listeners:
             listener.started(self.iter)
-        self.step(p.max_iter - self.iter)
+        self._step(p.max_iter - self.iter, patient=False)
         if (self._stopping() or p.snapshot_after_train) and self._saved_at != self.iter:
             self._snapshot_together()
         # The test comes first, as a training pass would move BatchNorm's statistics on from the snapshot's.
-        if not self._stopping() and self._due(p.test_interval):
-            self._test()
+        if not self._stopping() and (self._due(p.test_interval) or p.best_output):
+            self._test(patient=True)
         if (early := self._stopping()) and self._saved_at != self.iter:
             self._snapshot_together()
         if not early and self._due(p.display):
@@ -271,6 +282,8 @@ class Solver:
             for listener in self.listeners:
                 listener.final_loss(self.iter, loss)
         self.stop_requested = False
+        if self.best and not self.replica.rank:
+            log.info("The best test has %s: %s", self.best, self.snapshots.paths(self.best.iteration)[0])
         for listener in self.listeners:
             listener.finished(early)
 
@@ -289,7 +302,6 @@ class Solver:
         """Continue from a solverstate, netrun's or Caffe's, whatever number of ranks wrote it."""
         self._training.take_up_settings()
         self._saver.restore(os.fsdecode(path))
-        self._losses.clear()
         self._saved_at = None
 
     def newest_snapshot(self, weights: Sequence[PathLike] = ()) -> Path | None:
@@ -326,9 +338,13 @@ class Solver:
                 self._gradients_ready(self._callbacks[: self._before_sums])
                 self._sum_gradients()
                 self._gradients_ready(self._callbacks[self._before_sums :])
+                outcome: list[Report] | float = reports
+                if t.schedule.plateau_ends(t.iteration):  # only then must the host wait for the losses
+                    self._settle()
+                    outcome = self._observe(reports, t.iteration)
                 rate = t.schedule.advance(t.iteration)
-                t.update.apply(rate, t.iteration)
-            self._pending.append((t.iteration, rate, reports))
+                t.apply_update(rate)
+            self._pending.append((t.iteration, rate, outcome))
             # A display reads the net's outputs, so it cannot come late.
             self._settle(0 if self._due(p.display) else executor.backend.lag)
         except KeyboardInterrupt:
@@ -351,8 +367,8 @@ class Solver:
         """Check and announce all but the last `lag` iterations, which a device may still be working on."""
         t = self._training
         while len(self._pending) > lag:
-            iteration, rate, reports = self._pending.popleft()
-            loss = self._mean_loss(reports, iteration)
+            iteration, rate, outcome = self._pending.popleft()
+            loss = self._observe(outcome, iteration) if isinstance(outcome, list) else outcome
             if t.param.display and iteration % t.param.display == 0:
                 scores = Scores(t.net).add(t.replica.weight).share(t.replica.team).means()
                 for listener in self.listeners:
@@ -360,34 +376,46 @@ class Solver:
             for listener in self.listeners:
                 listener.stepped(iteration, loss, rate)
 
+    def _observe(self, reports: Sequence[Report], iteration: int) -> float:
+        """Returns an iteration's mean loss, which the schedule is told."""
+        self._training.schedule.observe(iteration, loss := self._mean_loss(reports, iteration))
+        return loss
+
     def _mean_loss(self, reports: Sequence[Report], iteration: int) -> float:
         """Over these passes, the ranks, and the last average_loss iterations."""
         t, newest = self._training, None if self._pending else reports[-1]
         own = sum(finite_loss(t.net, report, iteration, report is newest) for report in reports) / len(reports)
-        self._losses.append(sum(t.replica.team.gather(own * t.replica.weight)))
-        while len(self._losses) > t.param.average_loss:
-            self._losses.popleft()
-        return sum(self._losses) / len(self._losses)
+        return t.mean_loss(own)
 
-    def _test(self) -> bool:
-        """Whether the tests ran to their end. If not, their data and states are put back."""
+    def _test(self, patient: bool) -> bool:
+        """Runs the tests, and returns whether to train on. Tests that are stopped get their data and states back."""
         self._settle()
-        t, finished = self._training, False
+        t, results = self._training, list[list[Score]]()
         if not t.nets[1:]:
             return True
-        places = [(layer.loader, layer.loader.place) for (net, _), layer in t.sources() if net]
-        carried = t.replica.carried(statistics=True)
+        go_back = t.bookmark()
         try:
-            with t.replica.averaged():
-                finished = all(map(self._test_one, itertools.count(), t.nets[1:]))
+            with t.replica.averaged(), t.average.applied():
+                for index, net in enumerate(t.nets[1:]):
+                    if (scores := self._test_one(index, net)) is None:
+                        return False
+                    results.append(scores)
         finally:
-            if not finished:
-                t.replica.put_back(carried)
-                for loader, place in places:
-                    loader.seek(place, loader.seed)
-        return finished
+            if len(results) < len(t.nets[1:]):
+                go_back()
+        earlier, t.best = t.best, better_of(t.best, t.param, self.iter, results[0])
+        exhausted = not patient and out_of_patience(t.best, t.param, self.iter)
+        if exhausted or t.best is not earlier:  # like every snapshot, this one is from before its iteration's tests
+            go_on = t.bookmark()
+            go_back()
+            self._snapshot_together()
+            go_on()
+        if exhausted:
+            log.info("Stopping, as %d tests in a row have not beaten the best", t.param.patience)
+            self.stop_requested = True
+        return not exhausted
 
-    def _test_one(self, index: int, net: Net) -> bool:
+    def _test_one(self, index: int, net: Net) -> list[Score] | None:
         for listener in self.listeners:
             listener.testing(self.iter, index)
         scores = score(
@@ -396,7 +424,7 @@ class Solver:
         if scores is not None:
             for listener in self.listeners:
                 listener.tested(self.iter, index, scores)
-        return scores is not None
+        return scores
 
     def _snapshot_together(self) -> None:
         self._settle()

@@ -33,6 +33,10 @@ class AdamSolver(Solver):
     own_rule = Rule.Adam
 
 
+class AdamWSolver(Solver):
+    own_rule = Rule.AdamW
+
+
 def get_solver(solver_file: PathLike, *, keep: Collection[str] | None = None) -> Solver:
     """The solver of the type that the file asks for."""
     definition = read_solver(solver_file)

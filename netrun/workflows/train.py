@@ -1,7 +1,7 @@
 """Readies a solver for training: its device, its ranks, and the snapshot or weights that it starts from."""
 
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from netrun.backends import set_device, set_mode_cpu, set_mode_gpu, use_gpu
@@ -17,7 +17,7 @@ from netrun.net import Net
 from netrun.net.definition.input_shapes import InputShapes
 from netrun.parallel.division import own_batch
 from netrun.parallel.run import Rank
-from netrun.parallel.signals import EFFECTS, handled
+from netrun.parallel.signals import EFFECTS, handled, watching
 from netrun.parallel.team import Team
 from netrun.solver import Solver, settings
 from netrun.solver.checkpoints.snapshots import AmbiguousResumeError
@@ -79,9 +79,12 @@ def prepare(
     return solver
 
 
-def signals(solver: Solver, effects: Mapping[int, str] = EFFECTS) -> AbstractContextManager[None]:
-    """Meanwhile, signals ask the solver to stop or to snapshot."""
-    return handled(effects, lambda effect: setattr(solver, f"{effect}_requested", True))
+@contextmanager
+def signals(solver: Solver, effects: Mapping[int, str] = EFFECTS) -> Iterator[None]:
+    """Meanwhile, signals and the file PREFIX.stop ask the solver to stop or to snapshot."""
+    stop_file = Path(f"{solver.snapshots.prefix}.stop")
+    with handled(effects, lambda effect: setattr(solver, f"{effect}_requested", True)), watching(stop_file):
+        yield
 
 
 def _take_over(solver: Solver, weights: Sequence[PathLike], has_start: bool) -> Path | None:

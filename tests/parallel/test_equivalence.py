@@ -46,8 +46,10 @@ def drawn(batch, phase="TRAIN"):
     )
 
 
-def solver(name, net, settings="momentum: 0.9", max_iter=6):
-    common = f'base_lr: 0.01 lr_policy: "fixed" max_iter: {max_iter} random_seed: 5 solver_mode: CPU weight_decay: 0.01'
+def solver(name, net, settings="momentum: 0.9", max_iter=6, policy="fixed"):
+    common = (
+        f'base_lr: 0.01 lr_policy: "{policy}" max_iter: {max_iter} random_seed: 5 solver_mode: CPU weight_decay: 0.01'
+    )
     tests = "display: 2 test_iter: 2 test_iter: 5 test_interval: 3"
     return Path(write(f"{name}.solver", f"{common} {tests} {settings} net_param {{ {net} }}"))
 
@@ -59,6 +61,8 @@ def cases(batch, whole):
         settings = f'type: "{rule.name}" momentum: {momentum} delta: 1e-4 iter_size: 2 clip_gradients: 3'
         yield solver(rule.name, records(batch) + BODY, settings)
         yield solver(f"split_{rule.name}", records(whole) + BODY, settings)
+    methods = 'type: "AdamW" delta: 1e-4 ema_decay: 0.5 rampup_epochs: 0.4 best_output: "loss" patience: 3'
+    yield solver("methods", records(batch) + BODY, f"{methods} gamma: 0.5 plateau_winsize: [1, 1]", 9, "plateau")
     for name, body in BODIES.items():
         yield solver(name, records(batch) + body)
         yield solver(f"split_{name}", records(whole) + body)

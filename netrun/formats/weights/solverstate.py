@@ -52,6 +52,7 @@ class SolverState:
     experiment: Mapping[str, int] = field(default_factory=dict)  # a hash of each setting that shapes the weights
     choices: Mapping[str, str] = field(default_factory=dict)  # the backend's
     weights_checksum: int | None = None
+    methods: Mapping[str, object] = field(default_factory=dict)  # more of the Run's fields to write; see `read_run`
 
 
 def checksum_of(path: PathLike) -> int:
@@ -156,7 +157,9 @@ def write_state(path: PathLike, state: SolverState) -> None:
     stored.run.version, stored.run.solver_type, stored.run.seed = RUN_VERSION, state.solver_type, state.seed
     for (net, layer), (position, key) in state.places.items():
         stored.run.source.add(net=net, layer=layer, position=position, key=key)
-    stored.run.MergeFrom(type(stored.run)(ranks=state.ranks, settings=state.settings, origin=state.origin))
+    stored.run.MergeFrom(
+        type(stored.run)(ranks=state.ranks, settings=state.settings, origin=state.origin, **state.methods)
+    )
     for rank, net, layer, slot, statistic, values in state.carried:
         entry = stored.run.carried.add(rank=rank, net=net, layer=layer, slot=slot, statistic=statistic)
         blobs.store(entry.values, values)

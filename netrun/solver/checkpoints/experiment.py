@@ -15,13 +15,16 @@ SHAPING = (
     *("base_lr", "lr_policy", "gamma", "power", "stepsize", "stepvalue", "iter_size", "random_seed", "type"),
     *("momentum", "momentum2", "rms_decay", "delta", "weight_decay", "regularization_type", "clip_gradients"),
 )
+# These shape them too, but have a hash only where they are set, as earlier snapshots have none.
+SHAPING_IF_SET = ("rampup_interval", "rampup_lr", "rampup_power", "min_lr", "plateau_winsize", "ema_decay")
 WEIGHTS = "first weights"
 
 
 class Experiment:
     def __init__(self, solver: SolverDefinition, nets: Sequence[NetChoice]) -> None:
         layers = nets[0].specs()
-        self.hashes = {name: randomness.derive(str(_plain(getattr(solver.message, name)))) for name in SHAPING}
+        names = *SHAPING, *(field.name for field, _ in solver.message.ListFields() if field.name in SHAPING_IF_SET)
+        self.hashes = {name: randomness.derive(str(_plain(getattr(solver.message, name)))) for name in names}
         self.hashes["net"] = _hash(layers)
         self.hashes[WEIGHTS] = 0
         whole = copy.copy(solver.message)
@@ -38,7 +41,8 @@ class Experiment:
             return [] if run.settings == randomness.derive(run.seed, self.digest) else ["solver or net"]
         stored = {setting.name: setting.hash for setting in run.experiment}
         own = self.hashes | {WEIGHTS: _hash_names(weights) if weights else stored.get(WEIGHTS, 0)}
-        return [name for name, value in own.items() if stored.get(name, value) != value]
+        changed = [name for name, value in own.items() if stored.get(name, value) != value]
+        return changed + [name for name in SHAPING_IF_SET if (name in own) != (name in stored)]
 
     def take_weights_of(self, run: Message) -> None:
         self.hashes[WEIGHTS] = next((setting.hash for setting in run.experiment if setting.name == WEIGHTS), 0)

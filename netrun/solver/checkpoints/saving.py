@@ -1,5 +1,7 @@
 """Writes a training's state as snapshots, and restores it from one."""
 
+import math
+from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,9 +16,11 @@ from netrun.formats.weights.blobs import StoredArray
 from netrun.formats.weights.caffemodel import read_weights
 from netrun.formats.weights.hdf5_snapshots import check_names
 from netrun.formats.weights.solverstate import Carried, SolverState
+from netrun.solver.checkpoints.best import Best
 from netrun.solver.checkpoints.experiment import Experiment
 from netrun.solver.checkpoints.snapshots import SnapshotFiles, Write
 from netrun.solver.divergence import diverged
+from netrun.solver.schedule import Plateau
 from netrun.solver.training import Training
 
 
@@ -43,7 +47,8 @@ class Saver:
             with located(f"{training.net.path}: the snapshot_format is HDF5"):
                 check_names([(p.owner.layer.name, p.slot) for p in training.net.parameters.owned])
         else:
-            training.net.check_saveable(training.param.snapshot_diff, training.rule.histories)
+            histories = training.rule.histories + (training.average.memory is not None)
+            training.net.check_saveable(training.param.snapshot_diff, histories)
         if not training.replica.rank:
             files.check_folder()
         self._checked = True
@@ -63,7 +68,7 @@ class Saver:
             if not np.isfinite(parameter.values.read()).all():
                 raise diverged(f"{parameter.owner.place}: its weights are not finite", training.iteration)
         origin = files.claim(self.experiment.origin(training.seed))
-        files.write(training.iteration, self._writer(carried, ranks, origin))
+        files.write(training.iteration, self._writer(carried, ranks, origin), training.best and training.best.iteration)
         return files.paths(training.iteration)
 
     def newest(self, weights: Sequence[PathLike]) -> Path | None:
@@ -72,13 +77,23 @@ class Saver:
     def restore(self, path: PathLike) -> None:
         training, state, run = self._training, self._read_whole(path), solverstate.read_run(path)
         shapes = [array.shape for array in training.update.history]
+        shapes += [parameter.value.shape for parameter in training.average.learned if run.unaveraged]
         if state.solver_type not in (None, training.rule.name):
             raise FileError(f"{path} is from a solver of the type {state.solver_type}, not {training.rule.name}")
         if len(state.history) != len(shapes) or not all(map(StoredArray.fits, state.history, shapes)):
             raise FileError(f"{path} is from another net or type of solver: its history does not match the weights")
         with located(str(path)):
             training.net.copy_from(state.weights)
-        training.set_history([stored.values for stored in state.history])
+        arrays, histories = [stored.values for stored in state.history], len(training.update.history)
+        training.set_history(arrays[:histories])
+        training.average.begin()  # the caffemodel holds the average, if there was one
+        if state.weights_checksum is not None:  # else someone has named other weights
+            training.average.set_weights(arrays[histories:])
+        training.losses = deque(run.plateau.losses)
+        plateau = (
+            (run.plateau.least_loss, run.plateau.since) if run.HasField("plateau") else (math.inf, state.iteration)
+        )
+        training.schedule.plateau = Plateau(*plateau)
         training.replica.put_back(state.carried if state.ranks == training.replica.size else ())
         training.iteration, training.schedule.steps = state.iteration, state.schedule_steps
         training.net.parameters.backend.adopt(state.choices)
@@ -92,6 +107,8 @@ class Saver:
         self.experiment.take_weights_of(run)
         # With other settings, this is a branch: a run of its own, which takes none of the trunk's files for its own.
         same = state.origin is not None and not self.experiment.differences(run)
+        goes_on = same and run.HasField("best") and run.best.output == training.param.best_output
+        training.best = Best(*(getattr(run.best, name) for name in Best._fields)) if goes_on else None
         branch = self.experiment.origin(state.origin or training.seed, state.iteration)
         self.files.resume(Path(path), state.iteration, run.origin if same else branch)
 
@@ -113,11 +130,13 @@ class Saver:
         training, files = self._training, self.files
 
         def write(weights: Path, path: Path) -> None:
-            (training.net.save_hdf5 if files.hdf5 else training.net.save)(weights, training.param.snapshot_diff)
+            with training.average.applied() as unaveraged:
+                (training.net.save_hdf5 if files.hdf5 else training.net.save)(weights, training.param.snapshot_diff)
+            plateau = training.schedule.plateau._asdict() | {"losses": training.losses}
             state = SolverState(
                 iteration=training.iteration,
                 weights=files.paths(training.iteration)[0],
-                history=[StoredArray(values, four_axes=False) for values in training.history()],
+                history=[StoredArray(values, four_axes=False) for values in training.history() + unaveraged],
                 schedule_steps=training.schedule.steps,
                 solver_type=training.rule.name,
                 seed=training.seed,
@@ -129,6 +148,11 @@ class Saver:
                 experiment=self.experiment.hashes,
                 choices=training.net.parameters.backend.choices(),
                 weights_checksum=solverstate.checksum_of(weights),
+                methods={
+                    "best": training.best and training.best._asdict(),
+                    "plateau": plateau if training.param.lr_policy == "plateau" else None,
+                    "unaveraged": len(unaveraged) or None,
+                },
             )
             solverstate.write_state(path, state)
 

@@ -41,7 +41,7 @@ class SnapshotFiles:
         prefix = solver.message.snapshot_prefix
         if not prefix:
             self.prefix = solver.path.with_suffix("")
-        elif prefix.endswith("/") or os.path.isdir(prefix):  # noqa: PTH112 (Path's raises for a name that is too long)
+        elif prefix.endswith(("/", os.sep)) or os.path.isdir(prefix):  # noqa: PTH112 (Path's raises for a name that is too long)
             self.prefix = Path(prefix, solver.path.stem)
         else:
             self.prefix = Path(prefix)
@@ -90,8 +90,8 @@ class SnapshotFiles:
         if 0 < room < min(count, self.keep + 1 if self.keep else math.inf):
             log.warning("The disk has room for %d of this run's %d snapshots; --keep deletes old ones", room, count)
 
-    def write(self, iteration: int, write: Write) -> None:
-        """After `claim`. Nothing else changes until both files are whole; then they take their names."""
+    def write(self, iteration: int, write: Write, best: int | None = None) -> None:
+        """After `claim`. Nothing else changes until both files are whole. The iteration `best` is never pruned."""
         paths = weights, state = self.paths(iteration)
         self._make_folder()
         try:
@@ -103,9 +103,10 @@ class SnapshotFiles:
             raise FileError(f"{error}; the earlier snapshots are intact, and --resume goes on from them") from None
         own.pop(state, None)
         own[state] = None
-        while self.keep and len(own) > self.keep:
-            del own[oldest := next(iter(own))]
-            self._prune(oldest)
+        for old in list(own)[: -self.keep] if self.keep else ():
+            if best is None or old != self.paths(best)[1]:
+                del own[old]
+                self._prune(old)
 
     def newest(self, differences: Callable[[Message], list[str]], verify: Callable[[Path], object]) -> Path | None:
         """Returns the furthest whole snapshot of this experiment's latest run, or None if there is none of any.

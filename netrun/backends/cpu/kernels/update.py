@@ -12,7 +12,7 @@ from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import all_plain
 from netrun.plan import ops
-from netrun.plan.ops.update import apply_rule
+from netrun.plan.ops.update import Rule, apply_rule
 
 SQUARES_PER_TASK = 1 << 16
 
@@ -20,7 +20,7 @@ inline(apply_rule)
 
 
 class _Update(NamedTuple):
-    rate: int
+    rates: int
     loss: int
     squares: int
     multipliers: int
@@ -28,6 +28,7 @@ class _Update(NamedTuple):
     gradient: int
     history: int
     second_history: int
+    average: int
     rule: int
     factor: float
     clip: float
@@ -36,6 +37,7 @@ class _Update(NamedTuple):
     momentum2: float
     delta: float
     leave_update: int
+    share: float
     block: int
     blocks: int
     each: int
@@ -55,19 +57,26 @@ def _update(arguments: int, task: int, _: int) -> None:
     p = unpack(_Update, arguments)
     norm = math.sqrt(get(p.squares)) if p.squares else p.clip
     factor = splat(p.factor * p.clip / norm if norm > p.clip else p.factor)
+    delta, decoupled = p.delta * get(p.rates + 2), p.rule == Rule.AdamW
     for block in range(task * p.each, min((task + 1) * p.each, p.blocks) if math.isfinite(get(p.loss)) else 0):
         lr_mult, decay = get(p.multipliers + 2 * block), get(p.multipliers + 2 * block + 1)
-        rate = get(p.rate) * lr_mult
+        rate, shrink = get(p.rates) * lr_mult, get(p.rates + 1) * lr_mult * decay
+        coupled = 0.0 if decoupled else decay
         for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
             weights = load(p.weights + i, LANES)
             decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
-            g, first = load(p.gradient + i, LANES) * factor + decayed * decay, load(p.history + i, LANES)
+            g, first = load(p.gradient + i, LANES) * factor + decayed * coupled, load(p.history + i, LANES)
             second = load(p.second_history + i, LANES) if p.second_history else first
-            update, first, second = apply_rule(p.rule, sqrt, g, rate, first, second, p.momentum, p.momentum2, p.delta)
+            update, first, second = apply_rule(p.rule, sqrt, g, rate, first, second, p.momentum, p.momentum2, delta)
+            if decoupled:
+                update += decayed * shrink
             if p.second_history:
                 store(p.second_history + i, second, LANES)
             store(p.history + i, first, LANES)
             store(p.weights + i, weights - update, LANES)
+            if p.average:
+                average = load(p.average + i, LANES)
+                store(p.average + i, average + (weights - update - average) * p.share, LANES)
             if p.leave_update:
                 store(p.gradient + i, update, LANES)
 

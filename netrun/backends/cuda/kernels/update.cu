@@ -1,7 +1,7 @@
 // The solver's update; see plan/ops/update.py.
 
-enum { SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM };
-static_assert(VARIANT <= ADAM, "unknown update rule");
+enum { SGD, NESTEROV, ADAGRAD, RMSPROP, ADADELTA, ADAM, ADAMW };
+static_assert(VARIANT <= ADAMW, "unknown update rule");
 
 // The update by the rule VARIANT, which also moves the histories on.
 INLINE float apply_rule(float g, float step, float& first, float& second, float m, float m2, float delta) {
@@ -9,7 +9,7 @@ INLINE float apply_rule(float g, float step, float& first, float& second, float 
   if (VARIANT == SGD || VARIANT == NESTEROV) {
     first = m * past + step * g;
     return VARIANT == SGD ? first : (1.f + m) * first - m * past;
-  } else if (VARIANT == ADAM) {
+  } else if (VARIANT == ADAM || VARIANT == ADAMW) {
     first = m * past + (1.f - m) * g;
     second = m2 * second + (1.f - m2) * g * g;
     return step * first / (sqrtf(second) + delta);
@@ -24,9 +24,10 @@ INLINE float apply_rule(float g, float step, float& first, float& second, float 
   }
 }
 
-KERNEL update(unsigned threads, const float* rate, const float* loss, const float* squares, const float* multipliers,
-              float* weights, float* gradient, float* history, float* second_history, T* copy, unsigned block_packs,
-              float factor, float clip, int l1, float momentum, float momentum2, float delta, int leave_update) {
+KERNEL update(unsigned threads, const float* rates, const float* loss, const float* squares, const float* multipliers,
+              float* weights, float* gradient, float* history, float* second_history, float* average, T* copy,
+              unsigned block_packs, float factor, float clip, int l1, float momentum, float momentum2, float delta,
+              int leave_update, float share) {
   EACH_THREAD(i);
   const float lr_mult = multipliers[2 * (i / block_packs)], decay = multipliers[2 * (i / block_packs) + 1];
   if (lr_mult == 0.f || *loss - *loss != 0.f) return;  // the second test is true of NaN and the infinities
@@ -35,8 +36,9 @@ KERNEL update(unsigned threads, const float* rate, const float* loss, const floa
   Lanes first = load(history, i), second = load_or(second_history, i, 0.f);
   EACH_LANE(v) {
     const float decayed = l1 ? (values[v] > 0.f) - (values[v] < 0.f) : values[v];
-    const float g = change[v] * factor + decay * decayed;
-    change[v] = apply_rule(g, *rate * lr_mult, first[v], second[v], momentum, momentum2, delta);
+    const float g = VARIANT == ADAMW ? change[v] * factor : change[v] * factor + decay * decayed;
+    change[v] = apply_rule(g, rates[0] * lr_mult, first[v], second[v], momentum, momentum2, delta * rates[2]);
+    if (VARIANT == ADAMW) change[v] += rates[1] * lr_mult * decay * decayed;
     values[v] -= change[v];
   }
   store(weights, i, values);
@@ -44,4 +46,9 @@ KERNEL update(unsigned threads, const float* rate, const float* loss, const floa
   store(history, i, first);
   if (second_history) store(second_history, i, second);
   if (leave_update) store(gradient, i, change);
+  if (average) {
+    Lanes mean = load(average, i);
+    EACH_LANE(v) mean[v] += (values[v] - mean[v]) * share;
+    store(average, i, mean);
+  }
 }

@@ -1,5 +1,7 @@
 """The solver's update: one launch for all the parameters."""
 
+import dataclasses
+
 from netrun.backends.cuda.binding import Calls, CudaBinder, lanes, tuned
 from netrun.backends.cuda.lowering.channels import Columns, column_sums
 from netrun.backends.tuning import all_plain
@@ -10,7 +12,7 @@ from netrun.plan import ops
 def update(op: ops.Update, binder: CudaBinder) -> Calls:
     blocks, size = binder.node.inputs[3].shape[0], binder.node.inputs[4].size
     width = lanes(binder.inputs[4], size // blocks)
-    settings = size // blocks // width, op.factor, op.clip, op.l1, op.momentum, op.momentum2, op.delta, op.leave_update
+    settings = size // blocks // width, *dataclasses.astuple(op)[1:]  # all but the rule
     arrays = *binder.inputs, [*binder.outputs, None][0]
     yield binder.launch("update.update", size // width, *arrays, *settings, width=width, variant=int(op.rule))
 
