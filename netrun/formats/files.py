@@ -5,8 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from google.protobuf.message import DecodeError
 
@@ -40,9 +42,26 @@ def resolve(name: str, named_in: Path) -> Path:
     raise FileError(f"{name!r} does not exist" + ("" if Path(name).is_absolute() else f" in {' or '.join(folders)}"))
 
 
+@dataclass(frozen=True)
+class Buffer(os.PathLike[str]):
+    """A file's content in memory, which the readers of prototxts and caffemodels take in place of a path."""
+
+    name: str  # for messages
+    content: bytes
+
+    def __fspath__(self) -> str:
+        return self.name
+
+    __str__ = __fspath__
+
+
+def open_binary(path: PathLike) -> BinaryIO:
+    return BytesIO(path.content) if isinstance(path, Buffer) else Path(path).open("rb")
+
+
 def read_bytes(path: PathLike, most: int = -1) -> bytes:
     """The whole file, or its first `most` bytes."""
-    with accessing(path), Path(path).open("rb") as file:
+    with accessing(path), open_binary(path) as file:
         content = file.read(most)
     if not content:
         raise FileError(f"{path} is empty")
