@@ -11,10 +11,10 @@ import lmdb
 from numpy.typing import NDArray
 
 from netrun.data.batches import Place
-from netrun.data.images import Images
+from netrun.data.images import OrderedImages
 from netrun.errors import FileError, located
 from netrun.formats.datasets import datum, leveldb, lmdb_files
-from netrun.formats.datasets.images import Image
+from netrun.formats.datasets.targets import Boxes, Mask, Sample
 from netrun.formats.files import accessing
 from netrun.formats.outputs import writing
 
@@ -50,6 +50,10 @@ class Database:
             records += itertools.islice(self.items(), count + 1 - len(records))
         return records[:-1], records[-1][0]
 
+    def get(self, keys: Sequence[bytes], lazy: bool = False) -> list[Record]:
+        """The records that have these keys."""
+        return [next(self.items(key)) for key in keys]
+
     def keys(self, start: bytes) -> Iterator[bytes]:
         return (key for key, _ in self.items(start))
 
@@ -72,6 +76,9 @@ class _Lmdb(Database):
 
     def keys(self, start: bytes) -> Iterator[bytes]:
         return self._reader.keys(start)
+
+    def get(self, keys: Sequence[bytes], lazy: bool = False) -> list[Record]:
+        return self._reader.get(keys, lazy)
 
     def read(self, key: bytes, count: int, lazy: bool = False) -> tuple[list[Record], bytes]:
         records, after = self._reader.read(key, count, lazy)
@@ -114,15 +121,19 @@ def open_database(path: Path) -> Database:
         return _Lmdb(path, file)
 
 
-class DatabaseImages(Images[Record]):
-    """The labelled images of a database. `color` forces encoded ones to BGR (True) or grey (False)."""
+class DatabaseImages(OrderedImages[Record]):
+    """The images of a database, with their targets. `color` forces encoded ones to BGR (True) or grey (False)."""
 
-    def __init__(self, database: Database, color: bool | None = None) -> None:
+    def __init__(self, database: Database, color: bool | None = None, shuffle: bool = False) -> None:
+        super().__init__(shuffle)
         self._database, self._color = database, color
         first = next(database.items())
         with located(self.name(first)):
-            self._layout = None if datum.is_encoded(first[1]) else datum.RecordLayout(first[1])
+            self._layout = datum.RecordLayout(first[1]) if datum.is_plain(first[1]) else None
+            self.first_target = datum.decode(first[1], color)[1]
         self.one_by_one = not self._layout or len(first[1]) > SMALL_RECORD
+        self.spatial = isinstance(self.first_target, Boxes | Mask)
+        self._lazy = self.one_by_one and bool(self._layout)
 
     @property
     def size(self) -> int:
@@ -132,12 +143,19 @@ class DatabaseImages(Images[Record]):
         return Place(position, self.key_after(b"", position))
 
     def key_after(self, key: bytes, count: int) -> bytes:
-        return self._database.key_after(key, count)
+        return b"" if self.shuffle else self._database.key_after(key, count)
 
     def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
-        return self._database.read(start.key, count, lazy=self.one_by_one and bool(self._layout))
+        return super().find(start, count, seed) if self.shuffle else self._database.read(start.key, count, self._lazy)
 
-    def load(self, record: Record) -> tuple[Image, int]:
+    def numbered(self, numbers: Sequence[int]) -> list[Record]:
+        return self._database.get([self._keys[number] for number in numbers], self._lazy)
+
+    @functools.cached_property
+    def _keys(self) -> list[bytes]:
+        return list(self._database.keys(b""))
+
+    def load(self, record: Record) -> Sample:
         value = bytes(record[1])
         return (self._layout and self._layout.decode_one(value)) or datum.decode(value, self._color)
 

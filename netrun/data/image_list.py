@@ -1,51 +1,67 @@
-"""Image files that a text file lists."""
+"""Image files that a text file lists, with their labels or their masks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
-from netrun.data.batches import Place, epochs, permutation
-from netrun.data.images import Images
+from netrun.data.images import OrderedImages
 from netrun.data.resizing import resize
 from netrun.formats.datasets import images, lists
 from netrun.formats.datasets.images import Image
-from netrun.formats.datasets.lists import Listed
+from netrun.formats.datasets.lists import Listed, Paired
+from netrun.formats.datasets.targets import Sample, mask_of
+from netrun.formats.schema import Message
+
+Line = TypeVar("Line", Listed, Paired)
 
 
-class ListedImages(Images[Listed]):
-    """A list's images, shuffled anew for each epoch. `root`, from the file `named_in`, goes before each path."""
+class _ImageFiles(OrderedImages[Line]):
+    """A list's images. `p` has is_color, new_height, new_width, shuffle and root_folder, as in the file `named_in`."""
 
     one_by_one = True
 
-    def __init__(
-        self, path: Path, root: str, named_in: Path, color: bool, resize: tuple[int, int], shuffle: bool
-    ) -> None:
-        self._path = path
-        self._listed, self.label_fault = lists.read_images_loosely(path)
-        self._root = lists.find_root(root, self._listed[0].name, named_in if root else path)
-        self._color, self._resize, self._shuffle = color, resize, shuffle
-        self.given_order: Callable[[int], NDArray[np.intp]] | None = None  # of each epoch, in place of its own
-
-    def order(self, seed: int, epoch: int) -> NDArray[np.intp] | range:
-        if self.given_order:
-            return self.given_order(epoch)
-        return permutation(self.size, seed, epoch) if self._shuffle else range(self.size)
+    def __init__(self, path: Path, lines: list[Line], p: Message, named_in: Path) -> None:
+        super().__init__(p.shuffle)
+        self._path, self._color, self._resize = path, p.is_color, (p.new_height, p.new_width)
+        self._lines: list[Line] = lines
+        self._root = lists.find_root(p.root_folder, lines[0].name, named_in if p.root_folder else path)
 
     @property
     def size(self) -> int:
-        return len(self._listed)
+        return len(self._lines)
 
-    def find(self, start: Place, count: int, seed: int) -> tuple[list[Listed], bytes]:
-        records: list[Listed] = []
-        for epoch, first, stop in epochs(start.position, count, self.size):
-            records += (self._listed[index] for index in self.order(seed, epoch)[first:stop])
-        return records, b""
+    def numbered(self, numbers: Sequence[int]) -> list[Line]:
+        return [self._lines[number] for number in numbers]
 
-    def load(self, record: Listed) -> tuple[Image, int]:
-        image = images.decode(images.read(self._root + record.name), self._color)
-        return resize(image, *self._resize), record.label
-
-    def name(self, record: Listed) -> str:
+    def name(self, record: Line) -> str:
         return f"{self._root + record.name!r} ({self._path}:{record.line})"
+
+    def _decode(self, record: Line) -> Image:
+        return images.decode(images.read(self._root + record.name), self._color)
+
+
+class ListedImages(_ImageFiles[Listed]):
+    """A list's images and their labels."""
+
+    def __init__(self, path: Path, p: Message, named_in: Path) -> None:
+        listed, self.label_fault = lists.read_images_loosely(path)
+        super().__init__(path, listed, p, named_in)
+
+    def load(self, record: Listed) -> Sample:
+        return resize(self._decode(record), *self._resize), record.label
+
+
+class MaskedImages(_ImageFiles[Paired]):
+    """A list's images and their masks, which `read_mask` makes of the root, the rest of the line and the image."""
+
+    spatial = True
+
+    def __init__(self, path: Path, p: Message, named_in: Path, read_mask: Callable[[str, str, Image], Image]) -> None:
+        super().__init__(path, lists.read_pairs(path), p, named_in)
+        self._read_mask = read_mask
+
+    def load(self, record: Paired) -> Sample:
+        whole = self._decode(record)
+        image = resize(whole, *self._resize)
+        values = resize(self._read_mask(self._root, record.other, image), *self._resize, "nearest")
+        return image, mask_of(image, values)._replace(extent=whole.shape[1:])

@@ -9,9 +9,11 @@ from numpy.typing import NDArray
 
 from netrun.backends import staging
 from netrun.data import threads
-from netrun.data.batches import Batch, Place, draws
+from netrun.data.batches import Batch, Place, draws, epochs, permutation
+from netrun.data.samples import stack_targets
 from netrun.errors import DataError, shape_text
 from netrun.formats.datasets.images import Image
+from netrun.formats.datasets.targets import Sample, Target
 
 Record = TypeVar("Record")
 Item = TypeVar("Item")
@@ -25,6 +27,7 @@ class Images(Protocol[Record]):
     """A set of labelled images, whose records are found in order and may then be loaded on several threads."""
 
     one_by_one: bool  # whether loading is worth those threads, as it is for encoded or large records
+    spatial: bool = False  # whether its targets are boxes or masks, which must move with their images
 
     @property
     def size(self) -> int: ...
@@ -38,8 +41,8 @@ class Images(Protocol[Record]):
     def find(self, start: Place, count: int, seed: int) -> tuple[Sequence[Record], bytes]:
         """The records, and the key that comes next."""
 
-    def load(self, record: Record) -> tuple[Image, int]:
-        """Its image and label."""
+    def load(self, record: Record) -> Sample:
+        """Its image, and its label or other target."""
 
     def load_together(self, records: Sequence[Record]) -> tuple[NDArray[Any], Sequence[int]] | None:
         """Their images and labels, where that is quicker than loading each."""
@@ -48,9 +51,29 @@ class Images(Protocol[Record]):
     def name(self, record: Record) -> str: ...
 
 
+class OrderedImages(Images[Record]):
+    """Images whose records can be found by number, and so be shuffled anew for each epoch."""
+
+    def __init__(self, shuffle: bool) -> None:
+        self.shuffle = shuffle
+        self.given_order: Callable[[int], NDArray[np.intp]] | None = None  # of each epoch, in place of its own
+
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp] | range:
+        if self.given_order:
+            return self.given_order(epoch)
+        return permutation(self.size, seed, epoch) if self.shuffle else range(self.size)
+
+    def find(self, start: Place, count: int, seed: int) -> tuple[list[Record], bytes]:
+        stretches = epochs(start.position, count, self.size)
+        return self.numbered([n for epoch, first, stop in stretches for n in self.order(seed, epoch)[first:stop]]), b""
+
+    def numbered(self, numbers: Sequence[int]) -> list[Record]:
+        raise NotImplementedError
+
+
 @dataclass(frozen=True)
 class ImageBatcher(Generic[Record]):
-    """Makes batches of three arrays: the cropped images, each one's (top, left, mirrored), and the labels."""
+    """Makes batches of these arrays: the cropped images, each one's (top, left, mirrored), and then the targets'."""
 
     images: Images[Record]
     crop: int = 0  # 0 for none
@@ -80,7 +103,7 @@ class ImageBatcher(Generic[Record]):
         return self.batch(records, images, self._views(sizes, drawn), labels, end)
 
     def batch(
-        self, records: Sequence[Record], images: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
+        self, records: Sequence[Record], images: Stack, views: NDArray[Any], labels: Sequence[Target], end: Place
     ) -> Batch:
         if self.crop and isinstance(images, np.ndarray):
             images = _crop_all(images, views, self.crop)
@@ -92,12 +115,14 @@ class ImageBatcher(Generic[Record]):
         return self._named(records, images, views, labels, end)
 
     def _named(
-        self, records: Sequence[Record], crops: Stack, views: NDArray[Any], labels: Sequence[int], end: Place
+        self, records: Sequence[Record], crops: Stack, views: NDArray[Any], labels: Sequence[Target], end: Place
     ) -> Batch:
-        arrays = self._stack(records, crops), views, np.array(labels, np.float32)
-        return Batch(arrays, lambda sample: self.images.name(records[sample]), end)
+        def name(sample: int) -> str:
+            return self.images.name(records[sample])
 
-    def load(self, records: Sequence[Record], first: tuple[Image, int] | None = None) -> tuple[Stack, Sequence[int]]:
+        return Batch((self._stack(records, crops), views, *stack_targets(labels, name)), name, end)
+
+    def load(self, records: Sequence[Record], first: Sample | None = None) -> tuple[Stack, Sequence[Target]]:
         """Their uncropped images, and their labels. `first` is the first record's, if it is loaded already."""
         if together := self.images.load_together(records):
             self._load(records[0], (together[0][0], together[1][0]))  # checks the shape that they share
@@ -108,14 +133,14 @@ class ImageBatcher(Generic[Record]):
         return images, labels
 
     def _load_crops(
-        self, records: Sequence[Record], first: tuple[Image, int], drawn: NDArray[np.uint32]
-    ) -> tuple[Stack, Sequence[tuple[int, ...]], Sequence[int]]:
+        self, records: Sequence[Record], first: Sample, drawn: NDArray[np.uint32]
+    ) -> tuple[Stack, Sequence[tuple[int, ...]], Sequence[Target]]:
         """Their crops, uncropped sizes and labels. The thread that decodes an image writes its crop into the batch."""
         side, numbers = self.crop, drawn.tolist()
         shape, dtype = (len(first[0]), side, side) if side else first[0].shape, first[0].dtype
         crops, unlike = staging.empty((len(records), *shape), dtype), dict[int, Image]()
 
-        def place(sample: int) -> tuple[tuple[int, ...], int]:
+        def place(sample: int) -> tuple[tuple[int, ...], Target]:
             image, label = self._load(records[sample]) if sample else first
             size = image.shape[1:]
             if side:
@@ -134,7 +159,7 @@ class ImageBatcher(Generic[Record]):
     def _worth_threads(self, records: Sequence[Record], example: Image) -> bool:
         return self.images.one_by_one and len(records) > 1 and example.size > FEW_VALUES
 
-    def _load(self, record: Record, loaded: tuple[Image, int] | None = None) -> tuple[Image, int]:
+    def _load(self, record: Record, loaded: Sample | None = None) -> Sample:
         try:
             image, label = loaded or self.images.load(record)
             if self.shape and image.shape != self.shape:

@@ -8,6 +8,7 @@ import numpy as np
 
 from netrun.data.batches import Batch, Place
 from netrun.data.images import ImageBatcher, Stack
+from netrun.formats.datasets.targets import Target
 
 CROPS = (0.5, 0.5), (0, 0), (0, 1), (1, 0), (1, 1)  # the share of the spare rows and columns that comes before each
 
@@ -37,6 +38,8 @@ class EveryView:
             end = Place(start.position + count, b"\0" + next_key)
         return self._batcher.batch(records, images, views, labels, end)
 
-    def _find_and_load(self, start: Place, count: int, seed: int) -> tuple[Sequence[Any], Stack, Sequence[int], bytes]:
+    def _find_and_load(
+        self, start: Place, count: int, seed: int
+    ) -> tuple[Sequence[Any], Stack, Sequence[Target], bytes]:
         records, next_key = self._batcher.images.find(start, count, seed)
         return records, *self._batcher.load(records), next_key

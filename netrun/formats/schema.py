@@ -21,6 +21,7 @@ def _message(name: str) -> Any:
     return message_factory.GetMessageClass(pool.FindMessageTypeByName(name))
 
 
+AnnotatedDatum = _message("caffe.AnnotatedDatum")
 Datum = _message("caffe.Datum")
 FillerParameter = _message("caffe.FillerParameter")
 LabelMap = _message("caffe.LabelMap")

@@ -17,10 +17,19 @@ Line = tuple[int, str]  # number and text
 # A file may list ten million windows. A box is x1, y1, x2 and y2, all inside it.
 WINDOW = np.dtype([("image", "i4"), ("line", "i4"), ("label", "i4"), ("overlap", "f4"), ("box", "i4", 4)])
 
+IMAGE_SUFFIX = r"\.(?:bmp|jfif|jp2|jpe|jpe?g|p[bgnp]m|png|tiff?|webp)"
+_IMAGE_FIRST = re.compile(rf"(.*?{IMAGE_SUFFIX})(?:\s+(.*))?", re.IGNORECASE)
+
 
 class Listed(NamedTuple):
     name: str
     label: int
+    line: int
+
+
+class Paired(NamedTuple):
+    name: str
+    other: str  # the path of its mask, or its label, or nothing
     line: int
 
 
@@ -66,6 +75,16 @@ def read_images_loosely(path: Path) -> tuple[list[Listed], FileError | None]:
             digits = re.match(r"[+-]?\d{1,9}", label)
             listed.append(Listed(name, int(digits[0]) if digits else 0, number))
     return listed, fault
+
+
+def read_pairs(path: Path) -> list[Paired]:
+    """Returns a list's images, each with the rest of its line. A path may hold spaces if it has an image's suffix."""
+    pairs = []
+    for number, line in read_lines(path):
+        found = _IMAGE_FIRST.fullmatch(line)
+        name, other = found.groups("") if found else [*line.split(None, 1), ""][:2]
+        pairs.append(Paired(name, other, number))
+    return pairs
 
 
 def read_windows(path: Path) -> tuple[list[str], NDArray[np.void]]:

@@ -81,7 +81,7 @@ class LmdbReader:
         else:
             raise FileError(f"cannot open the LMDB {name}: {file} is not an LMDB's data file, or is damaged")
         this = weakref.proxy(self)  # so that the file closes with its last user
-        self._branch = functools.lru_cache(64)(functools.partial(LmdbReader._parse_branch, this))
+        self._branch = functools.lru_cache(1024)(functools.partial(LmdbReader._parse_branch, this))
         kept = 2 * SMALL_FILE // (LEAVES * self._page_size) if self._file_size() <= SMALL_FILE else 4
         self._leaves = functools.lru_cache(kept)(functools.partial(LmdbReader._parse_leaves, this))
         self.size, self._last = self._steadily(self._survey)
@@ -91,12 +91,27 @@ class LmdbReader:
 
         def read(tree: _Tree) -> _Records:
             records, after = self._find(tree, key, count)
-            if apart := [value for _, value in records if type(value) is slice]:
-                values = iter((self._defer if lazy else self._gather)(apart))
-                records = [(key, next(values) if type(value) is slice else value) for key, value in records]
-            return _Records(records, after)
+            return _Records(self._with_values(records, lazy), after)
 
         return self._steadily(read)
+
+    def get(self, keys: Sequence[bytes], lazy: bool = False) -> list[tuple[bytes, Any]]:
+        """Returns the records that have these keys. Only their own leaves are parsed."""
+
+        def get(tree: _Tree) -> list[tuple[bytes, Any]]:
+            pages = {self._descend(tree, key, 1)[0][0] for key in keys}
+            values = dict(self._parse_leaves(tree.transaction, sorted(pages)))
+            for key in set(keys) - values.keys():
+                raise FileError(f"the LMDB {self._name} has lost its record {key.decode(errors='backslashreplace')!r}")
+            return self._with_values([(key, values[key]) for key in keys], lazy)
+
+        return self._steadily(get)
+
+    def _with_values(self, records: list[tuple[bytes, Any]], lazy: bool) -> list[tuple[bytes, Any]]:
+        if apart := [value for _, value in records if type(value) is slice]:
+            values = iter((self._defer if lazy else self._gather)(apart))
+            return [(key, next(values) if type(value) is slice else value) for key, value in records]
+        return records
 
     def items(self, start: bytes) -> Iterator[tuple[bytes, bytes]]:
         key: bytes | None = start
@@ -167,18 +182,23 @@ class LmdbReader:
 
     def _stretch(self, tree: _Tree, key: bytes | None) -> _Records:
         """Returns the one where the key belongs, or the last for None."""
+        pages, next_key = self._descend(tree, key, LEAVES)
+        return _Records(self._leaves(tree.transaction, pages), next_key)
+
+    def _descend(self, tree: _Tree, key: bytes | None, leaves: int) -> tuple[tuple[int, ...], bytes | None]:
+        """Returns the pages of the run of so many leaves where the key belongs, and the least key after them."""
         order, next_key = _order(tree), None
         pages: tuple[int, ...] = (tree.root,)
         for level in reversed(range(tree.depth - 1)):
             keys, children = self._branch(tree.transaction, pages[0])
             index = len(keys) - 1 if key is None else bisect.bisect_right(keys, order(key), 1, key=order) - 1
-            width = 1 if level else LEAVES
+            width = 1 if level else leaves
             first = index - index % width
             pages = children[first : first + width]
             next_key = keys[first + width] if first + width < len(keys) else next_key
         if key is not None and next_key is not None and order(next_key) <= order(key):
             raise ValueError
-        return _Records(self._leaves(tree.transaction, pages), next_key)
+        return pages, next_key
 
     def _parse_branch(self, transaction: int, page: int) -> tuple[list[bytes], tuple[int, ...]]:
         _, _, (low, high, top, _), keys = self._nodes([page], BRANCH)

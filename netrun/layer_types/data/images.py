@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.data.augmentation import Augmentation, AugmentedImages
 from netrun.data.batches import Batcher, Place
 from netrun.data.database import DatabaseImages, open_database
 from netrun.data.image_list import ListedImages
 from netrun.data.image_transform import ImageTransform
-from netrun.data.images import ImageBatcher, Images
+from netrun.data.images import ImageBatcher, Images, OrderedImages
 from netrun.data.rcnn_windows import WindowBatcher, WindowImages
+from netrun.data.samples import box_table_shape
 from netrun.errors import NetrunError, require, shape_text
+from netrun.formats.datasets.targets import Boxes, Mask, Target
 from netrun.formats.definitions.upgrade import TRANSFORM_FIELDS
 from netrun.formats.weights.blobs import Floats
 from netrun.layer_types.base import Builder
@@ -30,10 +33,11 @@ SAMPLED = 8  # records that stand for a data set
 
 
 class ImageSource(Source, abstract=True):
-    """A layer whose tops are images, which are cropped, less the mean, scaled and mirrored, and their labels."""
+    """A layer whose tops are images (augmented, cropped, less the mean, scaled and mirrored) and their targets."""
 
     tops = (1, 2)
     moved: tuple[str, ...] = TRANSFORM_FIELDS  # the fields of `param` that Caffe reads from transform_param instead
+    usual_target: Target = 0  # stands for its records' targets, where those cannot be read
 
     def setup(self) -> None:
         given = self.definition.transform_param
@@ -43,6 +47,11 @@ class ImageSource(Source, abstract=True):
                 f"Caffe ignores {name} in a `layer`'s {self.options[0]}; move it to transform_param, or delete it",
             )
         require(not (given.mean_file and given.mean_value), "give either mean_file or mean_value, not both")
+        self.augmentation  # noqa: B018 (making it checks its options)
+
+    @functools.cached_property
+    def augmentation(self) -> Augmentation:
+        return Augmentation(self.definition.transform_param)
 
     @property
     def transform(self) -> ImageTransform:
@@ -50,7 +59,10 @@ class ImageSource(Source, abstract=True):
         return ImageTransform.of(self.definition.transform_param, self.context.path)
 
     def whole_transform(self) -> ImageTransform:
-        """Its transform, with the resizing that its images had before they were stored."""
+        """Its transform, with the resizing that its images get here, or got before they were stored."""
+        return self.augmentation.after(self._stored_transform())
+
+    def _stored_transform(self) -> ImageTransform:
         return self.transform
 
     @functools.cached_property
@@ -69,9 +81,20 @@ class ImageSource(Source, abstract=True):
         return np.broadcast_to(self.mean, (channels, *self.mean.shape[1:]))
 
     def batcher(self) -> tuple[Batcher, int]:
-        transform = self.transform
-        shape = self.mean.shape if self.mean is not None and transform.mean_file else None
-        return ImageBatcher(self.images, transform.crop, self.training, transform.mirror, shape), PREFETCHED
+        images, transform, mean = self.images, self.transform, self.mean
+        shape = mean.shape if mean is not None and transform.mean_file else None
+        if self.augmentation.active or images.spatial:
+            fill = [0] if mean is None else mean.mean((1, 2)).round().clip(0, 255).astype(int).tolist()
+            images = AugmentedImages(images, self.augmentation, fill[:: -1 if transform.rgb else 1], self.training)
+            if images.finishes:
+                return ImageBatcher(images, shape=shape), PREFETCHED
+        return ImageBatcher(images, transform.crop, self.training, transform.mirror, shape), PREFETCHED
+
+    def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
+        images = self.images
+        return (
+            np.asarray(images.order(seed, epoch)) if isinstance(images, OrderedImages) else super().order(seed, epoch)
+        )
 
     def record_shapes(self) -> Iterator[Shape]:
         """Yields the shapes of its first images, before they are cropped, or nothing if they cannot be found out."""
@@ -88,22 +111,33 @@ class ImageSource(Source, abstract=True):
                 yield self.images.load(record)[0].shape
 
     def top_shapes(self) -> list[Shape | Guess | None]:
-        return [self._images_shape(), (self.param.batch_size,)]
+        images, batch, target = self._images_shape(), self.param.batch_size, self.usual_target
+        if len(self.definition.top) > 1 and self.definition.data_param.source:
+            with suppress(NetrunError):
+                target = getattr(self.images, "first_target", target)
+        if isinstance(target, Mask):
+            sides = images.shape[2:] if isinstance(images, Guess) else images and images[2:]
+            return [images, sides and (batch, 1, *sides), (batch, 1, 1, 2)]
+        return [images, box_table_shape(batch) if isinstance(target, Boxes) else (batch, *np.shape(target))]
 
     def _images_shape(self) -> Shape | Guess | None:
-        transform, batch = self.transform, self.param.batch_size
-        sides = (transform.crop, transform.crop) if transform.crop else ()
+        transform, batch, sides = self.transform, self.param.batch_size, self.augmentation.sides
         if sides and transform.size is not None:  # it decodes the files itself
             return batch, 3 if transform.color else 1, *sides
+        if self.augmentation.active and not sides and (made := super().top_shapes()):
+            return made[0]
         for channels, *stored in self.record_shapes():
             return batch, channels, *(sides or stored)
+        channels = 1 if transform.color is False else len(transform.mean_value) if transform.mean_value[1:] else 3
+        if sides and self.augmentation.active and (transform.mean_value[1:] or transform.color is not None):
+            return batch, channels, *sides
         if deployed := deployed_shape(self.definition.top[0], 1, self.context.path):
             return Guess((batch, *deployed.shape[1:2], *(sides or deployed.shape[2:])), deployed.origin)
-        channels = 1 if transform.color is False else len(transform.mean_value) if transform.mean_value[1:] else 3
-        return Guess((batch, channels, *sides), "its crop_size") if sides else None
+        origin = "its crop_size" if transform.crop else "its transform_param"
+        return Guess((batch, channels, *sides), origin) if sides else None
 
     def emit(self, net: Builder) -> list[Value]:
-        images, views, labels = self.loader.peek().arrays
+        images, views, *targets = self.loader.peek().arrays
         mean = self.mean_of(images.shape[1])
         prepared = net.apply(
             ops.PrepareImages(self.transform.scale),
@@ -115,7 +149,7 @@ class ImageSource(Source, abstract=True):
             channels = images.shape[1]
             require(len(scales) == channels, f"give one scale, or one for each of the {channels} channels")
             prepared = net.apply(ops.Scale(1), prepared, net.constant(np.array(scales, np.float32)), None)
-        return [prepared, net.feed(labels.shape)]
+        return [prepared, *(net.feed(each.shape) for each in targets)]
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         images, *others = super().feed(values, moment)  # batches are BGR
@@ -123,7 +157,7 @@ class ImageSource(Source, abstract=True):
 
 
 class Data(ImageSource):
-    """The records of an LMDB or a LevelDB, in the order of their keys."""
+    """The records of an LMDB or a LevelDB, in the order of their keys unless they are shuffled."""
 
     options = ("data_param", "transform_param")
 
@@ -138,7 +172,7 @@ class Data(ImageSource):
         color = True if given.force_color or self.param.force_encoded_color else False if given.force_gray else None
         return replace(super().transform, color=color)
 
-    def whole_transform(self) -> ImageTransform:
+    def _stored_transform(self) -> ImageTransform:
         sizes = {shape[1:] for shape in self.record_shapes()}
         if len(sizes) == 1:
             size = sizes.pop()
@@ -148,14 +182,14 @@ class Data(ImageSource):
 
     @functools.cached_property
     def images(self) -> DatabaseImages:
-        return DatabaseImages(open_database(self.source), self.transform.color)
+        return DatabaseImages(open_database(self.source), self.transform.color, self.param.shuffle)
 
     def batcher(self) -> tuple[Batcher, int]:
         return super().batcher()[0], min(self.param.prefetch, MOST_PREFETCHED)
 
 
-class ImageData(ImageSource):
-    """The image files that a text file lists with their labels."""
+class ImageFiles(ImageSource, abstract=True):
+    """A layer that decodes and resizes the image files that a text file lists."""
 
     options = ("image_data_param", "transform_param")
 
@@ -171,19 +205,17 @@ class ImageData(ImageSource):
         sizing = f"resize to {shape_text(size)} (bilinear)" if size else ""
         return replace(super().transform, color=self.param.is_color, size=size, sizing=sizing)
 
+
+class ImageData(ImageFiles):
+    """The image files that a text file lists with their labels."""
+
     @functools.cached_property
     def images(self) -> ListedImages:
-        p = self.param
-        return ListedImages(
-            self.source, p.root_folder, self.context.path, p.is_color, (p.new_height, p.new_width), p.shuffle
-        )
+        return ListedImages(self.source, self.param, self.context.path)
 
     @property
     def label_fault(self) -> NetrunError | None:
         return self.images.label_fault
-
-    def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
-        return np.asarray(self.images.order(seed, epoch))
 
     def follow(self, leader: Source) -> None:
         """Give the images in the order in which the other layer gives its records."""
@@ -208,6 +240,7 @@ class WindowData(ImageSource):
     def setup(self) -> None:
         super().setup()
         p, side = self.param, self.transform.crop
+        require(not self.augmentation.active, "its transform_param can only crop, mirror and subtract a mean")
         require(side, "transform_param has no crop_size, which is the size that the windows are warped to")
         require(2 * p.context_pad < side, f"a context_pad of {p.context_pad} leaves nothing of a crop_size of {side}")
         require(p.crop_mode in ("warp", "square"), f"unknown crop_mode {p.crop_mode!r}; known: square, warp")

@@ -87,8 +87,8 @@ class Source(DataLayer, abstract=True):
         self.loader.seek(self.loader.place, seed)
 
     def upcoming(self) -> Hashable:
-        first = self.loader.peek().arrays[0]
-        return first.shape, first.dtype
+        arrays = self.loader.peek().arrays
+        return arrays[0].shape, arrays[0].dtype, arrays[-1].shape
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         batch = self.loader.take()
