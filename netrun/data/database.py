@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -186,7 +187,7 @@ class Writer:
                     transaction.cursor().putmulti(self._held, append=True)
                 self._held, self._held_bytes = [], 0
             except lmdb.MapFullError:
-                self._environment.set_mapsize(2 * self._environment.info()["map_size"])
+                self._environment.set_mapsize(self._environment.info()["map_size"] * 5 // 4)
 
 
 @contextmanager
@@ -198,10 +199,15 @@ def new_database(path: Path, size: int = 0) -> Iterator[Writer]:
         folder.mkdir()
         (folder / "lock.mdb").touch()  # the library would map this, which on a full disk kills the process
         try:
-            with lmdb.open(str(folder), map_size=2 * (size + COMMIT_BYTES), sync=False, lock=False) as environment:
+            # On Windows the file is as long as the map, and `create` would garble a folder's accents.
+            with lmdb.open(
+                str(folder), map_size=size + 2 * COMMIT_BYTES, create=False, sync=False, lock=False
+            ) as environment:
                 writer = Writer(environment)
                 yield writer
                 writer.commit()
+                used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+            os.truncate(folder / "data.mdb", used)
         except lmdb.Error as error:
             raise FileError(f"cannot write {path}: {error.reason}") from None
 

@@ -2,18 +2,17 @@
 
 import functools
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from netrun.backends.host_cores import usable_cores
+from netrun import system
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-CORES = usable_cores()
+CORES = system.usable_cores()
 
 
 @functools.cache
@@ -21,7 +20,7 @@ def pool(role: str, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, f"netrun-{role}")
 
 
-os.register_at_fork(after_in_child=pool.cache_clear)
+system.after_fork(pool.cache_clear)
 
 
 def in_parallel(
