@@ -110,6 +110,7 @@ class Contents:
             blob.values.take(copy.values)
             blob.gradient.take(copy.gradient)
             copy.attach(blob.values, blob.gradient)
+            copy.keeper = blob.keeper
         for stage, kept in zip(executor.stages, self.stages, strict=True):
             if isinstance(stage, HostStage):
                 stage.saved = kept

@@ -66,11 +66,18 @@ class Core:
         self._results: set[Tensor] = set()  # what passes have returned to the thread `_caller`
         self._caller: threading.Thread | None = None
 
-    def forward(self, first: int, last: int, inputs: Mapping[str, ArrayLike]) -> float:
-        """Returns the loss of the layers run."""
+    def forward(self, first: int, last: int, inputs: Mapping[str, ArrayLike], wanted: Sequence[str] = ()) -> float:
+        """Returns the loss of the layers run. The `wanted` blobs are to be read afterwards."""
         layers = self._wired(first, last)
+        for blob in map(self.blob, wanted):
+            if blob.keeper:
+                blob.keeper.want(blob.name, surely=True)
+        # Hidden blobs are computed from the last inputs, which must stay in storage if one may yet be asked for.
+        direct = layers == self.executor.all_layers and self.executor.is_plain(self.executor.forward_hooks)
+        if direct and inputs:
+            self.executor.protect_diffs()
         for blob, values in self._given(inputs, self.wiring.inputs):
-            blob.values.give(values)
+            (blob.values.give if direct else blob.values.replace)(values)
         with self.synchronised(layers, range(first, last + 1)):
             loss = self.executor.forward(layers).wait()
         if layers == self.executor.all_layers:

@@ -1,5 +1,6 @@
 """The net that Python programs use, with pycaffe's names."""
 
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,9 @@ from netrun.backends import Backend, default_backend
 from netrun.errors import also, located, require
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
+from netrun.formats.definitions.upgrade import upgrade_net
 from netrun.formats.files import PathLike
+from netrun.formats.schema import Message
 from netrun.layer_types import make_layer
 from netrun.layer_types.data.inputs import MemoryData
 from netrun.layer_types.on_host.python import Layer
@@ -48,9 +51,9 @@ class _member(Generic[T]):
 class Net:
     """A net in one phase, built from a prototxt and, if given, a caffemodel or a function that fills the weights.
 
-    Every blob can be read after a pass. With `keep`, only the inputs, the outputs and the blobs that it names can,
-    which takes less memory and time. `share` is a net whose weights this one uses where layer names match.
-    `make` builds each layer from its definition.
+    The prototxt is a file, a NetParameter or a NetSpec. Every blob can be read after a pass; one that was not stored is
+    computed again. With `keep`, only the inputs, the outputs and the blobs that it names can be read.
+    `share` is a net whose weights this one uses where layer names match. `make` builds each layer from its definition.
 
     Its methods use none of its attributes, so a script or a subclass may give any name a meaning of its own.
     `copy.copy` gives another name for the same net, with attributes of its own; `copy.deepcopy` gives another net.
@@ -59,7 +62,7 @@ class Net:
     @also(RuntimeError)
     def __init__(
         self,
-        network_file: PathLike | NetDefinition,
+        network_file: PathLike | NetDefinition | Message,
         phase: Any,
         *more: Any,
         weights: Any = None,
@@ -72,9 +75,8 @@ class Net:
         make: Maker = make_layer,
     ) -> None:
         phase, weights, level, stages = _by_position(phase, more, weights, level, stages)
-        definition = network_file if isinstance(network_file, NetDefinition) else read_net(network_file)
         seed, keep = randomness.new_seed() if seed is None else seed, None if keep is None else list(keep)
-        choice = NetChoice(definition, phase, level, list(stages or ()))
+        choice = NetChoice(_definition(network_file), phase, level, list(stages or ()))
         lender = None if share is None else share.__core.parameters
         core = Core(Recipe(choice, keep, seed, backend or default_backend(), make), lender)
         self.__core: Core = core
@@ -193,7 +195,7 @@ class Net:
         first, last = core.span(start, end)
         results = core.wiring.outputs if end is None else core.listed[last].tops
         with core.claimed():
-            core.forward(first, last, inputs)
+            core.forward(first, last, inputs, blobs or ())
             return core.results([*results, *(blobs or ())], diff=False)
 
     def backward(
@@ -309,6 +311,21 @@ class Net:
         """Bring Python's writes into the parameters before a block that runs the executor; refresh its arrays after."""
         with self.__core.claimed(), self.__core.synchronised(self.__core.executor.all_layers, debug=debug):
             yield
+
+
+def _definition(net: Any) -> NetDefinition:
+    """That of a file, a NetSpec or a NetParameter, which may be of a script's own caffe_pb2."""
+    if isinstance(net, NetDefinition):
+        return net
+    if isinstance(net, str | bytes | os.PathLike):
+        return read_net(net)
+    message = net.to_proto() if hasattr(net, "to_proto") else net
+    with also(TypeError):
+        kind = type(message).__name__
+        require(kind == "NetParameter", f"a Net is built from a file's name, a NetParameter or a NetSpec, not a {kind}")
+    with located(kind):
+        upgraded, _ = upgrade_net(schema.NetParameter.FromString(message.SerializeToString()))
+    return NetDefinition(upgraded, Path(kind))
 
 
 def _by_position(

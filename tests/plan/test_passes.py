@@ -68,7 +68,8 @@ def test_layouts_change_only_at_the_ends():
 
 def test_keep_reuses_memory():
     chain = source("b0", 4, 16, 32, 32) + "".join(layer("TanH", f"b{i}", f"b{i + 1}") for i in range(20))
-    full, lean = (build(chain, netrun.TEST, keep=keep).executor.programs()[0].plan.size for keep in (None, ()))
+    every = list(build(chain, netrun.TEST).blobs)
+    full, lean = (build(chain, netrun.TEST, keep=keep).executor.programs()[0].plan.size for keep in (every, ()))
     assert lean < full / 5
 
 

@@ -84,20 +84,20 @@ class Alias(Tensor):
 
     def __init__(self, base: Tensor) -> None:
         super().__init__(base.backend, ())
-        self._base = base
+        self.base = base
 
     def export(self) -> NDArray[Any]:
-        return self._base.export().reshape(self.shape) if self._linked() else super().export()
+        return self.base.export().reshape(self.shape) if self._linked() else super().export()
 
     def export_result(self) -> NDArray[Any]:
-        return self._base.export_result().reshape(self.shape) if self._linked() else super().export_result()
+        return self.base.export_result().reshape(self.shape) if self._linked() else super().export_result()
 
     def spare_result(self) -> None:
-        self._base.spare_result()
+        self.base.spare_result()
         super().spare_result()
 
     def read(self) -> NDArray[Any]:
-        return self._base.read().reshape(self.shape) if self._linked() else super().read()
+        return self.base.read().reshape(self.shape) if self._linked() else super().read()
 
     def enter(self, array: Array) -> None:
         self.reshape(array.shape)
@@ -107,8 +107,11 @@ class Alias(Tensor):
         else:
             super().enter(array)
 
+    def is_held(self) -> bool:
+        return self.base.is_held() if self._linked() else super().is_held()
+
     def is_mirrored(self) -> bool:
-        return self._base.is_mirrored() if self._linked() else super().is_mirrored()
+        return self.base.is_mirrored() if self._linked() else super().is_mirrored()
 
     def _linked(self) -> bool:
-        return math.prod(self.shape) == math.prod(self._base.shape)
+        return math.prod(self.shape) == math.prod(self.base.shape)

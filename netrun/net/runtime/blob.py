@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,14 @@ from netrun.errors import NetrunError, require, shape_text
 from netrun.net.runtime.sides import Sides
 from netrun.net.runtime.synced_array import Loose, Tensor
 from netrun.plan.graph import Shape
+
+
+class Keeper(Protocol):
+    """What has a blob's values made again, if the passes do not store them; see hidden/blobs.py."""
+
+    def want(self, name: str, surely: bool) -> None: ...
+
+    def reveal(self, name: str, diff: bool) -> None: ...
 
 
 class Blob:
@@ -22,7 +30,19 @@ class Blob:
     def __init__(self, name: str, values: Tensor, gradient: Tensor, shape: Shape | None = None) -> None:
         self.name, self.values, self.gradient = name, values, gradient
         self.kept = True
+        self.keeper: Keeper | None = None
         self._shape = shape  # a parameter's, whose values may be stored, and seen by others, under another one
+
+    def __copy__(self) -> "Blob":
+        twin = object.__new__(Blob)
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.keeper:
+            for diff in True, False:
+                self.keeper.reveal(self.name, diff)
+        return vars(self) | {"keeper": None}
 
     def __repr__(self) -> str:
         return f"<Blob {self.name!r} of {shape_text(self.shape)}>"
@@ -65,6 +85,9 @@ class Blob:
         require(min(shape, default=0) >= 0, f"blob {self.name!r} cannot have the shape {shape_text(shape)}")
         if shape == self.shape:
             return
+        if self.keeper:
+            for diff in True, False:
+                self.tensor(diff)
         if self.values.permanent:
             if math.prod(shape) == self.count:
                 self._shape = shape
@@ -78,6 +101,9 @@ class Blob:
         """The values or the gradient, for Python to see."""
         if not self.kept:
             raise NetrunError(f"blob {self.name!r} is not stored; add its name to `keep` to read it")
+        if self.keeper:
+            self.keeper.want(self.name, surely=diff)
+            self.keeper.reveal(self.name, diff)
         if diff and not self.gradient.permanent:
             self.gradient.reshape(self.values.shape)  # a forward pass reshapes the values alone
         return self.gradient if diff else self.values

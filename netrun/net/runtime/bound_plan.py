@@ -66,6 +66,7 @@ class Program:
     """A plan whose values have storage.
 
     Layers are given as ranges of their indices. A pass is bound to its calls when it is first run.
+    The `hidden` blobs have no storage, so a pass must leave all that is needed to compute them.
     """
 
     def __init__(
@@ -77,6 +78,7 @@ class Program:
         recipes: Recipes,
         memory: Array,
         blobs: Mapping[str, Blob],
+        hidden: frozenset[str] = frozenset(),
     ) -> None:
         backend, self._parameters, self.states = parameters.backend, parameters, parameters.serve(graph)
         self.graph, self.plan, self.backend, self.recipes, self._prepared = graph, plan, backend, recipes, prepared
@@ -85,7 +87,7 @@ class Program:
             self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
         for value, (whole, start) in plan.parts.items():
             self.arrays[value] = self.arrays[whole][:, start : start + value.shape[1]]
-        self._blobs, self._kept_elsewhere = blobs, {parameters.loss, *graph.states}
+        self._blobs, self.hidden, self._kept_elsewhere = blobs, hidden, {parameters.loss, *graph.states}
         self._totals = {p.gradient_value for p in graph.used}
         self._checks = _ByLayer(label_checks(graph, self.arrays))
         self._converted = parameters.short.replacing(plan) if parameters.short else {}
@@ -117,7 +119,7 @@ class Program:
                 if name in graph.inputs and graph.inputs[name].layer in layers:
                     before = graph.inputs[name].value
                     refills.append(blob.values.refill)
-                if before in read or before in self.plan.viewed:
+                if before and (before in read or before in self.plan.viewed or self.hidden):
                     entries.append((blob.values, self.arrays[before]))
                 if after and after is not before:
                     exits.append((blob.values, self.arrays[after]))

@@ -61,32 +61,36 @@ class Executor:
         self.listed = list_layers(wiring)
         bottoms = [listed.bottoms for listed in self.listed if listed.layers]
         spans = list(itertools.starmap(range, itertools.pairwise([0, *wiring.stage_stops])))
+        crossing = itertools.chain.from_iterable(map(wiring.entering, spans))
+        stored = {*(keep or ()), *wiring.outputs, *crossing}
         if keep is not None:
             for name in keep:
                 require(
                     name in self.blobs, f"cannot keep {name!r}: the net has no such blob{suggestion(name, self.blobs)}"
                 )
-            crossing = itertools.chain.from_iterable(map(wiring.entering, spans))
-            for name in self.blobs.keys() - {*keep, *wiring.outputs, *crossing}:
+            for name in self.blobs.keys() - stored:
                 self.blobs[name].kept = False
 
+        learns = training or wiring.force_backward
         self.stages: list[Stage] = [
             HostStage(wiring, self.parameters, span.start, self.blobs, bottoms[span.start])
             if self._on_host(span.start)
-            else Segment(wiring, self.parameters, span, self.blobs, lean=keep is not None)
+            else Segment(wiring, self.parameters, span, self.blobs, stored, keep is not None, learns)
             for span in spans
         ]
         self.parameters.allocate(training, lender)
-        if training or wiring.force_backward:
+        if learns:
             self.parameters.allocate_gradients()
-        self.has_backward = keep is None or training or wiring.force_backward
+        self.has_backward = keep is None or learns
         self.flow = Flow(wiring, self.parameters) if self.has_backward else None
         for stage in self.stages:
             stage.flow = self.flow
+            if isinstance(stage, Segment):
+                stage.hidden.flow = self.flow
         self._sources = [(i, wired) for i, wired in enumerate(wiring.layers) if wired.tops and not wired.bottoms]
 
-    def forward(self, layers: range) -> Report:
-        """Run these layers forward.
+    def forward(self, layers: range, backward_follows: bool = False) -> Report:
+        """Run these layers forward. If a whole `backward_follows` at once, the two need not store every blob.
 
         Parameters that Python holds must be synchronised around this, and around `backward`.
         """
@@ -94,13 +98,18 @@ class Executor:
         self.moment = moment[0], moment[1] + 1
         if self.wiring.staged:
             self.backend.upload(self.parameters.loss_array, 0)
-        if self._plain(self.forward_hooks) and layers:
-            checks += self.stages[0].forward(layers, moment)
+
+        def run(stage: Stage, piece: range) -> None:
+            if isinstance(stage, HostStage):
+                stage.forward()
+            else:
+                at_once = backward_follows and stage is self.stages[-1] and not any(self.backward_hooks)
+                checks.extend(stage.forward(piece, moment, at_once))
+
+        if self.is_plain(self.forward_hooks) and layers:
+            run(self.stages[0], layers)
         else:
-            pieces = self._pieces(layers, self.forward_hooks)
-            self._run(
-                layers, pieces, self.forward_hooks, lambda stage, piece: checks.extend(stage.forward(piece, moment))
-            )
+            self._run(layers, self._pieces(layers, self.forward_hooks), self.forward_hooks, run)
         batches = [
             GivenBatch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
             for index, wired in self._sources
@@ -116,7 +125,7 @@ class Executor:
         require(self.flow, "a TEST net that is built with `keep` has no backward pass")
         assert self.flow
         self.parameters.allocate_gradients()
-        if self._plain(self.backward_hooks) and layers and isinstance(only := self.stages[0], Segment):
+        if self.is_plain(self.backward_hooks) and layers and isinstance(only := self.stages[0], Segment):
             only.backward(layers, accumulate, None, bind)
             return
         pieces, current = self._pieces(layers, self.backward_hooks), None
@@ -138,6 +147,16 @@ class Executor:
         for stage in self.stages:
             stage.reshape()
 
+    def protect_diffs(self) -> None:
+        """Call this before writing to the storage of an input."""
+        for stage in self.stages:
+            if isinstance(stage, Segment):
+                stage.hidden.protect_diffs()
+
+    def is_plain(self, hooks: Hooks) -> bool:
+        """Whether no Python runs in the midst of a pass, which is then one segment's."""
+        return not (self.wiring.staged or hooks.before or hooks.after)
+
     def wired(self, layers: range) -> Sequence[Wired] | None:
         """These layers, as `StoredParameters.enter` takes them."""
         return None if layers == self.all_layers else self.wiring.layers[layers.start : layers.stop]
@@ -158,10 +177,6 @@ class Executor:
         if wired.layer.shares_values and not (later or lean) and self.wiring.blobs[wired.bottoms[0]][-1] < first:
             return Alias(self.blobs[wired.bottoms[0]].values)
         return Tensor(self.backend, ())
-
-    def _plain(self, hooks: Hooks) -> bool:
-        """Whether no Python runs in the midst of a pass, which is then one segment's."""
-        return not (self.wiring.staged or hooks.before or hooks.after)
 
     def _on_host(self, layer: int) -> bool:
         return isinstance(self.wiring.layers[layer].layer, HostLayer)

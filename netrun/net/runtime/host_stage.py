@@ -13,7 +13,6 @@ from netrun.net.definition.gradient_flow import Flow
 from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.parameters import StoredParameters
-from netrun.net.runtime.pass_result import Check
 from netrun.net.runtime.synced_array import Tensor
 
 
@@ -52,7 +51,7 @@ class HostStage:
         with self._calling():
             self._layer.reshape(self.bottom, self._top)
 
-    def forward(self, layers: range, moment: tuple[int, ...]) -> Sequence[Check]:
+    def forward(self) -> None:
         for top in self._top:
             top.values.before_host_layer()
         with self._calling():
@@ -63,9 +62,8 @@ class HostStage:
             if weight:
                 backend, loss = self._parameters.backend, self._parameters.loss_array
                 backend.write(loss, backend.read(loss) + weight * top.read().sum())
-        if self.flow and self.flow.runs[layers.start]:
+        if self.flow and self.flow.runs[self.layers.start]:
             self.saved = {name: np.array(self._blobs[name].read()) for name in self._overwritten}
-        return []
 
     def backward(self, layers: range, accumulate: bool, current: set[str] | None) -> None:
         assert self.flow and current is not None

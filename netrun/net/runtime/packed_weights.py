@@ -44,15 +44,15 @@ class Prepared:
         self._parameters, self._backend = parameters, parameters.backend
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 
-    def surplus(self, plan: Plan, recipes: Recipes) -> set[Hashable]:
-        """The recipes of what must be dropped before the plan's values are made."""
+    def surplus(self, plan: Plan, recipes: Recipes, alone: bool) -> set[Hashable]:
+        """The recipes of what must be dropped before the plan's values are made: all others, if it is `alone`."""
         self.touch(recipes)
         wanted = {recipe: self._size(value, plan.storage[value]) for value, recipe in recipes.items()}
         others = {recipe: entry.array.nbytes for recipe, entry in self._entries.items() if recipe not in wanted}
         excess = sum(wanted.values()) + sum(others.values()) - max(MOST_COPIES * self._parameters.size, LEAST_BUDGET)
         dropped = set()
         for recipe, size in others.items():
-            if excess > 0:
+            if excess > 0 or alone:
                 dropped.add(recipe)
                 excess -= size
         return dropped

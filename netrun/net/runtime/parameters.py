@@ -73,13 +73,13 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
     def state(self, key: tuple[int, int], value: Value) -> Array:
         """Storage that a layer keeps between passes, one for each shape that it has had."""
         if (*key, value.shape) not in self.states:
-            self.states[*key, value.shape] = self._new_array(value, plain(value.shape))
+            self.states[*key, value.shape] = self.new_array(value, plain(value.shape))
         return self.states[*key, value.shape]
 
     def serve(self, graph: NetGraph) -> dict[Value, Array]:
         """Get ready for a graph's passes, and return the storage of its states."""
         for parameter in graph.changed:
-            parameter.values.volatile = True
+            parameter.values.make_volatile()
         return {value: self.state(key, value) for value, key in graph.states.items()}
 
     def _new_parameter(self, wired: Wired, *fields: Any) -> StoredParameter:
@@ -100,7 +100,7 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
 
     def allocate(self, training: bool, lender: "StoredParameters | None") -> None:
         """Give the parameters storage, once all are declared. A test net gets none for those that `lender` has."""
-        self.loss_array = self._new_array(self.loss, ())
+        self.loss_array = self.new_array(self.loss, ())
         self._watched = {id(wired): (wired, self.blobs(wired), self.of(wired)) for wired in self._users.values()}
         self._by_gradient = {parameter.gradient: parameter for parameter in self.owned}
         if training or not lender:
@@ -131,12 +131,15 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
     def value_memory(self) -> Array:
         """All the values, as one buffer. Whoever asks for it may write to it at any time."""
         for parameter in self.owned:
-            parameter.values.volatile = True
+            parameter.values.make_volatile()
         return self._value_memory
 
     def view(self, memory: Array, parameter: StoredParameter) -> Array:
         """The parameter's part of a buffer of `size` bytes."""
         return self.backend.view(memory, parameter.offset, parameter.value, parameter.order)
+
+    def new_array(self, value: Value, order: Order) -> Array:
+        return self.backend.view(self.backend.allocate(self.backend.size_of(value)), 0, value, order)
 
     def arrays(self, used: Iterable[StoredParameter]) -> dict[Value, Array]:
         """The storage that a forward pass needs."""
@@ -180,11 +183,8 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
 
     def _own_place(self, parameter: StoredParameter) -> Array:
         if self._value_memory is None:
-            return self._new_array(parameter.value, parameter.order)
+            return self.new_array(parameter.value, parameter.order)
         return self.view(self._value_memory, parameter)
-
-    def _new_array(self, value: Value, order: Order) -> Array:
-        return self.backend.view(self.backend.allocate(self.backend.size_of(value)), 0, value, order)
 
     def _can_borrow(self, parameter: StoredParameter, values: Tensor) -> bool:
         return values.permanent and values.shape == parameter.value.shape and values.backend.place == self.backend.place
@@ -193,7 +193,9 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
         for parameter, values in sources.items():
             self.generation += 1
             self.borrowed[parameter] = None if self._value_memory is None else self._own_place(parameter)
-            values.volatile |= parameter.values.volatile
+            parameter.values.before_change()
+            if parameter.values.volatile:
+                values.make_volatile()
             parameter.values, parameter.filled = values, True
             for blob in parameter.blobs:
                 if blob.gradient is parameter.gradient:

@@ -12,6 +12,7 @@ from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.bound_plan import Bind, Fed, Program
+from netrun.net.runtime.hidden.blobs import HiddenBlobs
 from netrun.net.runtime.packed_weights import Prepared, recipes_of
 from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.pass_result import Check
@@ -25,19 +26,28 @@ MOST_NODES = 4096  # in all; a small net keeps more programs
 MOST_STATES = 64  # batch sizes for which recurrent layers keep a state, before the older ones start afresh
 GROWTH = 1.25  # of an arena on the host, where what is never touched takes no memory
 MOST_CUTS = 6  # each new one takes a new plan, so past this many every layer is cut off
-PATIENCE = 16  # whole passes in a row, after which the cuts are dropped; it doubles each time
+PATIENCE = 16  # whole passes in a row, after which the cuts are dropped and blobs hidden again; it doubles each time
 
 
 class Segment:
     """A run of layers that is planned as one.
 
+    Its whole passes hide the blobs that are not `stored`, unless a script runs partial or backward passes.
+    If the net `learns`, a script is taken to do so until it proves otherwise.
     Its state changes in an order that leaves it usable after an interrupt at any point.
     """
 
     flow: Flow | None  # None if there is no backward pass
 
     def __init__(
-        self, wiring: Wiring, parameters: StoredParameters, layers: range, blobs: Mapping[str, Blob], lean: bool
+        self,
+        wiring: Wiring,
+        parameters: StoredParameters,
+        layers: range,
+        blobs: Mapping[str, Blob],
+        stored: Collection[str],
+        lean: bool,
+        learns: bool,
     ) -> None:
         self.layers, self._wiring, self._parameters, self._lean = layers, wiring, parameters, lean
         self._backend, self._tracer = parameters.backend, Tracer(wiring, parameters, layers, blobs)
@@ -45,6 +55,9 @@ class Segment:
         self._blobs = {name: blobs[name] for name in graph.versions}
         for name, default in graph.defaults.items():
             blobs[name].values.default, blobs[name].kept = default, True
+        self.hidden = HiddenBlobs(parameters, self._blobs, self._blobs if lean else {*stored, *graph.inputs})
+        self._learns, self._hiding = learns, not learns
+        self._backward_due = self._has_diffs = False
         self._shape_blobs(graph)
         self._traced = self._tracer.label(graph)
         self._cuts: frozenset[int] = frozenset()
@@ -55,19 +68,20 @@ class Segment:
         self._lacking = set(layers)  # the layers whose forward results are not there
         self.fed: Fed = {}
 
-    def forward(self, layers: range, moment: tuple[int, ...]) -> Sequence[Check]:
+    def forward(self, layers: range, moment: tuple[int, ...], backward_follows: bool = False) -> Sequence[Check]:
+        self._backward_due = False
         self._take_shapes(layers)
-        if layers != self.layers:
+        if whole := layers == self.layers:
+            self._get_ready(backward_follows)
+        else:
             self._cut(self.layers if len(layers) == 1 and self._cuts else (layers.start, layers.stop))
-        elif self._cuts:
-            self._whole_passes += 1
-            if self._whole_passes > self._patience:
-                self._lacking, self._patience = set(self.layers), 2 * self._patience
-                self._replan(frozenset())
         program = self.program()
         bound = program.forward(layers)
         program.feed(bound.feeding, moment, self.fed)
+        if whole:
+            self.hidden.before_pass(program, backward_follows)
         bound.run()
+        self._backward_due = backward_follows
         if self._lacking:
             self._lacking.difference_update(layers)
         return bound.checks
@@ -80,6 +94,9 @@ class Segment:
         assert self.flow
         if layers != self.layers:
             self.unfuse()  # gradients do not carry over from one plan to another, so this makes room for all passes
+        elif not self._backward_due:
+            self._show_all()
+        self._backward_due, self._has_diffs = False, True
         require(not (self._lean and self._lacking), "with `keep`, each backward pass needs a forward pass before it")
         running = self._cover(layers, self.flow)
         program = self.program()
@@ -135,13 +152,39 @@ class Segment:
     def first_not_finite(self) -> str | None:
         return self.program().first_not_finite()
 
+    def _get_ready(self, backward_follows: bool) -> None:
+        """Before a whole forward pass: take up the fastest plans that suit what the script has been doing."""
+        if not backward_follows:
+            self.hidden.protect_diffs()
+        outdated = self.hidden.take_wishes() and self._hiding
+        if self._cuts or (self.hidden.names and not self._hiding):
+            self._whole_passes += 1
+            if outdated := self._whole_passes > self._patience:
+                self._patience *= 2
+            outdated |= backward_follows and not self._has_diffs  # a solver's first iteration
+        if outdated:
+            self._vacate(() if self._has_diffs and not backward_follows else self._remade(self.layers))
+            self._forget(packed=False)
+            self._cuts, self._hiding = frozenset(), True
+
+    def _show_all(self) -> None:
+        """Store every blob, and all that a backward pass reads."""
+        self._whole_passes = 0
+        if self._hiding and not self._lean:
+            self._replan(self._cuts)
+        self._hiding = False
+
+    def _remade(self, layers: range) -> set[str]:
+        """The blobs whose values a forward pass of these layers replaces unread."""
+        tops = {top for wired in self._wiring.layers[layers.start : layers.stop] for top in wired.tops}
+        return tops.difference(self._wiring.entering(layers))
+
     def _take_shapes(self, layers: range) -> None:
         """For a forward pass of these layers."""
         traced = self._tracer.choose(layers, self._traced, self._known_graph)
         if traced is not self._traced:
-            remade = {top for wired in self._wiring.layers[layers.start : layers.stop] for top in wired.tops}
             same_shapes = traced.key[1:] == self._traced.key[1:]
-            self._switch(traced, remade.difference(self._wiring.entering(layers)) if not same_shapes else ())
+            self._switch(traced, () if same_shapes else self._remade(layers))
         if layers == self.layers and self._shaped is not traced.graph:
             self._shape_blobs(traced.graph)
 
@@ -192,24 +235,32 @@ class Segment:
             self._replan(self._cuts.union(wanted if len(self._cuts) < MOST_CUTS else inner))
 
     def _replan(self, cuts: frozenset[int]) -> None:
-        """Drop every program, but keep what the last forward pass left for a backward one."""
+        """Drop every program and hide no blob, but keep what the last forward pass left for a backward one."""
         old, lacking = self._program, self._lacking
         values = {id(array): value for value, array in old.arrays.items()} if old else {}
         homes = {blob.values: values.get(id(blob.values.array)) for blob in self._blobs.values()}
+        if old and lacking.issuperset(old.graph.span):
+            old = None
+        elif old and old.hidden:
+            homes |= {self._blobs[name].values: old.graph.versions[name][-1].value for name in old.hidden}
+            old = self.hidden.stand_in()
         self._vacate()
         self._forget()
-        self._cuts = cuts
-        if old and not lacking.issuperset(old.graph.span):
+        self._cuts, self._hiding = cuts, False
+        if old:
             program = self.program()
             program.take_over(old)
             for tensor, value in homes.items():
-                if value in program.plan.lasting and value in program.arrays:
+                if value in program.plan.lasting and value in program.arrays and value.shape == tensor.shape:
                     tensor.array = program.arrays[value]
             self._lacking = lacking
 
-    def _forget(self) -> None:
+    def _forget(self, packed: bool = True) -> None:
+        """Drop the programs and their memory; with `packed`, even the weights that the next one could use."""
         self._programs.clear()
-        self._memory, self._prepared = self._backend.allocate(0), Prepared(self._parameters)
+        self._memory = self._backend.allocate(0)
+        if packed:
+            self._prepared = Prepared(self._parameters)
 
     def _holds_too_many(self) -> bool:
         return len(self._programs) > MOST_PROGRAMS and (
@@ -230,6 +281,7 @@ class Segment:
         self._shaped = graph
 
     def _vacate(self, remade: Collection[str] = ()) -> None:
+        self.hidden.vacate(remade)
         own = set(map(id, self._program.arrays.values())) if self._program else ()
         for name, blob in self._blobs.items():
             for tensor in blob.values, blob.gradient:
@@ -238,16 +290,18 @@ class Segment:
         self._program, self._lacking = None, set(self.layers)
 
     def _plan(self, graph: NetGraph) -> Program:
-        kept = {name: blob for name, blob in self._blobs.items() if blob.kept and name in graph.versions}
-        plan = make_plan(plan_request(graph, kept, self._cuts, self.flow, not self._lean), self._backend)
+        hidden, alone = self.hidden.of(graph) if self._hiding else frozenset(), not self._programs
+        kept = {n: blob for n, blob in self._blobs.items() if blob.kept and n in graph.versions and n not in hidden}
+        flow = self.flow if self._learns or not hidden else None
+        plan = make_plan(plan_request(graph, kept, self._cuts, flow, not (self._lean or hidden)), self._backend)
         if plan.size > self._memory.size:
             size = max(plan.size, int(GROWTH * self._memory.size) * (self._backend.xp is np))
             self._programs.clear()
             self._memory = self._backend.allocate(0)  # the old one is freed first
             self._memory = self._backend.allocate(size)
         recipes = recipes_of(plan)
-        if surplus := self._prepared.surplus(plan, recipes):
+        if surplus := self._prepared.surplus(plan, recipes, alone):
             for key in [key for key, each in self._programs.items() if not surplus.isdisjoint(each.recipes.values())]:
                 del self._programs[key]
             self._prepared.drop(surplus)
-        return Program(graph, self._parameters, plan, self._prepared, recipes, self._memory, kept)
+        return Program(graph, self._parameters, plan, self._prepared, recipes, self._memory, kept, hidden)

@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -11,6 +11,11 @@ from netrun.backends import Backend
 from netrun.plan.graph import Array, Shape
 
 Loan = weakref.ref[NDArray[Any]] | None  # to the base of the arrays that Python was given, which lives while any does
+
+
+class Watcher(Protocol):
+    def before_change(self, tensor: "Tensor") -> None:
+        """The tensor's values may be about to change."""
 
 
 class Tensor:
@@ -39,6 +44,7 @@ class Tensor:
         self._entered: NDArray[Any] | None = None  # a copy of a held parameter as it entered, to tell an edit by
         self._loan: Loan = None
         self._result: Loan = None  # of what a pass returned
+        self._watchers: list[weakref.ref[Watcher]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has the values on the host, and belongs to no net."""
@@ -49,6 +55,24 @@ class Tensor:
     def version(self) -> object:
         """Equal to an earlier one only if a parameter's values are as they were then."""
         return object() if self.volatile else self.writes
+
+    def watch(self, watcher: Watcher) -> None:
+        """Tell it before a parameter can change, but for edits of an array that Python holds already."""
+        self._watchers = [*filter(_alive, self._watchers), weakref.ref(watcher)]
+
+    def before_change(self) -> None:
+        for reference in self._watchers:
+            if watcher := reference():
+                watcher.before_change(self)
+
+    def make_volatile(self) -> None:
+        if not self.volatile:
+            self.before_change()
+            self.volatile = True
+
+    def as_entered(self) -> NDArray[Any]:
+        """A parameter's values, which have just entered the storage, in an array that will not change."""
+        return np.array(self.read()) if self._entered is None or self.volatile else self._entered
 
     def pin(self, array: Array) -> None:
         """Use this storage for good. Python then gets the storage itself, where it can."""
@@ -80,6 +104,7 @@ class Tensor:
         return self.backend.read(self.array)
 
     def write(self, values: ArrayLike) -> None:
+        self.before_change()
         if self.array is None:
             self.replace(values)
             return
@@ -117,7 +142,7 @@ class Tensor:
                 self.backend.write(array, self.default if self.array is None else self.backend.read(self.array))
             self.array, self.given = array, True
             return
-        held = self._held()
+        held = self.is_held()
         if self.array is not array or self._may_differ(mirror):
             self._entered = None
             if mirror is not array:
@@ -133,6 +158,10 @@ class Tensor:
         if self.array is array and self.is_mirrored():
             self.enter(array)
 
+    def is_held(self) -> bool:
+        """Whether Python has an array that follows the values."""
+        return _alive(self._loan) or _alive(self._result)
+
     def is_mirrored(self) -> bool:
         """Whether the values are on the host, where Python may have written to them."""
         return self.mirror is not None
@@ -143,7 +172,7 @@ class Tensor:
         self.reshape(array.shape)  # an in-place layer may have changed it
         self.array = array
         if (mirror := self.mirror) is not None:
-            if not self._held():
+            if not self.is_held():
                 self._drop_mirror()
             elif mirror is not array:
                 mirror[...] = self.backend.read(array)
@@ -153,6 +182,11 @@ class Tensor:
         if keep and self.array is not None:
             self._make_mirror()
         self.array = None
+
+    def release(self) -> None:
+        """Go back to the default, and to needing no memory."""
+        self.array = None
+        self._drop_mirror()
 
     def refill(self) -> None:
         """Go back to the default, before the layer runs that gives the values only that."""
@@ -185,15 +219,13 @@ class Tensor:
         self.shape, self.array, self.mirror = shape, None, self._memory[:count].reshape(shape)
 
     def _lend(self, loan: Loan) -> NDArray[Any]:
+        self.before_change()
         self._edited = True
         if loan and (base := loan()) is not None:
             return base
         self._make_mirror()
         # Views of this array keep it alive, and not just the memory, because its base is not an array.
         return np.asarray(memoryview(self._memory))  # type: ignore[arg-type]
-
-    def _held(self) -> bool:
-        return _alive(self._loan) or _alive(self._result)
 
     def _may_differ(self, mirror: NDArray[Any]) -> bool:
         if (entered := self._entered) is not None and not self.volatile:
@@ -237,5 +269,5 @@ def same_bits(first: NDArray[Any], second: NDArray[Any]) -> bool:
     return np.array_equal(first.view(bits), second.view(bits))
 
 
-def _alive(loan: Loan) -> bool:
-    return loan is not None and loan() is not None
+def _alive(reference: weakref.ref[Any] | None) -> bool:
+    return reference is not None and reference() is not None
