@@ -9,6 +9,7 @@ from netrun.formats.files import resolve
 from netrun.formats.schema import Message
 from netrun.formats.weights.blobs import Floats, read_blob
 from netrun.layer_types.base import Builder, Context, LayerType, Role, axis_of, describe_layer, reshaped, type_of
+from netrun.logs import log
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
@@ -65,12 +66,13 @@ class Loss(Judge, abstract=True):
 
     role = Role.LOSS
 
-    def divisor(self, predictions: int, batch: int, default: str = "VALID") -> int | None:
+    def divisor(self, predictions: int, batch: int, default: str = "VALID") -> float | None:
         """What loss_param says to divide by; None for the number of labels that are not ignored."""
         p = self.definition.loss_param
         mode = {None: default, True: "VALID", False: "BATCH_SIZE"}[schema.optional(p, "normalize")]
         mode = schema.enum_name(p, "normalization") if p.HasField("normalization") else mode
-        return {"FULL": predictions, "VALID": None, "BATCH_SIZE": batch, "NONE": 1}[mode]
+        fixed = max(p.pre_fixed_normalizer, 1)
+        return {"FULL": predictions, "VALID": None, "BATCH_SIZE": batch, "PRE_FIXED": fixed, "NONE": 1}[mode]
 
     def paired(self, net: Builder, x: Value, other: Value) -> Value:
         """The second bottom in the shape of the first."""
@@ -89,7 +91,7 @@ class Loss(Judge, abstract=True):
         return reshaped(net, scores, (labels.size, scores.size // labels.size))
 
 
-def total_over(net: Builder, x: Value, factor: Value | None, divisor: int) -> Value:
+def total_over(net: Builder, x: Value, factor: Value | None, divisor: float) -> Value:
     """The sum of x, or of x * factor, divided."""
     return net.apply(ops.Reduce(tuple(range(len(x.shape))), coefficient=1 / max(divisor, 1)), x, factor)
 
@@ -110,14 +112,31 @@ class SoftmaxLoss(Loss, abstract=True):
 
 
 class SoftmaxWithLoss(SoftmaxLoss):
-    """The mean of -log(softmax(scores)[label]), as loss_param normalises it. A second top is the softmax."""
+    """The mean of -log(softmax(scores)[label]), as loss_param normalises it. A second top is the softmax.
+
+    With weight_by_label_freqs, each term is multiplied by its class's class_weighting. A label_smooth_factor is the
+    share of the target that the other classes get.
+    """
 
     options = ("softmax_param", "loss_param")
 
+    def setup(self) -> None:
+        require(0 <= self.param.label_smooth_factor < 1, "label_smooth_factor must be at least 0 and less than 1")
+        p = self.definition.loss_param
+        self.weights = tuple(p.class_weighting) if p.weight_by_label_freqs else ()
+        if p.class_weighting and not p.weight_by_label_freqs:
+            log.warning("%r ignores its class_weighting, as weight_by_label_freqs is not true", self.name)
+
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
         axis = checked_class_axis(scores, labels, self.param.axis)
+        classes, divisor = scores.shape[axis], self.divisor(labels.size, math.prod(scores.shape[:axis]))
+        require(
+            len(self.weights) == classes or not self.definition.loss_param.weight_by_label_freqs,
+            f"expected a class_weighting for each of {classes} classes, but got {len(self.weights)}",
+        )
         probabilities, loss = net.apply(ops.Softmax(axis), scores), Value(())
-        op = ops.LogLoss(axis, self.ignore_label, self.divisor(labels.size, math.prod(scores.shape[:axis])))
+        smoothing = self.param.label_smooth_factor if classes > 1 else 0
+        op = ops.LogLoss(axis, self.ignore_label, divisor, weights=self.weights, smoothing=smoothing)
         net.emit(op, [scores, probabilities, labels], loss, Value((2,)), Value(()))
         return [loss, probabilities]
 

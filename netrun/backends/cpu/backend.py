@@ -18,6 +18,7 @@ from netrun.backends.cpu.kernels import (  # noqa: F401 (each registers its ops)
     lrn,
     lstm,
     movement,
+    multibox,
     resampling,
     softmax,
     update,

@@ -18,6 +18,7 @@ from netrun.backends.cuda.lowering import (  # noqa: F401 (each registers its op
     elementwise,
     gather,
     movement,
+    multibox,
     pooling,
     scores,
     update,

@@ -31,12 +31,13 @@ PRELUDE = r"""
 // <cmath> would take most of the time to compile.
 #define MATH(name) template <typename... A> static float name(A... a) { return __builtin_##name(a...); }
 MATH(expf) MATH(expm1f) MATH(logf) MATH(log1pf) MATH(powf) MATH(tanhf) MATH(sqrtf)
-MATH(fabsf) MATH(fmaf) MATH(fmaxf) MATH(rintf)
+MATH(fabsf) MATH(fmaf) MATH(fmaxf) MATH(fminf) MATH(rintf)
 template <typename A> static A min(A a, A b) { return b < a ? b : a; }
 template <typename A> static A max(A a, A b) { return a < b ? b : a; }
 static struct { unsigned x; } blockIdx, blockDim, threadIdx;
 static float __uint_as_float(unsigned x) { float y; __builtin_memcpy(&y, &x, 4); return y; }
 static unsigned __float_as_uint(float x) { unsigned y; __builtin_memcpy(&y, &x, 4); return y; }
+static float __fmul_rn(float x, float y) { return x * y; }
 static float rsqrtf(float x) { return 1 / sqrtf(x); }
 // Threads run last to first. Those of a BLOCK_KERNEL are coroutines, which take turns from barrier to barrier.
 // Each is made once, and they switch by jumps, since swapcontext makes a system call.

@@ -256,6 +256,7 @@ def test_the_cases_reach_every_tuned_op():
     elsewhere = {"PrepareImages", "Update", "SumOfSquares", "Copy", "StopGradient", "Transpose"}  # other tests
     elsewhere |= {"ChannelAffineGradient"}  # test_fusion.py
     elsewhere |= {"Accuracy", "CenterStep", "Interpolate", "Gather", "GatherGradient"}  # test_kernels.py
+    elsewhere |= {"MatchPriors", "MinePriors"}  # test_multibox.py
     elsewhere |= {"RegionMax", "RegionMaxGradient", "RegionMean", "RegionMeanGradient"}
     elsewhere |= {"Centred", "CorrectedConvolution", "NormalizedConvolution"}  # test_bottlenecks.py
     elsewhere |= {"NormalizedFilters", "NormalizedFiltersGradient"}

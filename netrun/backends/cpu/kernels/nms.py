@@ -59,10 +59,13 @@ def _area(box: int) -> Any:
 
 
 @inline
-def _overlaps(first: int, second: int, threshold: float) -> bool:
+def overlap(first: int, second: int) -> Any:
+    """The intersection over the union of the boxes at these addresses."""
     width = min(get(first + 2), get(second + 2)) - max(get(first), get(second))
     height = min(get(first + 3), get(second + 3)) - max(get(first + 1), get(second + 1))
-    return width > 0 and height > 0 and width * height / (_area(first) + _area(second) - width * height) > threshold
+    if width > 0 and height > 0:
+        return width * height / (_area(first) + _area(second) - width * height)
+    return np.float32(0)
 
 
 @inline
@@ -85,7 +88,7 @@ def _is_covered(p: _Boxes, box: int, lasts: int, threshold: float) -> bool:
         for column in range(left, right):
             other = entry(lasts + row * p.side + column)
             while other >= 0:
-                if _overlaps(box, p.boxes + 4 * other, threshold):
+                if overlap(box, p.boxes + 4 * other) > threshold:
                     return True
                 other = entry(p.links + other)
     return False

@@ -3,10 +3,13 @@
 import math
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, tuned
+import numpy as np
+
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES
 from netrun.backends.cpu.jit.simd import (
+    Vector,
     get,
     lane_numbers,
     largest,
@@ -19,14 +22,14 @@ from netrun.backends.cpu.jit.simd import (
     where,
     widen,
 )
-from netrun.backends.cpu.jit.vector_math import exp
+from netrun.backends.cpu.jit.vector_math import exp, log
 from netrun.backends.cpu.kernels.labels import label_at
 from netrun.backends.cpu.thread_pool import Launch
-from netrun.backends.tuning import (
-    classes_last,
-)
+from netrun.backends.tuning import classes_last
 from netrun.plan import ops
-from netrun.plan.ops.objectives.scores import SMALLEST_PROBABILITY
+from netrun.plan.ops.objectives.scores import SMALLEST_PROBABILITY, Targeted
+
+LOSS_ROWS = 1024  # for each task, whatever the threads, so that the sum is the same
 
 
 class _Softmax(NamedTuple):
@@ -82,65 +85,125 @@ def _softmax_gradient(arguments: int, task: int, _: int) -> None:
             store(p.y + at + c, load(p.x + at + c, count) * (load(p.dy + at + c, count) - mean), count)
 
 
-class _Loss(NamedTuple):
+class _Rows(NamedTuple):
     probabilities: int
     labels: int
     ignore_label: float
     classes: int
     rows: int
     each: int
-    loss: int  # for the gradient, the loss's gradient
+    weights: int  # or 0
+    own: float  # this and the next are the targets
+    other: float
+
+
+class _Loss(NamedTuple):
+    given: _Rows
+    parts: int  # for each task: its loss, its count of labels, and its first wrong row or -1
+    tasks: int
+    fixed_divisor: float  # negative to count the labels
+    loss: int
+    fault: int
     divisor: int
-    fixed_divisor: int  # negative to count the labels
-    result: int  # the fault, or the gradient
 
 
-@tuned(ops.LogLoss, ops.LogLossGradient, orders=classes_last, epilogue=False)
-def log_loss(op: ops.LogLoss | ops.LogLossGradient, binder: Binder) -> Launches:
-    node, (first, probabilities, labels, *rest) = binder.node, binder.inputs
-    classes, rows = node.inputs[1].shape[op.axis], node.inputs[2].size
-    each, tasks = binder.share(rows, max(classes, LANES))
-    common = probabilities, labels, math.nan if op.ignore_label is None else op.ignore_label, classes, rows, each
-    if isinstance(op, ops.LogLoss):
-        loss, fault, divisor = (binder.at(value) or binder.temporary(2) for value in node.outputs)
-        yield Launch(_loss, _Loss(*common, loss, divisor, -1 if op.divisor is None else op.divisor, fault), 1)
-    else:
-        yield Launch(_loss_gradient, _Loss(*common, first, rest[0], 0, binder.output.address), tasks)
+class _LossGradient(NamedTuple):
+    given: _Rows
+    dy: int
+    divisor: int
+    dx: int
+
+
+def _rows(op: Targeted, binder: Binder, each: int) -> _Rows:
+    classes, rows = binder.node.inputs[1].shape[op.axis], binder.node.inputs[2].size
+    ignored = math.nan if op.ignore_label is None else op.ignore_label
+    weights = binder.keep(np.array(op.weights, np.float32)) if op.weights else 0
+    return _Rows(binder.inputs[1], binder.inputs[2], ignored, classes, rows, each, weights, *op.targets(classes))
+
+
+@tuned(ops.LogLoss, orders=classes_last, epilogue=False)
+def log_loss(op: ops.LogLoss, binder: Binder) -> Launches:
+    given = _rows(op, binder, LOSS_ROWS)
+    tasks = ceil_div(given.rows, LOSS_ROWS)
+    results = (binder.at(value) or binder.temporary(2) for value in binder.node.outputs)
+    arguments = _Loss(given, binder.temporary(3 * tasks), tasks, -1 if op.divisor is None else op.divisor, *results)
+    binder.need_scratch(1)
+    yield Launch(_loss_parts, arguments, tasks)
+    yield Launch(_loss, arguments, 1)
+
+
+@tuned(ops.LogLossGradient, orders=classes_last, epilogue=False)
+def log_loss_gradient(op: ops.LogLossGradient, binder: Binder) -> Launches:
+    (dy, *_, divisor), dx = binder.inputs, binder.node.output
+    each, tasks = binder.share(dx.size // dx.shape[op.axis], max(dx.shape[op.axis], LANES))
+    yield Launch(_loss_gradient, _LossGradient(_rows(op, binder, each), dy, divisor, binder.output.address), tasks)
 
 
 @inline
-def _counts(p: _Loss, label: float) -> bool:
+def _counts(p: _Rows, label: float) -> bool:
     return label != p.ignore_label and 0 <= label < p.classes and label == int(label)
+
+
+@inline
+def _logs(probabilities: int, classes: int) -> Vector:
+    """Lanes that add up to the sum of a row's logarithms."""
+    sums = splat(0)
+    for c in range(0, classes, LANES):
+        values = where(lane_numbers() < classes - c, load(probabilities + c, classes - c), splat(1))
+        sums += log(where(values < SMALLEST_PROBABILITY, splat(SMALLEST_PROBABILITY), values))
+    return sums
+
+
+@Kernel
+def _loss_parts(arguments: int, task: int, held: int) -> None:
+    q = unpack(_Loss, arguments)
+    p, loss, counted, wrong = q.given, 0.0, 0, -1
+    for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
+        label, at = label_at(p.labels + row), p.probabilities + row * p.classes
+        if _counts(p, label):
+            likelihood = get(at + int(label))
+            term = (p.own - p.other) * math.log(
+                SMALLEST_PROBABILITY if likelihood < SMALLEST_PROBABILITY else likelihood
+            )
+            if p.other:
+                store(held, total(_logs(at, p.classes)), 1)
+                term += p.other * get(held)
+            loss -= term * get(p.weights + int(label)) if p.weights else term
+            counted += 1
+        elif label != p.ignore_label and wrong < 0:
+            wrong = row - task * p.each
+    put(q.parts + 3 * task, loss)
+    put(q.parts + 3 * task + 1, counted)
+    put(q.parts + 3 * task + 2, wrong)
 
 
 @Kernel
 def _loss(arguments: int, _: int, __: int) -> None:
     p = unpack(_Loss, arguments)
-    loss, counted, wrong = 0.0, 0, -1
-    for row in range(p.rows):
-        label = label_at(p.labels + row)
-        if _counts(p, label):
-            likelihood = get(p.probabilities + row * p.classes + int(label))
-            loss -= math.log(SMALLEST_PROBABILITY if likelihood < SMALLEST_PROBABILITY else likelihood)
-            counted += 1
-        elif label != p.ignore_label and wrong < 0:
-            wrong = row
+    loss, counted, wrong = 0.0, 0.0, -1
+    for task in range(p.tasks):
+        part = p.parts + 3 * task
+        loss += get(part)
+        counted += get(part + 1)
+        if wrong < 0 <= get(part + 2):
+            wrong = task * p.given.each + int(get(part + 2))
     divisor = max(counted if p.fixed_divisor < 0 else p.fixed_divisor, 1)
     put(p.loss, loss / divisor)
     put(p.divisor, divisor)
-    put(p.result, wrong + 1)
-    put(p.result + 1, label_at(p.labels + wrong) if wrong >= 0 else 0)
+    put(p.fault, wrong + 1)
+    put(p.fault + 1, label_at(p.given.labels + wrong) if wrong >= 0 else 0)
 
 
 @Kernel
 def _loss_gradient(arguments: int, task: int, _: int) -> None:
-    p = unpack(_Loss, arguments)
-    weight = get(p.loss) / get(p.divisor)
+    q = unpack(_LossGradient, arguments)
+    p, scale = q.given, get(q.dy) / get(q.divisor)
     for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
         label, at = label_at(p.labels + row), row * p.classes
         for c in range(0, p.classes, LANES):
             gradient = splat(0)
             if _counts(p, label):
-                probabilities = load(p.probabilities + at + c, p.classes - c)
-                gradient = where(lane_numbers() + c == int(label), probabilities - 1, probabilities) * weight
-            store(p.result + at + c, gradient, p.classes - c)
+                targets = where(lane_numbers() + c == int(label), splat(p.own), splat(p.other))
+                weight = scale * get(p.weights + int(label)) if p.weights else scale
+                gradient = (load(p.probabilities + at + c, p.classes - c) - targets) * weight
+            store(q.dx + at + c, gradient, p.classes - c)

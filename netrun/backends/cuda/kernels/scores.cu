@@ -24,11 +24,34 @@ KERNEL softmax(unsigned threads, const float* dy, const float* x, unsigned class
   EACH_CLASS(c) y[c] = dy ? x[c] * (dy[c] - total) : expf(x[c] - top) / total;
 }
 
+// The classes' weights, if any, and the targets for a label's class and for each other, as parameters; see Targeted.
+#define TARGETS const float *weights, float own_target, float other_target
+
 KERNEL loss_gradient(unsigned threads, const float* dy, const float* probabilities, const float* labels,
-                     const float* divisor, float ignore_label, unsigned classes, float* y) {
+                     const float* divisor, float ignore_label, unsigned classes, TARGETS, float* y) {
   EACH_THREAD(i);
   const int label = class_of(labels[i / classes], ignore_label, classes);
-  y[i] = label >= 0 ? (probabilities[i] - (i % classes == label)) * (*dy / *divisor) : 0.f;
+  const float slope = probabilities[i] - (i % classes == label ? own_target : other_target);
+  y[i] = label >= 0 ? slope * (*dy / *divisor) * (weights ? weights[label] : 1.f) : 0.f;
+}
+
+INLINE float floored_log(float probability) {
+  const float smallest = 1.17549435e-38f;
+  return logf(probability < smallest ? smallest : probability);
+}
+
+// Each row's loss, where weights or smoothing change it. A block has `tile` rows.
+BLOCK_KERNEL losses(unsigned threads, const float* probabilities, const float* labels, float ignore_label,
+                    unsigned classes, unsigned rows, unsigned tile, TARGETS, float* terms) {
+  const unsigned row = blockIdx.x * tile + threadIdx.x % tile;
+  const int label = row < rows ? class_of(labels[row], ignore_label, classes) : IGNORED;
+  float term = 0.f;
+  for (unsigned c = threadIdx.x / tile; label >= 0 && c < classes; c += BLOCK / tile) {
+    const float target = c == label ? own_target : other_target;
+    if (target) term -= target * floored_log(probabilities[row * classes + c]);
+  }
+  term = combined(term, tile);
+  if (threadIdx.x < tile && label >= 0) terms[row] = term * (weights ? weights[label] : 1.f);
 }
 
 // Whether each row's label ranks among its `top_k` scores. A block has `tile` rows.
@@ -59,7 +82,7 @@ struct Tally {
 constexpr unsigned NO_ROW = ~0u;
 
 // Where a Tally ends up, as parameters; see Labelled and LogLoss. A negative `fixed_divisor` means the rows that count.
-#define VERDICT int fixed_divisor, float *mean, float *fault, float *divisor
+#define VERDICT float fixed_divisor, float *mean, float *fault, float *divisor
 
 INLINE void conclude(const Tally& tally, const float* labels, VERDICT) {
   const float used = fmaxf(fixed_divisor < 0 ? tally.counted : fixed_divisor, 1.f);
@@ -74,14 +97,12 @@ INLINE void conclude(const Tally& tally, const float* labels, VERDICT) {
 // in `partial`; without that, there is one block, and it concludes.
 BLOCK_KERNEL tally(unsigned threads, const float* probabilities, const float* terms, const float* labels,
                    float ignore_label, unsigned classes, unsigned rows, unsigned* partial, VERDICT) {
-  const float smallest = 1.17549435e-38f;
   Tally own = {0.f, 0, NO_ROW};
   for (unsigned row = blockIdx.x * BLOCK + threadIdx.x; row < rows; row += threads) {
     const int label = class_of(labels[row], ignore_label, classes);
     if (label == WRONG) own.wrong = min(own.wrong, row);
     if (label < 0) continue;
-    const float likelihood = probabilities ? probabilities[row * classes + label] : 1.f;
-    own.total += terms ? terms[row] : -logf(likelihood < smallest ? smallest : likelihood);
+    own.total += terms ? terms[row] : probabilities ? -floored_log(probabilities[row * classes + label]) : 0.f;
     ++own.counted;
   }
   own = combined(own, 1);

@@ -2,9 +2,12 @@
 
 import math
 
+import numpy as np
+
 from netrun.backends.cuda.binding import BLOCK, Calls, CudaBinder, Pointer, power_of_two, tuned
 from netrun.backends.tuning import classes_last
 from netrun.plan import ops
+from netrun.plan.ops.objectives.scores import Targeted
 
 LARGEST_TEAM = 32  # a warp, which then reads a row's neighbouring classes together
 
@@ -33,7 +36,7 @@ def tally(
     terms: Pointer | None = None,
     mean: Pointer | None = None,
     divisor: Pointer | None = None,
-    fixed_divisor: int | None = None,
+    fixed_divisor: float | None = None,
 ) -> Calls:
     """Check the node's labels, which are its last input. `mean` gets that of their losses or their `terms`."""
     labels, rows = binder.inputs[-1], binder.node.inputs[-1].size
@@ -46,18 +49,40 @@ def tally(
         yield binder.launch("scores.tally_parts", BLOCK, partial, parts, labels, *verdict)
 
 
+def _targets(op: Targeted, binder: CudaBinder, classes: int) -> tuple[Pointer | None, float, float]:
+    return binder.keep(np.array(op.weights, np.float32)) if op.weights else None, *op.targets(classes)
+
+
+def _tiles(rows: int, classes: int) -> tuple[int, int]:
+    """The threads for these rows, and the rows of a block, such that a thread looks at eight scores or so."""
+    tile = max(1, BLOCK // power_of_two(classes // 8))
+    return -(-rows // tile) * BLOCK, tile
+
+
 @tuned(ops.LogLoss, orders=classes_last, epilogue=False)
 def log_loss(op: ops.LogLoss, binder: CudaBinder) -> Calls:
-    (loss, _, divisor), classes = binder.outputs, binder.node.inputs[1].shape[op.axis]
+    (_, probabilities, labels), (loss, _, divisor), terms = binder.inputs, binder.outputs, None
+    classes, rows = binder.node.inputs[1].shape[op.axis], binder.node.inputs[2].size
+    if op.weights or op.smoothing:
+        terms, (threads, tile) = binder.temporary(rows), _tiles(rows, classes)
+        given = probabilities, labels, _ignored(op), classes, rows, tile
+        yield binder.launch("scores.losses", threads, *given, *_targets(op, binder, classes), terms)
     yield from tally(
-        binder, op, classes, probabilities=binder.inputs[1], mean=loss, divisor=divisor, fixed_divisor=op.divisor
+        binder,
+        op,
+        classes,
+        probabilities=probabilities,
+        terms=terms,
+        mean=loss,
+        divisor=divisor,
+        fixed_divisor=op.divisor,
     )
 
 
 @tuned(ops.LogLossGradient, orders=classes_last, epilogue=False)
 def log_loss_gradient(op: ops.LogLossGradient, binder: CudaBinder) -> Calls:
     value = binder.node.output
-    settings = _ignored(op), value.shape[op.axis]
+    settings = _ignored(op), value.shape[op.axis], *_targets(op, binder, value.shape[op.axis])
     yield binder.launch("scores.loss_gradient", value.size, *binder.inputs, *settings, binder.output.y)
 
 
@@ -66,8 +91,8 @@ def accuracy(op: ops.Accuracy, binder: CudaBinder) -> Calls:
     (scores, labels), (mean, _, by_class) = binder.inputs, binder.outputs
     classes, rows = binder.node.inputs[0].shape[op.axis], binder.node.inputs[1].size
     hits, given = binder.temporary(rows), (labels, _ignored(op), classes, rows)
-    tile = max(1, BLOCK // power_of_two(classes // 8))  # a thread looks at eight scores or so
-    yield binder.launch("scores.hits", -(-rows // tile) * BLOCK, scores, *given, tile, op.top_k, hits)
+    threads, tile = _tiles(rows, classes)
+    yield binder.launch("scores.hits", threads, scores, *given, tile, op.top_k, hits)
     yield from tally(binder, op, classes, terms=hits, mean=mean)
     if by_class:
         yield binder.launch("scores.class_means", classes * BLOCK, hits, *given, by_class)

@@ -39,7 +39,7 @@ def match_detections(
         hits[own] &= counted[nearest]
         misses[own] = counted[nearest] & ~hits[own]
     totals = [(-1, kind, np.count_nonzero(truths[counted, CLASS] == kind), -1, -1) for kind in classes]
-    return np.concatenate([np.reshape(totals, (-1, 5)), np.column_stack([found[:, :3], hits, misses])], dtype="f")
+    return np.concatenate([np.array(totals).reshape(-1, 5), np.column_stack([found[:, :3], hits, misses])], dtype="f")
 
 
 def average_precisions(verdicts: NDArray[Any], version: str = "MaxIntegral") -> dict[int, float]:

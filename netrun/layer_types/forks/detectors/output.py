@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from netrun.errors import require, shape_text
+from netrun.errors import require
 from netrun.formats import schema
 from netrun.formats.weights.blobs import Floats
+from netrun.layer_types.forks.detectors.priors import count_priors
 from netrun.layer_types.on_host.host import Blobs, HostLayer
 from netrun.logs import log
 from netrun.plan.ops.objectives.boxes import BoxCode
@@ -41,18 +42,7 @@ class DetectionOutput(HostLayer):
 
     def reshape(self, bottom: Blobs, top: Blobs) -> None:
         offsets, scores, priors = (blob.shape for blob in bottom)
-        require(
-            len(priors) >= 3 and priors[1] == 2 and priors[2] % 4 == 0 and math.prod(priors[3:]) == 1 <= priors[0],
-            f"the third bottom must come from PriorBox layers, but it is {shape_text(priors)}",
-        )
-        count, classes = priors[2] // 4, self.param.num_classes
-        require(offsets and offsets[:1] == scores[:1], "the first two bottoms must have equally many samples")
-        for what, shape, each in (
-            ("offsets", offsets, 4 if self.param.share_location else 4 * classes),
-            ("scores", scores, classes),
-        ):
-            given = math.prod(shape[1:])
-            require(given == count * each, f"{count} priors need {count * each} {what}, {each} each, but got {given}")
+        count_priors(self.param, offsets, scores, priors)
         top[0].reshape(*((offsets[0], 1, self.keep_top_k) if top[1:] else (1, 1, 1)), 7)
         for counts in top[1:]:
             counts.reshape(offsets[0], 1, 1, 1)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import require, shape_text
+from netrun.formats.schema import Message
 from netrun.layer_types.base import Builder, LayerType, require_axes
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
@@ -81,3 +82,20 @@ class PriorBox(LayerType):
         require_axes(x, 4)
         require_axes(image, 4)
         return net.apply(ops.Copy(), net.constant(self.priors(x.shape[2:], image.shape[2:])))
+
+
+def count_priors(param: Message, offsets: Shape, scores: Shape, priors: Shape) -> int:
+    """The number of priors, if the shapes of these bottoms agree with it and with the options."""
+    require(
+        len(priors) >= 3 and priors[1] == 2 and priors[2] % 4 == 0 and math.prod(priors[3:]) == 1 <= priors[0],
+        f"the third bottom must come from PriorBox layers, but it is {shape_text(priors)}",
+    )
+    count, classes = priors[2] // 4, param.num_classes
+    require(offsets and offsets[:1] == scores[:1], "the first two bottoms must have equally many samples")
+    for what, shape, each in (
+        ("offsets", offsets, 4 if param.share_location else 4 * classes),
+        ("scores", scores, classes),
+    ):
+        given = math.prod(shape[1:])
+        require(given == count * each, f"{count} priors need {count * each} {what}, {each} each, but got {given}")
+    return count

@@ -13,7 +13,7 @@ SMALLEST_LIKELIHOOD = 1e-20  # Caffe's floor under these losses' logarithms
 @dataclass(frozen=True)
 class _CrossEntropy(Op):
     ignore_label: int | None
-    divisor: int | None  # None for the number of targets that are not ignored
+    divisor: float | None  # None for the number of targets that are not ignored
 
     def mean(self, xp: Any, terms: Array, targets: Array) -> Array:
         """Each term's part of the mean."""
@@ -101,7 +101,7 @@ class MultinomialLossGradient(Labelled):
 
 @dataclass(frozen=True)
 class _Infogain(Labelled):
-    divisor: int | None
+    divisor: float | None
 
     def gains(self, xp: Any, probabilities: Array, matrix: Array, labels: Array) -> tuple[Array, Array, Array]:
         """The probabilities and their weights in the loss, as outer x inner x classes, and the fault."""

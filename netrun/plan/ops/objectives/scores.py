@@ -44,6 +44,13 @@ class Labelled(Op):
     ignore_label: int | None
 
     nouns: ClassVar[tuple[str, str]] = "label", "classes"
+    label_bottom: ClassVar[int] = 1  # which of its layer's bottoms has the labels
+
+    def complaint(self, label: float, count: int) -> str:
+        """What a faulty sample has, in the words of a message."""
+        noun, classes = self.nouns
+        hint = "; labels count from 0" * (label == count and noun == "label")
+        return f"the {noun} {label:.9g}, but the {classes} are 0 to {count - 1}{hint}"
 
     def classes(self, xp: Any, labels: Array, count: int) -> tuple[Array, Array, Array]:
         """The labels as integers, which of them count, and the fault. The others become 0."""
@@ -68,32 +75,66 @@ class Labelled(Op):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Targeted(Labelled):
+    """An op on the cross-entropy between probabilities and labels, times any `weights` of the labels' classes.
+
+    The target for the label's class is 1 - `smoothing`, and the other classes share the rest equally.
+    """
+
+    weights: tuple[float, ...] = ()
+    smoothing: float = 0
+
+    def targets(self, count: int) -> tuple[float, float]:
+        """For the label's class, and for each other."""
+        return 1 - self.smoothing, self.smoothing / max(count - 1, 1)
+
+    def weighted(self, xp: Any, terms: Array, classes: Array, counted: Array) -> Array:
+        return xp.where(counted, terms * xp.asarray(self.weights, terms.dtype)[classes] if self.weights else terms, 0)
+
+    def losses(self, xp: Any, probabilities: Array, classes: Array, counted: Array) -> Array:
+        own, other = self.targets(probabilities.shape[1])
+        logs = (own - other) * xp.log(xp.maximum(xp.take_along_axis(probabilities, classes, 1), SMALLEST_PROBABILITY))
+        if other:
+            logs += other * xp.log(xp.maximum(probabilities, SMALLEST_PROBABILITY)).sum(1, keepdims=True)
+        return self.weighted(xp, -logs, classes, counted)
+
+
+class LogLosses(Targeted):
+    """Each prediction's cross-entropy, from probabilities and labels."""
+
+    def compute(self, xp: Any, probabilities: Array, labels: Array) -> tuple[Array, Array]:
+        probabilities, classes, counted, fault = self.unpack(xp, probabilities, labels)
+        return self.losses(xp, probabilities, classes, counted), fault
+
+
 @dataclass(frozen=True)
-class LogLoss(Labelled):
-    """The sum of -log(probability of the label), over `divisor` or else over the number of labels that count.
+class LogLoss(Targeted):
+    """The sum of the cross-entropies, over `divisor` or else over the number of labels that count.
 
     The probabilities are the softmax of the scores, which get the gradient. The third output is the divisor used.
     """
 
-    divisor: int | None
+    divisor: float | None
 
     def compute(self, xp: Any, scores: Array, probabilities: Array, labels: Array) -> tuple[Array, Array, Array]:
         probabilities, classes, counted, fault = self.unpack(xp, probabilities, labels)
-        likelihoods = xp.take_along_axis(probabilities, classes, 1)
-        losses = xp.where(counted, -xp.log(xp.maximum(likelihoods, SMALLEST_PROBABILITY)), 0)
         divisor = xp.maximum(counted.sum() if self.divisor is None else xp.asarray(self.divisor), 1)
-        return losses.sum(dtype="float64") / divisor, fault, divisor
+        return self.losses(xp, probabilities, classes, counted).sum(dtype="float64") / divisor, fault, divisor
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         scores, probabilities, labels = node.inputs
-        tape.send(scores, LogLossGradient(self.axis, self.ignore_label), dy, probabilities, labels, node.outputs[2])
+        op = LogLossGradient(self.axis, self.ignore_label, weights=self.weights, smoothing=self.smoothing)
+        tape.send(scores, op, dy, probabilities, labels, node.outputs[2])
 
 
-class LogLossGradient(Labelled):
+class LogLossGradient(Targeted):
     def compute(self, xp: Any, dy: Array, probabilities: Array, labels: Array, divisor: Array) -> Array:
         probabilities, classes, counted, _ = self.unpack(xp, probabilities, labels)
-        chosen = classes == xp.arange(probabilities.shape[1])[:, None]
-        return xp.where(counted, probabilities - chosen, 0) * (dy / divisor)
+        count = probabilities.shape[1]
+        own, other = self.targets(count)
+        slopes = xp.where(classes == xp.arange(count)[:, None], probabilities - own, probabilities - other)
+        return self.weighted(xp, slopes, classes, counted) * (dy / divisor)
 
 
 @dataclass(frozen=True)
