@@ -51,7 +51,7 @@ class DetectionOutput(HostLayer):
         offsets, scores, priors = (blob.data for blob in bottom)
         priors = priors[0].reshape(2, -1, 4)
         with np.errstate(all="ignore"):
-            found = [self._detect(index, offsets[index], scores[index].ravel(), priors) for index in range(len(scores))]
+            found = [self.detect(index, offsets[index], scores[index].ravel(), priors) for index in range(len(scores))]
         if top[1:]:
             top[0].data[...], top[1].data.flat = 0, list(map(len, found))
             for image, (rows, table) in enumerate(zip(found, top[0].data[:, 0], strict=True)):
@@ -65,7 +65,13 @@ class DetectionOutput(HostLayer):
         top[0].reshape(1, 1, *rows.shape)
         top[0].data[...] = rows
 
-    def _detect(self, image: int, offsets: Floats, scores: Floats, priors: Floats) -> Floats:
+    def boxes(self, offsets: Floats, corners: Floats, variances: Floats) -> Floats:
+        """The priors' corners, moved by the offsets."""
+        boxes = self.code.decode(np, offsets if self.param.variance_encoded_in_target else offsets * variances, corners)
+        return boxes.clip(0, 1) if self.param.clip else boxes
+
+    def detect(self, image: int, offsets: Floats, scores: Floats, priors: Floats) -> Floats:
+        """One image's rows."""
         from netrun.backends.cpu.kernels.nms import suppress  # Numba is slow to import
 
         p, nms = self.param, self.param.nms_param
@@ -80,9 +86,7 @@ class DetectionOutput(HostLayer):
         ranked = ranked[np.argsort(-scores[ranked], kind="stable")]
         places, classes = np.divmod(ranked, p.num_classes)
         own = offsets.reshape(-1, 4).take(places if p.share_location else ranked, 0)
-        corners, variances = priors.take(places, 1)
-        boxes = self.code.decode(np, own if p.variance_encoded_in_target else own * variances, corners)
-        boxes = boxes.clip(0, 1) if p.clip else boxes
+        boxes = self.boxes(own, *priors.take(places, 1))
         kept = suppress(boxes, classes, nms.nms_threshold, nms.eta, self.top_k, self.keep_top_k)
         kept = kept[np.argsort(classes[kept], kind="stable")]
         return np.column_stack([np.full(len(kept), image), classes[kept], scores[ranked[kept]], boxes[kept]])

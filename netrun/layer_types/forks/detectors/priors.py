@@ -24,6 +24,7 @@ class PriorBox(LayerType):
     bottoms = (2, 2)
     options = ("prior_box_param",)
     discards = True
+    in_pixels: type[float] = int  # SSD cuts the given sizes to whole pixels
 
     def setup(self) -> None:
         p = self.param
@@ -54,12 +55,12 @@ class PriorBox(LayerType):
         return height, width
 
     def _sizes(self) -> list[tuple[float, float]]:
-        """The width and height of each box around a centre. As in SSD, the given sizes are cut to whole pixels."""
+        """The width and height of each box around a centre."""
         p, ratios, sizes = self.param, [1.0], list[tuple[float, float]]()
         for ratio in p.aspect_ratio:
             if all(abs(ratio - other) >= 1e-6 for other in ratios):
                 ratios += [ratio, 1 / ratio] if p.flip else [ratio]
-        for small, large in itertools.zip_longest(map(int, p.min_size), map(int, p.max_size)):
+        for small, large in itertools.zip_longest(map(self.in_pixels, p.min_size), map(self.in_pixels, p.max_size)):
             square, *others = ((small * math.sqrt(ratio), small / math.sqrt(ratio)) for ratio in ratios)
             between = [] if large is None else [(math.sqrt(small * large), math.sqrt(small * large))]
             sizes += square, *between, *others
