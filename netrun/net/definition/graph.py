@@ -170,7 +170,7 @@ class NetGraph:
         elif isinstance(kind, HostLayer):
             top = [_ShapeOnly(()) for _ in wired.tops]
             kind.reshape([_ShapeOnly(value.shape) for value in layer.inputs], top)
-            shapes = [blob.shape for blob in top]
+            shapes = [self._input_shapes.get(name, blob.shape) for name, blob in zip(wired.tops, top, strict=True)]
         else:
             return self._emit(layer)
         layer.outputs = [value and checked(value) for value in map(_value, shapes)]

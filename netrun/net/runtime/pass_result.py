@@ -18,7 +18,7 @@ class Check(NamedTuple):
 
     layer: int
     wired: Wired
-    nouns: tuple[str, str]
+    op: ops.Labelled
     classes: int
     labels: Shape
     fault: Array
@@ -32,7 +32,7 @@ def label_checks(graph: NetGraph, arrays: Mapping[Value, Array]) -> list[Check]:
         Check(
             n.layer,
             layers[n.layer],
-            n.op.nouns,
+            n.op,
             n.inputs[0].shape[n.op.axis],
             n.inputs[-1].shape,
             arrays[n.outputs[1]],
@@ -70,13 +70,11 @@ class Report:
         for (check, name_sample), fault in zip(self._checks, faults, strict=True):
             place, label = fault.tolist()
             if place:
-                index, (noun, classes) = int(place) - 1, check.nouns
+                index = int(place) - 1
                 origin = (
                     name_sample(index // math.prod(check.labels[1:]))
                     if name_sample
-                    else f"item {index} of {check.wired.bottoms[:2][-1]!r}"
+                    else f"item {index} of {check.wired.bottoms[: check.op.label_bottom + 1][-1]!r}"
                 )
-                hint = "; labels count from 0" * (label == check.classes and noun == "label")
-                what = f"{origin} has the {noun} {label:.9g}, but the {classes} are 0 to {check.classes - 1}{hint}"
-                raise DataError(f"{check.wired.place}: {what}")
+                raise DataError(f"{check.wired.place}: {origin} has {check.op.complaint(label, check.classes)}")
         return float(loss)
