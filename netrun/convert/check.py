@@ -148,6 +148,8 @@ def _suited(step: LayerStep, slot: int, values: Floats, random: np.random.Genera
             return np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)
         if isinstance(node.op, ops.Log | ops.Power | ops.ExpectedPool) and node.inputs[0] is bottom:
             return np.abs(values) + 0.1
+    if step.layer.proposes_regions and slot == 2:  # the image's height, width and scale
+        return np.resize([*np.multiply(step.bottoms[0].shape[2:], step.layer.param.feat_stride), 1], shape)
     lone_step = any(isinstance(node.op, ops.LSTMStep) for node in step.nodes) and slot == 2
     if slot == 1 if isinstance(step.layer, Recurrent) else lone_step:  # whether each sequence continues
         return np.floor(random.uniform(0.75, 1.75, shape))

@@ -7,7 +7,7 @@ from netrun.convert.free_axes import Axes, Axis
 from netrun.convert.model import Affine, LayerStep, Model, require_convertible
 from netrun.convert.site import LAYER_RULES, OP_RULES, LayerSite, Rule, Site, listed
 from netrun.convert.targets.vocabulary import ShapeNeeded, Target, Term
-from netrun.errors import DefinitionError
+from netrun.errors import DefinitionError, require
 from netrun.layer_types import LayerType, Role
 from netrun.layer_types.on_host.host import HostLayer
 from netrun.net.definition.graph import GraphLayer
@@ -26,6 +26,7 @@ def export(model: Model, axes: Axes, new_target: Callable[[], Target], fixed: bo
         try:
             return Export(_walk(model, axes, new_target(), free), free)
         except ShapeNeeded as needed:
+            require(needed.axes.intersection(free), f"{model.path}: a layer needs the number of regions to be fixed")
             free = [axis for axis in free if axis not in needed.axes]
 
 
@@ -65,7 +66,7 @@ def _walk(model: Model, axes: Axes, target: Target, free: Sequence[Axis]) -> Tar
     problems, merged = [], False
     for index, step in enumerate(axes.steps):
         wired, target.layer = step.wired, step.layer.name
-        site = Site(target, step, axes, free, _scale_after(model, axes.steps, index))
+        site = Site(target, step, axes, [*free, *axes.found], _scale_after(model, axes.steps, index))
         bottoms = [blobs[name] for name in wired.bottoms]
         try:
             if step.layer.role is Role.INPUT:

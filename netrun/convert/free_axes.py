@@ -37,18 +37,26 @@ class Axes:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self.steps = model.steps({name: tuple(map(TracedSize, shape)) for name, shape in model.inputs.items()})
+        self._shapes = dict(model.inputs)
+        self.found: list[Axis] = []  # the numbers of regions, which follow the data and so cannot be fixed
+        for step in model.steps(model.inputs) if any(wired.layer.proposes_regions for wired in model.layers) else ():
+            if step.layer.proposes_regions:
+                self._shapes.update(zip(step.wired.tops, (top.shape for top in step.tops), strict=True))
+                self.found.append(
+                    Axis(f"{step.wired.tops[0]}_count", tuple((top, 0) for top in step.wired.tops), False)
+                )
+        self.steps = model.steps({name: tuple(map(TracedSize, shape)) for name, shape in self._shapes.items()})
         self.free: list[Axis] = []
         # What each step, node, value and computed weight becomes at another size of the axis.
         self.counterparts: dict[Axis, dict[Any, Any]] = {}
         self._tried: dict[Axis, tuple[int, int]] = {}  # the declared size, and that other one
-        for axis in self._candidates():
+        for axis in itertools.chain(self._candidates(), self.found):
             if not any(set(axis.places) & set(known.places) for known in self.free):
-                size = axis.size(model.inputs)
+                size = axis.size(self._shapes)
                 trials = (size + GROWTH, 2 * size) if axis.spatial else (size + 1, 2 * size)
                 for trial in trials:
                     if others := self._attempt({axis: trial}):
-                        self.free.append(axis)
+                        self.free += [axis] * (axis not in self.found)
                         self.counterparts[axis], self._tried[axis] = dict(_pairs(self.steps, others)), (size, trial)
                         break
 
@@ -92,7 +100,7 @@ class Axes:
 
     def _attempt(self, sizes: Mapping[Axis, int]) -> list[LayerStep] | None:
         try:
-            return self._model.steps(resized(self._model.inputs, sizes))
+            return self._model.steps(resized(self._shapes, sizes))
         except DefinitionError:
             return None
 

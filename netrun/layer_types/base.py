@@ -113,6 +113,11 @@ class LayerType:
         self.training = context.phase == schema.TRAIN
 
     @classmethod
+    def class_for(cls, definition: Message) -> type["LayerType"]:
+        """The class that runs a layer of this type, which is seldom another."""
+        return cls
+
+    @classmethod
     def role_in(cls, definition: Message) -> Role:
         return cls.role
 
@@ -187,7 +192,7 @@ class UnknownLayer(Opaque, abstract=True):
 
 def type_of(definition: Message) -> type[LayerType]:
     """The class of a layer, which has the facts that do not depend on its options."""
-    return LayerType.types.get(definition.type, UnknownLayer)
+    return LayerType.types.get(definition.type, UnknownLayer).class_for(definition)
 
 
 def role_of(definition: Message) -> Role:

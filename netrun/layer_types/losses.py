@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
@@ -46,6 +47,10 @@ class Judge(LayerType, abstract=True):
     def head(self) -> Message | None:
         """The type and options of the layer that takes its place in a deploy net, if any does."""
         return None
+
+    def detector(self, new_name: Callable[[str], str]) -> list[Message]:
+        """The layers that take its place where a head is not enough, joined to its bottoms. The last gives boxes."""
+        return []
 
     def target_shape(self, predictions: Shape) -> Shape:
         """A shape that suits its last bottom."""

@@ -21,12 +21,14 @@ class SmoothL1Loss(Loss):
     """The mean over samples of the sum of outside * f(inside * (x - target)). The weights are optional bottoms.
 
     f(d) = (sigma * d)**2 / 2 where abs(d) < 1 / sigma**2, else abs(d) - 0.5 / sigma**2. A loss_param sets the divisor.
+    A second top has the sums over the channels.
     """
 
-    bottoms = (2, 4)
+    bottoms, tops = (2, 4), (1, 2)
     options = ("smooth_l1_loss_param", "loss_param")
+    normalization = "BATCH_SIZE"  # without a loss_param
 
-    def emit(self, net: Builder, x: Value, *others: Value) -> Value:
+    def emit(self, net: Builder, x: Value, *others: Value) -> list[Value]:
         require(self.param.sigma, "sigma cannot be zero")
         targets, inside, outside, *_ = *(self.paired(net, x, other) for other in others), None, None
         steepness, difference = self.param.sigma**2, net.apply(ops.Sum((1.0, -1.0)), x, targets)
@@ -34,8 +36,13 @@ class SmoothL1Loss(Loss):
         near = net.apply(ops.Clip(-1 / steepness, 1 / steepness), difference)
         errors = net.apply(ops.Product(), near, net.apply(ops.Sum((steepness, -steepness / 2)), difference, near))
         places = math.prod(x.shape[:1] + x.shape[2:])
-        divisor = self.divisor(places, x.shape[0], "VALID" if self.definition.HasField("loss_param") else "BATCH_SIZE")
-        return total_over(net, errors, outside, divisor or places)
+        divisor = self.divisor(
+            places, x.shape[0], "VALID" if self.definition.HasField("loss_param") else self.normalization
+        )
+        tops = [total_over(net, errors, outside, divisor or places)]
+        if len(self.definition.top) == 2:
+            tops.append(net.apply(ops.Reduce((axis_of(x, 1),), keep=True), errors, outside))
+        return tops
 
 
 class CenterLoss(Loss):

@@ -2,7 +2,10 @@
 
 import enum
 import importlib
+import importlib.machinery
+import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +13,13 @@ from netrun import alias
 from netrun.errors import DefinitionError, require, suggestion
 from netrun.formats import schema
 from netrun.formats.schema import Message
-from netrun.layer_types.base import Opaque
+from netrun.layer_types.base import LayerType, Opaque
 from netrun.layer_types.on_host.host import Blobs, BlobVec, HostLayer
 from netrun.layer_types.on_host.layer_state import copyable
 
 __all__ = ["BlobVec", "Layer", "Phase", "Python"]
+
+STAND_INS: dict[tuple[str, str], type[LayerType]] = {}  # by module and class, for where that module is absent
 
 
 class Phase(enum.IntEnum):
@@ -70,6 +75,11 @@ class Python(HostLayer, Opaque):
     def class_name(cls, definition: Message) -> str:
         return definition.python_param.layer
 
+    @classmethod
+    def class_for(cls, definition: Message) -> type[LayerType]:
+        p = definition.python_param
+        return cls if (p.module, p.layer) not in STAND_INS or _exists(p.module) else STAND_INS[p.module, p.layer]
+
     def start(self, bottom: Blobs, top: Blobs, new_blob: Callable[[], Any]) -> None:
         kind = self.kind = self.kind or self._find_class()
         self.instance = layer = kind(self.definition) if inspect.signature(kind).parameters else kind()
@@ -115,3 +125,13 @@ class Python(HostLayer, Opaque):
 
     def backward(self, top: Blobs, propagate_down: list[bool], bottom: Blobs) -> None:
         self.instance.backward(top, propagate_down, bottom)
+
+
+def _exists(module: str) -> bool:
+    """Whether a package has this module. Nothing is imported."""
+    name = module.partition(".")[0]
+    if name in sys.modules:
+        folders = getattr(sys.modules[name], "__path__", None)
+    else:
+        folders = getattr(importlib.util.find_spec(name), "submodule_search_locations", None)
+    return module in sys.modules or bool(folders and importlib.machinery.PathFinder.find_spec(module, folders))

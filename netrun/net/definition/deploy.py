@@ -1,15 +1,16 @@
 """Derives the net that predicts from the one that trains: inputs in place of data layers, and no losses."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from netrun.data.image_transform import ImageTransform
 from netrun.errors import located, require
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.formats.schema import Message
-from netrun.layer_types import Context, Role, describe_layer, role_of
+from netrun.layer_types import Context, Role, describe_layer, role_of, type_of
 from netrun.layer_types.data.images import ImageSource
 from netrun.layer_types.losses import judge_of
 from netrun.net.definition.input_shapes import (
@@ -42,15 +43,18 @@ def deploy_net(
     """The TEST phase, ready to be given inputs. A net that is so already keeps all its layers.
 
     A data layer becomes an input for one sample. A loss becomes its head, named "prob", as SoftmaxWithLoss
-    becomes a Softmax. What only labels, scores or auxiliary losses need is left out.
+    becomes a Softmax, and a detector's loss becomes a DetectionOutput. What only labels, scores or auxiliary losses
+    need is left out.
     """
     layers = {index: copy.deepcopy(definition.message.layer[index]) for index in _test_phase(definition, level, stages)}
+    layers |= enumerate(_detectors(definition, layers.values()), len(definition.message.layer))
     specs = list(layers.values())
     sources = data_layers(specs)
     require(sources, f"{definition.path}: the net has no input")
     with located(str(definition.path)):
         given = by_name(input_shapes, specs)
     derived = any(role_of(spec) is not Role.INPUT for spec in sources) or any(role_of(spec).judges for spec in specs)
+    derived |= max(layers) >= len(definition.message.layer)
     if derived:
         layers = _predicting(layers, sources)
         require(
@@ -94,6 +98,24 @@ def _test_phase(definition: NetDefinition, level: int, stages: Sequence[str]) ->
     return sorted(chosen)
 
 
+def _detectors(definition: NetDefinition, specs: Collection[Message]) -> list[Message]:
+    """The layers that make boxes of what a detector's losses judge, in whichever phase, unless some do already."""
+    if any(type_of(spec).gives_boxes for spec in specs):
+        return []
+    made = {name for spec in specs for name in spec.top}
+    taken = made | {spec.name for spec in specs}
+    losses = {tuple(spec.bottom[:-1]): spec for spec in definition.message.layer if role_of(spec) is Role.LOSS}
+    judges = (judge_of(spec) for predictions, spec in losses.items() if made.issuperset(predictions))
+    return [new for judge in judges if not judge.problem for new in judge.detector(partial(_new_name, taken=taken))]
+
+
+def _new_name(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    taken.add(name)
+    return name
+
+
 def _weight(spec: Message) -> float:
     return spec.loss_weight[0] if spec.loss_weight else float(role_of(spec) is Role.LOSS)
 
@@ -123,9 +145,7 @@ def _predicting(layers: dict[int, Message], sources: Sequence[Message]) -> dict[
     present = {(spec.type, *spec.bottom) for spec in kept.values()}
     for index, blob in predictions.items():
         if (head := judge_of(layers[index]).head()) and (head.type, blob) not in present:
-            name = "prob" if len(predictions) == 1 else f"{blob}_prob"
-            while name in taken:
-                name += "_"
+            name = _new_name("prob" if len(predictions) == 1 else f"{blob}_prob", taken)
             head.MergeFrom(schema.LayerParameter(name=name, bottom=[blob], top=[name]))
             kept[index] = head
             present.add((head.type, blob))

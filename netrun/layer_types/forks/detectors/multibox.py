@@ -1,9 +1,12 @@
 """SSD's loss."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
+from netrun.formats.schema import Message
 from netrun.layer_types.base import Builder, reshaped
 from netrun.layer_types.forks.detectors.priors import count_priors
 from netrun.layer_types.losses import Loss, total_over
@@ -48,6 +51,33 @@ class MultiBoxLoss(Loss):
 
     def target_shape(self, predictions: Shape) -> Shape:
         return 1, 1, 4 * predictions[0], 8
+
+    def detector(self, new_name: Callable[[str], str]) -> list[Message]:
+        """The layers and settings with which SSD's own scripts deploy a net."""
+        p, (offsets, scores, priors, _) = self.param, self.definition.bottom
+        steps: dict[str, dict[str, Any]] = {
+            "Reshape": {"reshape_param": {"shape": {"dim": [0, -1, p.num_classes]}}},
+            "Softmax": {"softmax_param": {"axis": 2}},
+            "Flatten": {},
+        }
+        layers, last = [], scores
+        for kind, options in ({"Sigmoid": {}} if self.logistic else steps).items():
+            name = new_name(f"{scores}_{kind.lower()}")
+            layers.append(schema.LayerParameter(name=name, type=kind, bottom=[last], top=[name], **options))
+            last = name
+        settings = {
+            name: getattr(p, name) for name in ("num_classes", "share_location", "background_label_id", "code_type")
+        }
+        settings |= {
+            "nms_param": {"nms_threshold": 0.45, "top_k": 400},
+            "keep_top_k": 200,
+            "confidence_threshold": 0.01,
+        }
+        settings["variance_encoded_in_target"] = p.encode_variance_in_target or None
+        name = new_name("detection_out")
+        output = schema.LayerParameter(name=name, type="DetectionOutput", detection_output_param=settings)
+        output.bottom[:], output.top[:] = [offsets, last, priors], [name]
+        return [*layers, output]
 
     def emit(self, net: Builder, offsets: Value, scores: Value, priors: Value, truths: Value) -> Value:
         p = self.param

@@ -47,6 +47,34 @@ class RegionBins(Op):
         return tuple(found)
 
 
+@dataclass(frozen=True)
+class GridTaps(Op):
+    """The four pixels around each corner of each region's bins, and their weights in a bilinear interpolation.
+
+    Both are regions x (rows + 1) x (columns + 1) x 4. Pixels are counted through the batch. A corner outside the image
+    has no weight, and nor has an empty region.
+    """
+
+    sides: Shape
+    bins: Shape
+    scale: float
+
+    def compute(self, xp: Any, regions: Array) -> tuple[Array, Array]:
+        corners, axes = regions.reshape(-1, 5, 1, 1) * self.scale - 0.5, []
+        for side, bins, column in zip(self.sides, self.bins, (2, 1), strict=True):
+            first, last = corners[:, column], corners[:, column + 2]
+            places = first + xp.arange(bins + 1, dtype=regions.dtype)[:, None] * ((last - first) / bins)
+            inside = (last > first) & (places >= -0.5) & (places <= side - 0.5)
+            places = xp.where(inside, xp.clip(places, 0, side - 1), 0)
+            pixels = xp.floor(places) + xp.arange(2)
+            axes.append((xp.minimum(pixels, side - 1), (1 - abs(pixels - places)) * inside))
+        (rows, down), (columns, across) = axes
+        rows = (rows + regions.reshape(-1, 5, 1, 1)[:, 0] * self.sides[0]) * self.sides[1]
+        return rows[:, :, None, :, None] + columns[:, None, :, None], down[:, :, None, :, None] * across[
+            :, None, :, None
+        ]
+
+
 class _RegionPool(Labelled):
     """Its inputs are x, the bins of the rows and of the columns, and each region's image. Empty bins give zero."""
 
