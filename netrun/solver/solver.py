@@ -333,7 +333,7 @@ class Solver:
             with t.net.synchronised(p.debug_info and self._due(p.display)):
                 executor.moment = t.iteration, 0
                 for batch in range(p.iter_size):
-                    reports.append(executor.forward(executor.all_layers))
+                    reports.append(executor.forward(executor.all_layers, backward_follows=True))
                     executor.backward(executor.all_layers, batch > 0, bind if batch == p.iter_size - 1 else None)
                 self._gradients_ready(self._callbacks[: self._before_sums])
                 self._sum_gradients()
