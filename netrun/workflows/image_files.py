@@ -26,7 +26,7 @@ from netrun.net.definition.deploy import Deployment
 from netrun.net.definition.input_shapes import brings_data
 from netrun.net.definition.model_card import ModelCard
 from netrun.plan.graph import Shape
-from netrun.workflows.datasets.dataset import images_under
+from netrun.workflows.datasets.listing import images_under
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from netrun import NetrunError
 from netrun.cli import netrun as group
 from netrun.formats import outputs
 from netrun.workflows import demo
-from netrun.workflows.datasets.dataset import images_under
+from netrun.workflows.datasets.listing import images_under
 from tests.helpers import conv, layer, project, source, write
 from tests.pictures import write_image
 

@@ -1,6 +1,7 @@
 """The commands that make data sets, or work something out from one, under netrun's names and under Caffe's."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,33 +18,42 @@ SIDE = click.IntRange(0, 2**15)
 @netrun.command()
 @click.argument("source")
 @click.argument("target", metavar="LMDB")
+@click.argument("val_target", metavar="[VAL_LMDB]", required=False)
+@flag("hold_out", type=float, metavar="SHARE", help="For VAL_LMDB. Default: the source's own val or test, or else 0.2.")
 @flag("root", metavar="DIR", help="The folder that a list's paths start from.")
-@flag("classes", metavar="FILE", help="Class folders' names, one a line, in the order of their labels.")
-@flag("split", type=click.Choice(["train", "test"]), help="Of MNIST or CIFAR. Default: train.")
-@click.option("--shuffle/--no-shuffle", "-shuffle", default=None, help="Default: only for class folders.")
-@flag("seed", type=int, default=0, help="Of the shuffle.")
+@flag("classes", metavar="FILE", help="The classes in the order of their labels: one a line, or a label map.")
+@flag("split", type=click.Choice(["train", "val", "trainval", "test"]), help="Default: train.")
+@flag("kind", type=click.Choice(["classes", "boxes", "masks"]), help="What to read, where a folder has several.")
+@flag("ignore_label", type=int, metavar="N", help="The number in masks that marks unlabelled pixels, besides 255.")
+@click.option("--shuffle/--no-shuffle", "-shuffle", default=None, help="Default: only for folders of images.")
+@flag("seed", type=int, default=0, help="Of the shuffle, and of what is held out.")
 @flag("gray", is_flag=True, help="Store one channel, not three.")
 @flag("resize_height", type=SIDE, default=0, metavar="PIXELS")
 @flag("resize_width", type=SIDE, default=0, metavar="PIXELS")
+@flag("shorter_side", type=SIDE, default=0, metavar="PIXELS", help="Shrink larger images to this, keeping their shape.")
 @flag("encoded", is_flag=True, help="Store each image in its file format, not as pixels.")
 @flag("encode_type", default="", metavar="png|jpg", help="Store every image in this format.")
 @flag("check_size", is_flag=True, help="Insist that all images have one size.")
-@flag("skip_bad", is_flag=True, help="Leave out the images that cannot be read.")
+@flag("skip_bad", is_flag=True, help="Leave out the images and annotations that cannot be read.")
 def dataset(root: str | None, **options: Any) -> None:
-    """Build an LMDB from images.
+    """Build an LMDB from images and their labels, boxes or masks.
 
-    SOURCE is a file with `PATH LABEL` on each line, a folder with a folder for each class, or a folder of MNIST or
-    CIFAR files.
+    SOURCE is a folder of class folders; of Pascal VOC, COCO or YOLO annotations; of images and masks; or of MNIST or
+    CIFAR files. Or it is a file with `PATH LABEL...` or `PATH MASK` on each line.
     """
     _build(root=root.removesuffix("/") + "/" if root else "", **options)
 
 
 def _build(target: str, **options: Any) -> None:
+    from netrun.data.database import open_database
     from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 
-    stored = {field.name: options.pop(field.name) for field in dataclasses.fields(RecordFormat)}
+    stored = {field.name: options.pop(field.name, field.default) for field in dataclasses.fields(RecordFormat)}
     with shown_progress("files") as progress:
         records, skipped = build_dataset(target=target, conversion=RecordFormat(**stored), progress=progress, **options)
+    if val_target := options.get("val_target"):
+        held = open_database(Path(val_target)).size
+        records, target = records - held, f"{target} and {held:,} to {val_target}"
     click.echo(f"Wrote {records:,} records to {target}" + f", and skipped {skipped:,}" * bool(skipped))
 
 
@@ -118,7 +128,7 @@ def vocabulary(model: str) -> None:
 def convert_imageset(backend: str, **options: Any) -> None:
     """`netrun dataset`, with the arguments of Caffe's program. Like it, this skips images that cannot be read."""
     note_backend(backend)
-    _build(skip_bad=True, **options)
+    _build(skip_bad=True, kind="classes", **options)
 
 
 @netrun.command("compute_image_mean", cls=CaffeProgram, hidden=True)

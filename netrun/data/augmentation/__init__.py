@@ -82,18 +82,19 @@ class Augmentation:
         size: Shape = (p.height, p.width) if p.height else ((least + most) // 2,) if most else ()
         if p.resize_mode == p.FIT_SMALL_SIZE:
             size = (min(size),)
-        if self._any_aspect is not None or (self.p.crop_h and not self.p.crop_size):
+        if self._any_aspect is not None:
             size = self.crop
         if not size:
             return stored
-        return replace(
-            stored, size=size, sizing=f"resize {'the shorter side ' * (len(size) == 1)}to {shape_text(size)}"
-        )
+        sizing = f"resize {'the shorter side ' * (len(size) == 1)}to {shape_text(size)}"
+        if p.resize_mode == p.FIT_LARGE_SIZE_AND_PAD:
+            sizing = f"fit into {shape_text(size)}, keeping the aspect, and pad evenly"
+        return replace(stored, size=size, sizing=sizing)
 
     def apply(self, sample: Sample, random: Random, fill: Sequence[int]) -> Sample:
         """The sample, uncropped. `fill` is the colour beyond its image."""
         p, window = self.p, self._window(sample, random)
-        height, width = self._size(window.height, window.width, random)
+        height, width = self.size(window.height, window.width, random)
         coloring = Random(random.getrandbits(32))  # a paired layer of targets draws the same places, but no colours
         steps = colors.distortions(p.distort_param, coloring) if "distort_param" in self._given else []
         steps += colors.jitters(p.color_jitter_param, coloring) if "color_jitter_param" in self._given else []
@@ -126,7 +127,7 @@ class Augmentation:
             window = part._replace(top=window.top + part.top, left=window.left + part.left)
         return window
 
-    def _size(self, height: int, width: int, random: Random) -> Shape:
+    def size(self, height: int, width: int, random: Random) -> Shape:
         """What a window of this size is resized to."""
         p, sides, size = self.p.resize_param, self.p.random_resize_param, (height, width)
         if self._any_aspect is not None:

@@ -17,8 +17,9 @@ Line = tuple[int, str]  # number and text
 # A file may list ten million windows. A box is x1, y1, x2 and y2, all inside it.
 WINDOW = np.dtype([("image", "i4"), ("line", "i4"), ("label", "i4"), ("overlap", "f4"), ("box", "i4", 4)])
 
-IMAGE_SUFFIX = r"\.(?:bmp|jfif|jp2|jpe|jpe?g|p[bgnp]m|png|tiff?|webp)"
-_IMAGE_FIRST = re.compile(rf"(.*?{IMAGE_SUFFIX})(?:\s+(.*))?", re.IGNORECASE)
+_SUFFIX = r"\.(?:avif|bmp|gif|jfif|jp2|jpe|jpe?g|p[bgnp]m|png|tiff?|webp)"
+IMAGE_SUFFIX = re.compile(rf"{_SUFFIX}$", re.IGNORECASE)
+_IMAGE_FIRST = re.compile(rf"(.*?{_SUFFIX})(?:\s+(.*))?", re.IGNORECASE)
 
 
 class Listed(NamedTuple):
@@ -31,6 +32,11 @@ class Paired(NamedTuple):
     name: str
     other: str  # the path of its mask, or its label, or nothing
     line: int
+
+
+def is_image(name: str) -> bool:
+    """Whether a file's name has the suffix of an image that can be decoded."""
+    return bool(IMAGE_SUFFIX.search(name))
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -85,6 +91,19 @@ def read_pairs(path: Path) -> list[Paired]:
         name, other = found.groups("") if found else [*line.split(None, 1), ""][:2]
         pairs.append(Paired(name, other, number))
     return pairs
+
+
+def read_label_lists(path: Path) -> list[tuple[str, NDArray[np.float32], int]]:
+    """Returns a list's images, labels and lines, or nothing unless its labels are several or fractional."""
+    pairs = read_pairs(path)
+    rows = [re.split(r"\s*,\s+|\s+", pair.other) for pair in pairs]
+    numbers = (row for row, pair in zip(rows, pairs, strict=True) if is_image(pair.name) and all(map(_is_number, row)))
+    if not any(len(row) > 1 or not float(row[0]).is_integer() for row in numbers):
+        return []
+    for row, (name, other, line) in zip(rows, pairs, strict=True):
+        if len(row) != len(rows[0]) or not all(map(_is_number, row)):
+            raise _unexpected(path, line, f"{name} {other}", f"an image's path and {len(rows[0])} numbers, as at first")
+    return [(name, np.array(row, np.float32), line) for row, (name, _, line) in zip(rows, pairs, strict=True)]
 
 
 def read_windows(path: Path) -> tuple[list[str], NDArray[np.void]]:
@@ -143,6 +162,10 @@ def find_root(root: str, first: str, named_in: Path) -> str:
     beside = f"{named_in.parent}/{root}"
     with accessing(root + first):
         return beside if not Path(root + first).exists() and Path(beside + first).exists() else root
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?", text)) and abs(float(text)) < 2**127
 
 
 def _whole(text: str) -> int:

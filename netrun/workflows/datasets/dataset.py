@@ -1,41 +1,36 @@
-"""Builds an LMDB of labelled images from a folder, a list or an archive."""
+"""Builds an LMDB of images and their labels, boxes or masks, from a folder, a list or an archive."""
 
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from google.protobuf import text_format
 
 from netrun.data import threads
 from netrun.data.batches import permutation
 from netrun.data.database import CLASSES, Writer, new_database
-from netrun.data.resizing import resize
 from netrun.errors import DataError, FileError, require, shape_text
-from netrun.formats.datasets import cifar, datum, images, lists, mnist
-from netrun.formats.datasets.lists import Listed
+from netrun.formats import schema
+from netrun.formats.datasets import cifar, datum, lists, mnist
+from netrun.formats.datasets.class_names import read_class_names
+from netrun.formats.datasets.examples import SPLITS, Dataset, Example, Kind
 from netrun.formats.files import PathLike, accessing
 from netrun.logs import log
+from netrun.workflows.datasets import folders
+from netrun.workflows.datasets.listing import Faults
+from netrun.workflows.datasets.mask_folders import decode_classes
+from netrun.workflows.datasets.records import RecordFormat, record_of
 from netrun.workflows.presentation.progress import Progress, silent
 
-IMAGE_TYPES = {"bmp", "jp2", "jpg", "pbm", "pgm", "png", "pnm", "ppm", "tif", "webp"}
-_SPELLINGS = {"jpeg": "jpg", "jpe": "jpg", "jfif": "jpg", "tiff": "tif"}
+__all__ = ["Built", "RecordFormat", "build_dataset", "write_dataset"]
 
+LABEL_MAP = "labelmap.prototxt"  # inside a database of boxes
 
-@dataclass(frozen=True)
-class RecordFormat:
-    """How image files become records."""
-
-    gray: bool = False
-    resize_height: int = 0
-    resize_width: int = 0
-    encoded: bool = False  # store each in its own file format, not as pixels
-    encode_type: str = ""  # store them all in this one
-    check_size: bool = False  # insist on one shape
-    skip_bad: bool = False  # leave out, with a warning, those that cannot be read
+Encode = Callable[[Example], tuple[bytes, tuple[int, ...]]]  # gives a record, and its image's shape
 
 
 class Built(NamedTuple):
@@ -54,129 +49,150 @@ def build_dataset(
     shuffle: bool | None = None,
     seed: int = 0,
     progress: Progress = silent,
+    kind: Kind | None = None,
+    ignore_label: int | None = None,
+    val_target: PathLike | None = None,
+    hold_out: float | None = None,
 ) -> Built:
-    """Make a new LMDB from a list file, a folder with a folder for each class, or a folder of MNIST or CIFAR files.
+    """Make a new LMDB from a list file, a folder that `read_folder` reads, or a folder of MNIST or CIFAR files.
 
-    `root` goes before a list's paths. `classes` is a file that names the class folders, in the order of their labels.
-    `split` is "train" or "test". Unless `shuffle` says otherwise, only class folders are shuffled.
+    `root` goes before a list's paths. `classes` is a file that names the classes, in the order of their labels. `split`
+    is "train", "val", "trainval" or "test". Unless `shuffle` says otherwise, only folders of images are shuffled.
+    `val_target` is a second LMDB. It gets the share `hold_out` or, without one, the source's own val or test, if any.
     """
-    source, conversion = Path(source), conversion or RecordFormat()
+    source, how = Path(source), conversion or RecordFormat()
     with accessing(source):
         listed = not stat.S_ISDIR(source.stat().st_mode)  # a missing source is named before an existing target is
         packed = not listed and (mnist.holds_mnist(source) or cifar.holds_cifar(source))
-    folders = not (listed or packed)
     require(listed or not root, f"a root is for the paths in a list file, but {source} is a folder")
-    require(folders or not classes, f"classes are for a folder of class folders, which {source} is not")
-    require(packed or not split, f"a split is for a folder of MNIST or CIFAR files, which {source} is not")
-    require(bool(conversion.resize_height) == bool(conversion.resize_width), "give both sides to resize to, or neither")
-
-    def order(count: int) -> list[int]:
-        return permutation(count, seed).tolist() if (folders if shuffle is None else shuffle) else list(range(count))
-
-    with new_database(Path(target)) as writer:
+    require(
+        not (packed and classes), f"classes are for a folder of class folders, boxes or masks, which {source} is not"
+    )
+    require(not (listed and split), f"a split is for a folder, which {source} is not")
+    require(val_target or hold_out is None, "name a second LMDB, for the examples that are held out")
+    require(not val_target or Path(val_target).resolve() != Path(target).resolve(), "the two LMDBs need two names")
+    with ExitStack() as stack:
+        writers = [stack.enter_context(new_database(Path(each))) for each in (target, val_target) if each]
+        names, encode = read_class_names(Path(classes)) if classes else None, None
         if packed:
-            plain = replace(conversion, check_size=False, skip_bad=False) == RecordFormat()
+            plain = replace(how, check_size=False, skip_bad=False) == RecordFormat()
             require(plain, "MNIST and CIFAR images are stored as they are: they cannot be resized, greyed or encoded")
-            pixels, labels = _read_packed(source, split or "train")
-            for index in order(len(labels)):
-                writer.put(b"%08d" % writer.count, datum.encode(pixels[index], int(labels[index])))
-                progress(writer.count, len(labels))
-            return Built(writer.count, 0)
-        if listed:
-            files = lists.read_images(source)
-            root = lists.find_root(root, files[0].name, source)
+            wanted = [split or "train", *["test"] * bool(val_target and hold_out is None and split != "test")]
+            dataset, encode = _read_packed(source, wanted)
+        elif listed:
+            dataset = _read_list(source, root, names, kind, ignore_label, Faults(how.skip_bad))
         else:
-            names = _class_names(source, classes)
-            files, root = _class_files(source, names), f"{source}/"
-            (writer.folder / CLASSES).write_bytes(b"".join(os.fsencode(name) + b"\n" for name in names))
-
-        def place(file: Listed) -> str:
-            return f"{source}:{file.line}: " * listed + repr(root + file.name)
-
-        _add_files(writer, [files[index] for index in order(len(files))], root, place, conversion, progress)
-        if not writer.count:
-            raise DataError(f"none of the images of {source} can be read")
-        return Built(writer.count, len(files) - writer.count)
+            dataset = folders.read_folder(source, names, kind=kind, ignore_label=ignore_label, skip_bad=how.skip_bad)
+        parts = _parts(dataset, source, split, len(writers), hold_out, seed)
+        shuffle = not (listed or packed) if shuffle is None else shuffle
+        built = [
+            _fill(writer, dataset, examples, how, shuffle, seed, progress, encode)
+            for writer, examples in zip(writers, parts, strict=True)
+        ]
+    return Built(sum(each.records for each in built), dataset.skipped + sum(each.skipped for each in built))
 
 
-def _read_packed(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:
-    require(split in ("train", "test"), f"unknown split {split!r}; known: test, train")
-    if cifar.holds_cifar(folder):
-        return cifar.read_split(folder, split)
-    pixels, labels = mnist.read_split(folder, "t10k" if split == "test" else split)
-    return pixels[:, None], labels
+def write_dataset(
+    dataset: Dataset,
+    examples: Sequence[Example],
+    target: PathLike,
+    conversion: RecordFormat | None = None,
+    *,
+    shuffle: bool = True,
+    seed: int = 0,
+    progress: Progress = silent,
+) -> Built:
+    """Make a new LMDB of some of a data set's examples. It lists the classes, and has a label map for boxes."""
+    with new_database(Path(target)) as writer:
+        return _fill(writer, dataset, examples, conversion or RecordFormat(), shuffle, seed, progress)
 
 
-def _class_names(folder: Path, classes: PathLike | None) -> list[str]:
-    with accessing(folder):
-        # A link whose target is missing may be a class, and leaving it out would renumber the others.
-        entries = [path for path in folder.iterdir() if not path.name.startswith(".")]
-        found = sorted(path.name for path in entries if path.is_dir())
-        for path in entries:
-            _require_target(path)
-    if not found:
-        raise FileError(f"{folder} has no class folders, MNIST files, or files of CIFAR's binary version")
-    names = lists.read_names(Path(classes)) if classes else found
-    for name in sorted(set(found) - set(names)):
-        raise FileError(f"{classes} does not list the class {name!r}, which {folder} has")
-    return names
+def _parts(
+    dataset: Dataset, source: Path, split: str | None, count: int, share: float | None, seed: int
+) -> Sequence[list[Example]]:
+    """The examples for each of one or two databases."""
+    chosen = ["train", "val"] if split == "trainval" else [split or min(dataset.splits, key=SPLITS.index)]
+    for name in chosen:
+        require(name in dataset.splits, f"{source} has no split {name!r}, but only {', '.join(sorted(dataset.splits))}")
+    examples = [example for name in chosen for example in dataset.splits[name]]
+    if count == 1:
+        if not split and len(dataset.splits) > 1:
+            log.info("Taking the split %r of %s; --split takes another", chosen[0], source)
+        return [examples]
+    if share is None and (own := dataset.split(*SPLITS[SPLITS.index(chosen[-1]) + 1 :])):
+        return examples, own
+    parts = folders.hold_out(examples, folders.HELD_OUT if share is None else share, seed)
+    require(parts[1], f"{source} has too few examples to hold any out")
+    return parts
 
 
-def images_under(folder: Path) -> list[str]:
-    """The paths of the image files at any depth, from the folder and in order. Hidden ones are left out."""
-    return sorted(path for path in _files_under(folder, ()) if _type_of(path) in IMAGE_TYPES and "." in path)
-
-
-def _files_under(folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
-    """Yields the files at any depth. Links are followed, but for one that leads back to a folder `above`."""
-    with accessing(folder):
-        if (real := folder.resolve()) in above or not folder.is_dir():
-            return
-        with os.scandir(folder) as entries:
-            found = [(entry.name, entry.is_dir(), entry.is_symlink()) for entry in entries if entry.name[0] != "."]
-    for name, is_folder, is_link in found:
-        if is_folder:
-            yield from (f"{name}/{path}" for path in _files_under(folder / name, (*above, real)))
+def _read_packed(folder: Path, splits: Sequence[str]) -> tuple[Dataset, Encode]:
+    examples, pixels = {}, {}
+    for split in splits:
+        require(split in ("train", "test"), f"unknown split {split!r}; known: test, train")
+        if cifar.holds_cifar(folder):
+            pixels[split], labels = cifar.read_split(folder, split)
         else:
-            if is_link:
-                _require_target(folder / name)
-            yield name
+            grey, labels = mnist.read_split(folder, "t10k" if split == "test" else split)
+            pixels[split] = grey[:, None]
+        examples[split] = [Example(split, label, name=str(number)) for number, label in enumerate(labels.tolist())]
+
+    def encode(example: Example) -> tuple[bytes, tuple[int, ...]]:
+        return datum.encode(pixels[example.image][int(example.name)], example.label), ()
+
+    return Dataset("classes", [], examples), encode
 
 
-def _require_target(path: Path) -> None:
-    """Raise an error for a broken link that may be a folder. A missing image is reported when it is read."""
-    if _type_of(path.name) not in IMAGE_TYPES and path.is_symlink() and not path.exists():
-        raise FileError(f"{path} links to {path.readlink()}, which does not exist")
+def _read_list(
+    path: Path, root: str, classes: list[str] | None, kind: Kind | None, ignore_label: int | None, faults: Faults
+) -> Dataset:
+    """A list whose images are each followed by a label, by several or fractional ones, or by a mask."""
+    require(kind != "boxes", f"boxes are read from a folder, which {path} is not")
+    pairs = lists.read_pairs(path)
+    masked = kind == "masks" or (kind is None and lists.is_image(pairs[0].other))
+    files: Sequence[Any] = (
+        pairs if masked else (kind is None and lists.read_label_lists(path)) or lists.read_images(path)
+    )
+    root = lists.find_root(root, files[0].name, path)
+    examples = [Example(root + name, label, name=name, line=f"{path}:{line}") for name, label, line in files]
+    if not masked:
+        require(ignore_label is None, f"a label to ignore is for masks, which {path} has not")
+        return Dataset("classes", classes or [], {"train": examples})
+    for example in examples:
+        if not example.label:
+            raise FileError(f"{example.line}: the path of a mask is missing")
+    examples = [example._replace(label=0, mask=root + example.label) for example in examples]
+    classes, examples = decode_classes(examples, None, classes, ignore_label, faults)
+    return Dataset("masks", classes, {"train": examples}, faults.skipped)
 
 
-def _class_files(folder: Path, names: Sequence[str]) -> list[Listed]:
-    files: list[Listed] = []
-    for label, name in enumerate(names):
-        found = [Listed(f"{name}/{path}", label, 0) for path in images_under(folder / name)]
-        if not found:
-            log.warning("The class %r has no images in %s", name, folder)
-        files += found
-    if not files:
-        raise FileError(f"the folders in {folder} hold no images")
-    return files
-
-
-def _add_files(
+def _fill(
     writer: Writer,
-    files: Sequence[Listed],
-    root: str,
-    place: Callable[[Listed], str],
+    dataset: Dataset,
+    examples: Sequence[Example],
     how: RecordFormat,
-    done: Progress,
-) -> None:
-    def convert(file: Listed) -> tuple[bytes, Any] | DataError:
-        try:
-            return _record(root + file.name, file.label, how)
-        except DataError as error:
-            return DataError(f"{place(file)}: {error}")
+    shuffle: bool,
+    seed: int,
+    progress: Progress,
+    encode: Encode | None = None,
+) -> Built:
+    """`encode` is for images that are not files."""
+    require(bool(how.resize_height) == bool(how.resize_width), "give both sides to resize to, or neither")
+    require(not (how.resize_height and how.shorter_side), "give either both sides to resize to, or the shorter")
+    how = replace(how, encoded=how.encoded or dataset.kind == "boxes")  # SSD's fork distorts only encoded images
+    examples = [examples[index] for index in permutation(len(examples), seed).tolist()] if shuffle else examples
 
-    first = None
-    for number, (file, result) in enumerate(zip(files, threads.in_parallel(convert, files), strict=True)):
+    def place(example: Example) -> str:
+        return f"{example.line}: " * bool(example.line) + repr(example.image)
+
+    def convert(example: Example) -> tuple[bytes, tuple[int, ...]] | DataError:
+        try:
+            return record_of(example, how, len(dataset.classes))
+        except DataError as error:
+            return DataError(f"{place(example)}: {error}")
+
+    first, results = None, map(encode, examples) if encode else threads.in_parallel(convert, examples)
+    for number, (example, result) in enumerate(zip(examples, results, strict=True)):
         if isinstance(result, DataError):
             if not how.skip_bad:
                 raise result
@@ -185,23 +201,20 @@ def _add_files(
             record, shape = result
             first = first or shape
             if how.check_size and shape != first:
-                raise DataError(f"{place(file)} is {shape_text(shape)}, but those before it are {shape_text(first)}")
-            writer.put(b"%08d_%s" % (number, os.fsencode(file.name)), record)
-        done(number + 1, len(files))
+                raise DataError(f"{place(example)} is {shape_text(shape)}, but those before it are {shape_text(first)}")
+            writer.put(b"%08d" % number + (b"" if encode else b"_" + os.fsencode(example.name)), record)
+        progress(number + 1, len(examples))
+    if not writer.count:
+        raise DataError("none of the images can be read")
+    _write_classes(writer.folder, dataset)
+    return Built(writer.count, len(examples) - writer.count)
 
 
-def _record(path: str, label: int, how: RecordFormat) -> tuple[bytes, tuple[int, ...]]:
-    """The record, and the shape of its image."""
-    content, stored_as = images.read(path), _type_of(how.encode_type or path) if how.encoded or how.encode_type else ""
-    if stored_as and stored_as == _type_of(path) and not how.resize_height:
-        image = images.decode_any_depth(content)
-        if len(image) == (1 if how.gray else 3) and image.dtype == np.uint8:  # the file will do as it is
-            return datum.encode_file(content, label), image.shape
-    image = resize(images.decode(content, not how.gray), how.resize_height, how.resize_width)
-    record = datum.encode_file(images.encode(image, stored_as), label) if stored_as else datum.encode(image, label)
-    return record, image.shape
-
-
-def _type_of(name: str) -> str:
-    extension = name.rpartition(".")[2].lower()
-    return _SPELLINGS.get(extension, extension)
+def _write_classes(folder: Path, dataset: Dataset) -> None:
+    names = [name or str(label) for label, name in enumerate(dataset.classes)]  # a blank line would not be counted
+    if names:
+        (folder / CLASSES).write_bytes("".join(f"{name}\n" for name in names).encode(errors="surrogateescape"))
+    if dataset.kind == "boxes":
+        texts = (name.encode(errors="replace").decode() for name in names)
+        items = [{"name": text, "label": label, "display_name": text} for label, text in enumerate(texts)]
+        (folder / LABEL_MAP).write_text(text_format.MessageToString(schema.LabelMap(item=items), as_utf8=True), "utf-8")

@@ -1,0 +1,110 @@
+"""Reads a folder of class folders, of boxes or of masks into a list of examples, and holds some of those out."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from netrun import randomness
+from netrun.errors import FileError, require, suggestion
+from netrun.formats.datasets.examples import SPLITS, Dataset, Example, Kind
+from netrun.formats.files import PathLike, accessing
+from netrun.logs import log
+from netrun.workflows.datasets.box_folders import read_boxes
+from netrun.workflows.datasets.listing import Faults, Listing, is_shown, parent, plain, split_of, warn_of_unused
+from netrun.workflows.datasets.mask_folders import read_masks
+
+HELD_OUT = 0.2
+_UNDECODED = ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".jxl", ".psd"
+
+
+def read_folder(
+    folder: PathLike,
+    classes: Sequence[str] | None = None,
+    *,
+    kind: Kind | None = None,
+    ignore_label: int | None = None,
+    skip_bad: bool = False,
+) -> Dataset:
+    """The examples in a folder, with or without train, val and test. Unless `kind` says, its files tell what it holds.
+
+    `classes` gives the labels' order. `ignore_label` is a number in the masks that is of no class. With `skip_bad`, an
+    example whose annotation is faulty is left out, with a warning.
+    """
+    listing, faults, dataset = Listing(Path(folder)), Faults(skip_bad), None
+    warn_of_unused(
+        list(map(listing.path, listing.ending(*_UNDECODED))), "in a format that must first be made JPEG or PNG"
+    )
+    if kind in (None, "boxes"):
+        dataset = read_boxes(listing, classes, faults)
+    if kind in (None, "masks") and not dataset:
+        dataset = read_masks(listing, classes, ignore_label, faults)
+    if kind in (None, "classes") and not dataset:
+        dataset = _read_classes(listing, classes, "")
+    if not dataset:
+        sought = {
+            "classes": "class folders",
+            "boxes": "boxes in Pascal VOC's, COCO's or YOLO's files",
+            "masks": "masks",
+        }
+        raise FileError(f"{folder} has no {', no '.join(name for key, name in sought.items() if kind in (None, key))}")
+    if not dataset.splits:
+        raise FileError(f"{folder} has no example that can be used")
+    require(ignore_label is None or dataset.kind == "masks", f"a label to ignore is for masks, which {folder} has not")
+    return replace(dataset, skipped=faults.skipped)
+
+
+def _read_classes(listing: Listing, classes: Sequence[str] | None, top: str) -> Dataset | None:
+    """The class folders in `top`, which is "" or ends with a slash, or else in its folders for the splits."""
+    entries, holding = _folders(listing, top), set(map(parent, listing.images))
+    # A folder with images of its own is a class, even if it is called "train".
+    nesting = [name for name in entries if top + name not in holding and _folders(listing, f"{top}{name}/")]
+    homes = {f"{top}{name}/": split_of(name) for name in nesting if split_of(name)}
+    if len(entries) == 1 and nesting and not homes and plain(entries[0]) not in (classes or ()):
+        return _read_classes(listing, classes, f"{top}{entries[0]}/")  # as an archive unpacks
+    if len(homes) < min(len(nesting), 2) or (len(homes) < len(entries) and "train" not in homes.values()):
+        homes = {}
+    homes = homes or {top: "train"}
+    found = {plain(name): f"{home}{name}" for home in homes for name in _folders(listing, home)}
+    if not found:
+        return None
+    names = sorted(found) if classes is None else list(map(plain, classes))
+    labels = {name: label for label, name in enumerate(names)}
+    for name in sorted(found.keys() - labels.keys()):
+        raise FileError(f"{listing.path(found[name])}: the class {name!r} is unknown{suggestion(name, labels)}")
+    splits, loose = dict[str, list[Example]](), []
+    for image in listing.images:
+        home = next(filter(image.startswith, homes), None)
+        name, inside, _ = image.removeprefix(home or "").partition("/")
+        if home is None or not inside:
+            loose.append(listing.path(image))
+        else:
+            splits.setdefault(homes[home], []).append(Example(listing.path(image), labels[plain(name)], name=image))
+    if not splits:
+        raise FileError(f"the folders in {listing.folder} hold no images")
+    warn_of_unused(loose, "in no class's folder")
+    first = min(splits, key=SPLITS.index)
+    for name in sorted(found.keys() - {names[example.label] for example in splits[first]}):
+        log.warning("The class %r has no images in %s%s", name, listing.folder, f"'s {first} split" * (len(splits) > 1))
+    return Dataset("classes", names, {split: sorted(splits[split], key=lambda each: each.label) for split in splits})
+
+
+def _folders(listing: Listing, inside: str) -> list[str]:
+    with accessing(folder := listing.folder / inside):
+        return sorted(path.name for path in folder.iterdir() if is_shown(path.name) and path.is_dir())
+
+
+def hold_out(
+    examples: Sequence[Example], share: float = HELD_OUT, seed: int = 0
+) -> tuple[list[Example], list[Example]]:
+    """The examples to train on, and those held out: the same share of each class, but never its last one.
+
+    The choice follows from the images' names, so it stays much the same when images are added.
+    """
+    require(0 < share < 1, "the share to hold out must be above 0 and below 1")
+    by_class, held = dict[int, list[int]](), set[int]()
+    for number, example in enumerate(examples):
+        by_class.setdefault(example.label if isinstance(example.label, int) else 0, []).append(number)
+    for numbers in by_class.values():
+        numbers.sort(key=lambda number: randomness.derive("held out", seed, examples[number].name))
+        held.update(numbers[: min(max(round(share * len(numbers)), 1), len(numbers) - 1)])
+    return [each for number, each in enumerate(examples) if number not in held], [examples[n] for n in sorted(held)]
