@@ -123,7 +123,7 @@ def test_a_bad_image_stops_the_build_or_is_skipped(logged):
         ("dataset list.txt db --split test", "a split is for"),
         ("dataset images db --encode-type pgn", "cannot be encoded as 'pgn'"),
         ("dataset images db --check-size --no-shuffle", "'images/wild dog/z.png' is 3 x 2 x 8, but .* 3 x 6 x 8"),
-        ("dataset images db --classes list.txt", "does not list the class 'cat'"),
+        ("dataset images db --classes list.txt", "cat: the class 'cat' is unknown"),
         ("dataset images/cat db", "has no class folders"),
     ],
 )
