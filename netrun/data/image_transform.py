@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from netrun.errors import shape_text
 from netrun.formats import schema
 from netrun.formats.files import resolve
 from netrun.formats.schema import Message
@@ -23,7 +24,9 @@ class ImageTransform:
     size: Shape | None = None  # height and width, or the shorter side, or () for no resizing; None if it is not known
     sizing: str = ""  # the resizing in words
     warps: bool = False  # the resizing leaves only the crop, so only the centre of a mean image is used
+    resize_param: Message | None = field(default=None, compare=False)  # SSD's details of the resizing
     crop: int = 0  # 0 for none
+    crop_sides: Shape = ()  # the height and width of a crop that is stated by those
     mirror: bool = False
     mean_file: str = ""
     mean_value: tuple[float, ...] = ()
@@ -37,7 +40,9 @@ class ImageTransform:
     def of(cls, given: Message, net_path: Path) -> "ImageTransform":
         """The transform that a layer's transform_param states."""
         return cls(
+            resize_param=schema.optional(given, "resize_param"),
             crop=given.crop_size,
+            crop_sides=(given.crop_h, given.crop_w) if given.crop_h and not given.crop_size else (),
             mirror=given.mirror,
             mean_file=given.mean_file,
             mean_value=tuple(given.mean_value),
@@ -48,7 +53,7 @@ class ImageTransform:
         )
 
     def as_message(self) -> Message:
-        """The transform_param that states it, but for the colour, the resizing and a `mean_image`."""
+        """The transform_param that states it, but for the colour, the resizing, `crop_sides` and `mean_image`."""
         return type(schema.LayerParameter().transform_param)(
             crop_size=self.crop or None,
             mirror=self.mirror or None,
@@ -76,10 +81,11 @@ class ImageTransform:
         mean, order = image or _listed(self.mean_value), "RGB" if self.rgb else "BGR"
         color = {True: order, False: "grey", None: f"{order} if in colour"}[self.color]
         scales = tuple(self.scale * each for each in self.channel_scale or (1,))
+        crop = (self.crop, self.crop) if self.crop else self.crop_sides
         steps = {
-            self.sizing or "size them as the training images were": self.sizing or self.crop,
-            f"crop the central {self.crop} x {self.crop}": self.crop and not self.warps,
-            f"subtract {'the centre of ' * bool(image and self.crop)}{mean}": mean,
+            self.sizing or "size them as the training images were": self.sizing or crop,
+            f"crop the central {shape_text(crop)}": crop and not self.warps,
+            f"subtract {'the centre of ' * bool(image and crop)}{mean}": mean,
             f"multiply by {_listed(scales)}": scales != (1,),
         }
         return ", then ".join([f"take pixels from 0 to 255 ({color})", *filter(steps.get, steps)])

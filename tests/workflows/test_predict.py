@@ -13,6 +13,7 @@ from netrun.formats.weights import blobs
 from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 from netrun.workflows.image_files import Overrides
 from netrun.workflows.predict import predict
+from tests.drawn_models import fixed_detector
 from tests.helpers import build, conv, data, dense, in_place, layer, source, write
 from tests.pictures import read_image, resized, write_image
 
@@ -124,19 +125,7 @@ def test_a_net_that_assumes_one_sample_gets_one_at_a_time():
 
 def test_boxes_are_in_the_pixels_of_the_file():
     write_image("wide.png", np.zeros((40, 80, 3), np.uint8))
-    text = (
-        source("data", 1, 3, 8, 8)
-        + conv("data", "one", 1, "kernel_size: 8")
-        + dense("one", "loc", 4)
-        + dense("one", "conf", 3)
-    )
-    text += layer("PriorBox", "one data", "priors", "prior_box_param { min_size: 4 }")
-    net = build(
-        text + layer("DetectionOutput", "loc conf priors", "found", "detection_output_param { num_classes: 3 }")
-    )
-    for name, bias in ("loc", 0), ("conf", [1, 0.6, 0.9]):
-        net.params[name][0].data[...], net.params[name][1].data[...] = 0, bias
-    net.save("weights")
+    fixed_detector([1, 0.6, 0.9])
     write("map", 'item { name: "n1" label: 1 display_name: "cat" }\nitem { name: "dog" label: 2 }')
     lines = "wide.png\n   0.9000  dog  at 20,10 to 60,30\n   0.6000  cat  at 20,10 to 60,30\n"
     for names in "map", write("names", "cat\ndog\n"):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from netrun.cli.group import netrun
-from netrun.cli.options import flags
+from netrun.cli.options import flags, image_flags, shape_flag
 from netrun.cli.options.flags import BACKEND, CaffeProgram, flag, note_backend
 from netrun.cli.output.progress import shown_progress
 from netrun.logs import log
@@ -78,12 +78,15 @@ def _channel_means(source: str, target: str | None) -> list[float]:
 @click.argument("weights")
 @click.argument("blobs")
 @click.argument("targets", metavar="OUTS")
+@click.argument("images", nargs=-1)
+@image_flags.preprocessing
+@shape_flag.input_shape
 @flag("iterations", type=click.IntRange(1), help="Batches to run. Default: exactly one pass over the data.")
 @flags.allow_unfilled
 @flags.net_layers
 @flags.device
 def features(**options: Any) -> None:
-    """Store blobs of a net's TEST phase as .npy, HDF5 (.h5) or an LMDB (any other name).
+    """Store a net's blobs for IMAGES, or for its TEST data, as .npy, HDF5 (.h5) or an LMDB (any other name).
 
     WEIGHTS, BLOBS and OUTS are separated by commas. Each blob has its own OUT, or all go into one HDF5 file.
     """

@@ -28,15 +28,17 @@ if TYPE_CHECKING:
 @flag("blob", metavar="NAME", help="The blob that holds the result, if the net has several.")
 @flag("json", "as_json", is_flag=True, help="Print a JSON array, with an object for each image.")
 @flag("raw", is_flag=True, help="Print the outputs' values as they are, in JSON.")
+@flag("draw", metavar="DIR", help="Write each image with its boxes or its mask over it, and masks as palette PNGs.")
 @flag("batch_size", type=click.IntRange(1), metavar="N", help="Images in a pass. Default: by the net's size.")
 @flags.allow_unfilled
 @shape_flag.input_shape
 @flags.net_layers
 @flags.device
 def predict(as_json: bool, **options: Any) -> None:
-    """Print the top classes or the boxes that a trained net finds in images.
+    """Print the top classes, the boxes or the mask's classes that a trained net finds in images.
 
-    IMAGES are files or folders. MODEL is a deploy net, or the training net, whose preprocessing is then used.
+    IMAGES are files or folders. MODEL is a deploy or training net. Weights that netrun trained carry their
+    preprocessing and class names.
     """
     from netrun.workflows.predict import predict
 
@@ -57,9 +59,9 @@ def predict(as_json: bool, **options: Any) -> None:
 
 def _lines(result: "Prediction") -> Iterator[str]:
     yield result.image
-    for number, label, score, box in result.classes or result.boxes or ():
-        corners = "  at {:.0f},{:.0f} to {:.0f},{:.0f}".format(*box) if box else ""
-        yield f"  {score:7.4f}  {f'class {number}' if label is None else label}{corners}"
+    for found in result.found:
+        corners = "  at {:.0f},{:.0f} to {:.0f},{:.0f}".format(*found.box) if found.box else ""
+        yield f"  {found.score:{'7.2%' if result.shares else '7.4f'}}  {found.name}{corners}"
     if result.boxes == []:
         yield "  nothing found"
 
@@ -67,14 +69,18 @@ def _lines(result: "Prediction") -> Iterator[str]:
 def _as_object(result: "Prediction") -> dict[str, Any]:
     def described(found: "Found") -> dict[str, Any]:
         box = {"box": _rounded(list(found.box))} if found.box else {}
-        return {"class": found.number, "label": found.label, "score": _rounded(found.score)} | box
+        return {
+            "class": found.number,
+            "label": found.label,
+            "share" if result.shares else "score": _rounded(found.score),
+        } | box
 
     if result.error:
         return {"image": result.image, "error": result.error}
     if result.outputs:
         return {"image": result.image, "outputs": {name: _rounded(x.tolist()) for name, x in result.outputs.items()}}
-    key, found = ("classes", result.classes) if result.classes else ("boxes", result.boxes or [])
-    return {"image": result.image, key: list(map(described, found))}
+    key = "classes" if result.classes else "mask" if result.shares else "boxes"
+    return {"image": result.image, key: list(map(described, result.found))}
 
 
 def _rounded(values: Any) -> Any:

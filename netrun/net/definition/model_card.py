@@ -17,8 +17,9 @@ from netrun.formats.files import PathLike, resolve
 from netrun.formats.schema import Message
 from netrun.formats.weights import blobs
 from netrun.formats.weights.caffemodel import read_extra
-from netrun.layer_types import Context, LayerType, describe_layer
+from netrun.layer_types import Context, LayerType, describe_layer, role_of
 from netrun.layer_types.data.images import ImageSource
+from netrun.layer_types.losses import judge_of
 from netrun.logs import log
 from netrun.net.definition.input_shapes import brings_data
 from netrun.net.definition.wiring import NetChoice, Wiring
@@ -30,23 +31,43 @@ class ModelCard:
 
     transform: ImageTransform | None = None  # it names no file
     classes: tuple[str, ...] = ()
+    ignore_label: int | None = None  # that its loss left out
+
+    def completed(self, stated: ImageTransform | None) -> ImageTransform | None:
+        """A data layer's transform, with the card's in place of whatever needs files that are gone, or of it all."""
+        if not (stated and self.transform):
+            return stated or self.transform
+        try:
+            stated.read_mean()
+        except FileError:
+            if self.transform.mean_image is not None:
+                stated = replace(stated, mean_file="", mean_image=self.transform.mean_image)
+        return (
+            replace(stated, size=self.transform.size, sizing=self.transform.sizing) if stated.size is None else stated
+        )
 
     def packed(self) -> bytes:
         """The card as weights carry it. An empty card takes no bytes."""
-        card = schema.StoredCard(classes=map(os.fsencode, self.classes))
+        card = schema.StoredCard(classes=map(os.fsencode, self.classes), ignore_label=self.ignore_label)
         if transform := self.transform:
             size = None if transform.size is None else {"dim": transform.size}
             facts = {"color": transform.color, "size": size, "sizing": transform.sizing, "warps": transform.warps}
             card.MergeFrom(schema.StoredCard(transform=transform.as_message(), **facts))
+            crop = dict(zip(("crop_h", "crop_w"), transform.crop_sides, strict=False))
+            card.MergeFrom(schema.StoredCard(transform={"resize_param": transform.resize_param, **crop}))
             if transform.mean_image is not None:
                 blobs.store(card.mean_image, transform.mean_image)
         return card.SerializeToString()
 
 
-def read_card(path: PathLike) -> ModelCard:
-    """The card in a caffemodel. It is empty unless netrun saved the file, from a net that reads data."""
+def read_card(*weights: PathLike) -> ModelCard:
+    """The card in the last of these caffemodels that has one, as those do that netrun saved from a net with data."""
+    cards = [(path, content) for path in weights if (content := read_extra(path, "card"))]
+    if not cards:
+        return ModelCard()
+    path, content = cards[-1]
     try:
-        card = schema.StoredCard.FromString(read_extra(path, "card"))
+        card = schema.StoredCard.FromString(content)
     except DecodeError:
         raise FileError(f"{path} is damaged: its preprocessing and class names cannot be read") from None
     with located(str(path)):
@@ -59,7 +80,8 @@ def read_card(path: PathLike) -> ModelCard:
             mean_file="",
             mean_image=blobs.to_array(card.mean_image).values if card.HasField("mean_image") else None,
         )
-    return ModelCard(transform if card.HasField("transform") else None, tuple(map(os.fsdecode, card.classes)))
+    classes, ignored = tuple(map(os.fsdecode, card.classes)), schema.optional(card, "ignore_label")
+    return ModelCard(transform if card.HasField("transform") else None, classes, ignored)
 
 
 def card_of(wiring: Wiring, choice: NetChoice) -> ModelCard:
@@ -69,12 +91,19 @@ def card_of(wiring: Wiring, choice: NetChoice) -> ModelCard:
     layers = [*(describe_layer(spec, Context(own.context.path)) for spec in twins), own]
     transforms = list(filter(None, map(_test_transform, layers))) if isinstance(own, ImageSource) else []
     transform = min(transforms, key=lambda each: each.size is None, default=None)
-    return ModelCard(transform, class_names(own.definition, own.context.path) or listed_classes(test))
+    classes = class_names(own.definition, own.context.path) or listed_classes(test)
+    return ModelCard(transform, classes, ignored_label(choice))
 
 
 def listed_classes(net: NetChoice) -> tuple[str, ...]:
     """The names that the first data layer to have any gives to the classes."""
     return next(filter(None, (class_names(spec, net.definition.path) for spec in net.specs())), ())
+
+
+def ignored_label(net: NetChoice) -> int | None:
+    """The label that the net's losses and scores leave out, if they have one."""
+    judges = (judge_of(spec) for spec in net.specs() if role_of(spec).judges)
+    return next((judge.ignore_label for judge in judges if judge.ignore_label is not None), None)
 
 
 def class_names(spec: Message, net_path: Path) -> tuple[str, ...]:

@@ -42,7 +42,7 @@ def move_weights(job: ConversionJob) -> None:
         if job.to == "minerva":
             shapes = _write_minerva(job, path, arrays)
         elif net:
-            write_caffemodel(path, arrays, net)
+            write_caffemodel(path, arrays, net, card=job.card.packed())
         else:
             WRITERS[job.to](path, arrays)
         del arrays

@@ -9,6 +9,7 @@ from pathlib import Path
 from netrun.convert import file_kinds, loading, minerva
 from netrun.convert.blob_layout import BlobLayout
 from netrun.convert.model import Model, require_convertible
+from netrun.data.image_transform import ImageTransform
 from netrun.errors import FileError, require
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import accessing
@@ -18,6 +19,9 @@ from netrun.formats.weights.named_arrays import READERS, Weights
 from netrun.formats.weights.solverstate import SolverState, read_state
 from netrun.net.definition.deploy import Deployment, deploy_net
 from netrun.net.definition.input_shapes import InputShapes
+from netrun.net.definition.model_card import ModelCard, read_card
+
+MOST_NAMES = 25  # of classes, in a note
 
 
 @dataclass(frozen=True)
@@ -95,8 +99,22 @@ class ConversionJob:
         deployment = deploy_net(self.definition, self.options.input_shapes, self.options.level, self.options.stages)
         if "prototxt" not in self.files:
             require_convertible(ambiguities(deployment.definition))
-        self.result.notes += (f"For {name!r}, {steps}" for name, steps in deployment.preprocessing.items())
+        self.result.notes += (f"For {name!r}, {steps}" for name, steps in self.preprocessing(deployment).items())
+        if names := self.card.classes:
+            shown = ", ".join(map(repr, names[:MOST_NAMES])) + "..." * (len(names) > MOST_NAMES)
+            self.result.notes.append(f"The {len(names)} classes are {shown}")
         return deployment
+
+    @functools.cached_property
+    def card(self) -> ModelCard:
+        return read_card(self.files["caffemodel"]) if self.weights_kind == "caffemodel" else ModelCard()
+
+    def preprocessing(self, deployment: Deployment) -> dict[str, ImageTransform]:
+        """How each input's images are prepared, as far as the net or the weights tell."""
+        images = [name for name, shape in deployment.inputs.items() if len(shape) == 4]
+        if len(images) == 1 and (transform := self.card.completed(deployment.preprocessing.get(images[0]))):
+            return {images[0]: transform}
+        return deployment.preprocessing
 
     def read_weights(self) -> Weights:
         if self.weights_kind == "minerva":

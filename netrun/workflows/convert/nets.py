@@ -60,7 +60,7 @@ def write_folded(job: ConversionJob) -> None:
     with job.staged(".prototxt") as (weights_path, net_path):
         model = load()
         net, arrays, origins = fold(model)
-        _write_pair(net_path, weights_path, net, arrays)
+        _write_pair(net_path, weights_path, net, arrays, job.card.packed())
         job.result.notes.append(f"{len(model.layers)} layers became {len(net.layer)}")
         expected = Expected(model, sample_inputs(model, model.inputs))
         del model, arrays
@@ -84,9 +84,9 @@ def _write_net(path: Path, net: Message) -> None:
         raise MismatchError("the prototxt does not read back as it was; nothing was written")
 
 
-def _write_pair(net_path: Path, weights_path: Path, net: Message, arrays: Weights) -> None:
+def _write_pair(net_path: Path, weights_path: Path, net: Message, arrays: Weights, card: bytes = b"") -> None:
     _write_net(net_path, net)
-    write_caffemodel(weights_path, arrays, net)
+    write_caffemodel(weights_path, arrays, net, card=card)
 
 
 def _load_pair(net_path: Path, weights_path: Path) -> Model:

@@ -4,18 +4,24 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from netrun.data.images import ImageBatcher
 from netrun.data.multiview import EveryView
-from netrun.errors import DefinitionError, located, require
+from netrun.errors import DefinitionError, FileError, located, require
 from netrun.formats import schema
+from netrun.formats.datasets.class_names import read_class_names
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
+from netrun.layer_types import type_of
 from netrun.layer_types.data.source import Source, stop_after_one_pass
 from netrun.logs import log
 from netrun.net import Net
+from netrun.net.definition.model_card import listed_classes, read_card
 from netrun.net.definition.wiring import NetChoice
 from netrun.solver import Score, Scores, classes
 from netrun.workflows.evaluate.classification import Tally, find_head
+from netrun.workflows.evaluate.quality import AP_VERSION, Quality, of_tally, of_verdicts
 
 SEED = 0  # a test net may still draw, as for `mirror`, and should score the same every time
 
@@ -24,8 +30,10 @@ SEED = 0  # a test net may still draw, as for `mirror`, and should score the sam
 class Evaluation:
     scores: list[Score]
     scored: str  # how much of the data
-    tally: Tally | None = None  # if the net is a classifier
+    tally: Tally | None = None  # if the net is a classifier or a segmenter
     views: int = 1  # that voted in the tally
+    quality: Quality | None = None  # if it is one of those, or a detector
+    names: Sequence[str] = ()  # of the classes
 
     @property
     def loss(self) -> float:
@@ -35,8 +43,16 @@ class Evaluation:
 def log_batch(number: int, batches: int, net: Net) -> None:
     if not number:
         log.info("Running for %d iterations.", batches)
-    for score in Scores(net).add().means():
+    for score in _means(Scores(net).add(), net):
         log.info("Batch %d, %s = %g", number, score.name, score.value)
+
+
+def _means(scores: Scores, net: Net) -> list[Score]:
+    """Those of the outputs that can be averaged, which verdicts on boxes and counts of pixels cannot."""
+    layers = net.wiring.layers
+    tables = {wired.tops[0] for wired in layers if wired.layer.gives_verdicts}
+    tables.update(top for wired in layers if wired.layer.gives_pixel_counts for top in wired.tops[1:])
+    return [score for score in scores.means() if score.name not in tables]
 
 
 def trained_net(
@@ -48,7 +64,7 @@ def trained_net(
     keep: Sequence[str] = (),
 ) -> Net:
     net = Net(model, schema.TEST, None, level, stages, keep=keep, seed=SEED)
-    require(not net.inputs, f"{model.path} takes its input from a program; give it a data layer")
+    require(not net.inputs, f"{model.path} takes its input from a program; give it a data layer, or name a folder")
     net.copy_from(*weights)
     if not allow_unfilled:
         net.require_filled()
@@ -67,11 +83,13 @@ def evaluate(
     multiview: bool = False,
     needs_classes: bool = False,
     labels: PathLike | None = None,
+    ap_version: str = AP_VERSION,
 ) -> Evaluation:
     """The mean of each output over `iterations` batches, or else over exactly one pass through the data.
 
     With `multiview`, every view of an image votes in the tally, and the outputs are those of the plain centre.
-    `labels` is a file of the classes' names, which the data must not contradict.
+    `labels` is a file of the classes' names, which the data must not contradict. Those of the data or of the weights
+    are the default. See `average_precisions` for `ap_version`.
     """
     definition = read_net(model)
     train, test = (NetChoice(definition, phase, level, stages) for phase in (schema.TRAIN, schema.TEST))
@@ -83,12 +101,16 @@ def evaluate(
     )
     if labels and head and (listed := dict(classes.class_lists(test)).get(head.labels)):
         classes.require_same_numbers(Path(labels), listed)
-    net = trained_net(definition, weights, level, stages, allow_unfilled, [head.scores, head.labels] if head else ())
+    judged = [spec.top[0] for spec in test.specs() if type_of(spec).gives_verdicts and spec.top][-1:]
+    kept = [head.scores, head.labels, *judged] if head else judged
+    net = trained_net(definition, weights, level, stages, allow_unfilled, kept)
+    given = read_class_names(Path(labels)) if labels else []
+    names = given or listed_classes(test) or read_card(*weights).classes
     sources, scores, tally = net.wiring.of_type(Source), Scores(net), Tally(head) if head else None
     with located(str(model)):
         views = _show_every_view(sources) if multiview else 1
         batches = iterations or stop_after_one_pass(sources)
-    scored = 0
+    scored, verdicts = 0, []
     for number in range(batches):
         start, votes = sources[0].loader.place.position if sources else 0, []
         for view in range(views):
@@ -102,8 +124,12 @@ def evaluate(
                 votes.append(net.blobs[head.scores].values.read().copy())
         if tally:
             tally.add(votes, net.blobs[tally.head.labels].values.read())
+        verdicts += (np.array(net.blobs[blob].values.read()) for blob in judged)
     amount = f"{scored} records of {sources[0].records}" if sources else f"{batches} batches"
-    return Evaluation(scores.means(), amount, tally, views)
+    if tally and given and len(given) != tally.classes and not (tally.by_pixel and len(given) == tally.classes + 1):
+        raise FileError(f"there are {len(given)} class names, but the net has {tally.classes} classes")
+    quality = of_verdicts(verdicts, ap_version, names) if verdicts else tally and of_tally(tally, names)
+    return Evaluation(_means(scores, net), amount, tally, views, quality, names)
 
 
 def _upcoming(source: Source) -> int:

@@ -14,7 +14,7 @@ from netrun.layer_types.losses import judge_of
 from netrun.plan import ops
 from netrun.plan.ops.linear import around
 
-RANKS = 1, 5
+FEW = 5  # of the best classes, among which a label counts for the second accuracy
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def find_head(layers: Sequence[Message]) -> Head | None:
 class Tally:
     """Counts of hits and mistakes, with ties broken as the Accuracy layer breaks them."""
 
-    def __init__(self, head: Head) -> None:
-        self.head, self.classes = head, 0
+    def __init__(self, head: Head, classes: int = 0) -> None:
+        self.head, self.classes, self.by_pixel = head, classes, False
         self.pairs = Counter[tuple[int, int]]()  # by label and prediction
         self._hits = Counter[int]()
 
@@ -60,13 +60,19 @@ class Tally:
             scores = np.sum(
                 [x if self.head.normalised else ops.Softmax(1).compute(np, x) for x in (scores, *others)], 0
             )
-        self.classes = scores.shape[1]
+        self.classes, self.by_pixel = scores.shape[1], len(shape) > 3 and span == (1, 2) and scores.shape[2] > 1
         labels, counted, _ = ops.Labelled(1, self.head.ignore_label).classes(np, labels, self.classes)
         rows, labels = scores.swapaxes(1, 2).reshape(-1, self.classes)[counted], labels[counted]
-        for rank in RANKS:
-            share = ops.Accuracy(1, None, rank).compute(np, rows, labels)[0] if len(rows) else 0
-            self._hits[rank] += round(share * len(rows))
-        predicted = self.classes - 1 - rows[:, ::-1].argmax(1)
+        if len(rows) and self.classes > FEW and not self.by_pixel:
+            self._hits[FEW] += round(ops.Accuracy(1, None, FEW).compute(np, rows, labels)[0] * len(rows))
+        self._count(labels, self.classes - 1 - rows[:, ::-1].argmax(1))
+
+    def add_mask(self, predicted: NDArray[Any], labels: NDArray[Any]) -> None:
+        """The class of each of an image's pixels. A label that is no class is left out."""
+        counted, self.by_pixel = (labels < self.classes) & (labels != self.head.ignore_label), True
+        self._count(labels[counted].astype(int), predicted[counted])
+
+    def _count(self, labels: NDArray[Any], predicted: NDArray[Any]) -> None:
         codes, counts = np.unique(labels * self.classes + predicted, return_counts=True)
         self.pairs.update(
             {divmod(code, self.classes): n for code, n in zip(codes.tolist(), counts.tolist(), strict=True)}
@@ -74,9 +80,16 @@ class Tally:
 
     @property
     def accuracies(self) -> dict[int, float]:
-        """By rank: top-1 and, where there are more than five classes, top-5."""
-        total = self.pairs.total()
-        return {rank: self._hits[rank] / total for rank in RANKS if total and rank < self.classes}
+        """By rank: top-1 and, for whole images of more than five classes, top-5."""
+        total, hits = self.pairs.total(), {1: int(self.counts()[0].sum()), **self._hits}
+        return {rank: count / total for rank, count in hits.items() if total and rank < self.classes}
+
+    def counts(self) -> NDArray[np.int64]:
+        """3 x classes: how often each is rightly predicted, is the label, and is predicted."""
+        counts = np.zeros((3, self.classes), np.int64)
+        for (label, predicted), count in self.pairs.items():
+            counts[[0, 1, 2], [label, label, predicted]] += count * (label == predicted), count, count
+        return counts
 
     def matrix(self) -> NDArray[np.int64]:
         """A row for each label, and a column for each prediction."""

@@ -3,17 +3,18 @@
 import csv
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from netrun.errors import FileError, require
+from netrun.errors import require
 from netrun.formats.files import PathLike
 from netrun.formats.outputs import writing
 from netrun.workflows.evaluate.classification import Tally
 from netrun.workflows.presentation.figures import FORMATS, new_figure
-from netrun.workflows.presentation.text import printable
+from netrun.workflows.presentation.text import printable, table
 
 MOST_IN_FULL = 21  # classes whose every count is shown
 MOST_MISTAKES = 20
@@ -22,9 +23,7 @@ LONGEST_NAME = 24
 
 def class_titles(classes: int, names: Sequence[str]) -> list[str]:
     """A title for each class. It starts with the number, which also keeps a spreadsheet from running a name."""
-    if names and len(names) != classes:
-        raise FileError(f"there are {len(names)} class names, but the net has {classes} classes")
-    return [f"{label} {name}" for label, name in enumerate(names)] or list(map(str, range(classes)))
+    return [f"{label} {name}".rstrip() for label, name in zip_longest(range(classes), names[:classes], fillvalue="")]
 
 
 def confusion_text(tally: Tally, names: Sequence[str] = ()) -> str:
@@ -32,30 +31,25 @@ def confusion_text(tally: Tally, names: Sequence[str] = ()) -> str:
     titles = [printable(title)[:LONGEST_NAME] for title in class_titles(tally.classes, names)]
     if tally.classes > MOST_IN_FULL:
         wrong = [(titles[a], titles[b], str(count)) for (a, b), count in tally.pairs.most_common() if a != b]
-        return _table([("label", "taken for", "times"), *wrong[:MOST_MISTAKES]], left=2)
+        return table([("label", "taken for", "times"), *wrong[:MOST_MISTAKES]], left=2)
     rows = [["label \\ predicted", *map(str, range(tally.classes)), "right"]]
     for label, counts in enumerate(tally.matrix()):
         rows.append([titles[label], *map(str, counts), f"{counts[label] / counts.sum():.1%}" if counts.any() else "-"])
-    return _table(rows, left=1)
-
-
-def _table(rows: Sequence[Sequence[str]], left: int) -> str:
-    formats = [f"{'<' if at < left else '>'}{max(map(len, cells))}" for at, cells in enumerate(zip(*rows, strict=True))]
-    return "\n".join("  ".join(map(format, row, formats)) for row in rows)
+    return table(rows, left=1)
 
 
 @contextmanager
-def confusion_file(path: PathLike, names: Sequence[str], *inputs: PathLike) -> Iterator[Callable[[Tally], None]]:
-    """Gives the function that writes it. Whether it can be written is found out first."""
+def confusion_file(path: PathLike, *inputs: PathLike) -> Iterator[Callable[[Tally, Sequence[str]], None]]:
+    """Gives the function that writes it, with the classes' names. Whether it can be written is found out first."""
     suffix = Path(path).suffix.lower()
     require(suffix in (".csv", *FORMATS), f"the name {path} must end in .csv, or in one of {', '.join(FORMATS)}")
     if suffix in FORMATS:
         with new_figure(path, *inputs) as figure:
-            yield lambda tally: _draw(figure, tally, class_titles(tally.classes, names))
+            yield lambda tally, names: _draw(figure, tally, class_titles(tally.classes, names))
         return
     with writing(path, inputs) as place, place.open("w", encoding="utf-8", errors="replace", newline="") as file:
 
-        def write(tally: Tally) -> None:
+        def write(tally: Tally, names: Sequence[str]) -> None:
             titles, writer = class_titles(tally.classes, names), csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
             writer.writerow(["label \\ predicted", *titles])
             writer.writerows([title, *row.tolist()] for title, row in zip(titles, tally.matrix(), strict=True))

@@ -24,7 +24,7 @@ from netrun.net.definition.probe import filtering_op
 from netrun.net.definition.receptive_field import receptive_fields
 from netrun.net.definition.wiring import NetChoice
 from netrun.plan import ops
-from netrun.workflows.image_files import Overrides, Photos, image_files, photo_net, recipe_for
+from netrun.workflows.image_files import Overrides, Photos, image_files, photo_net, recipe_for, require_no_preprocessing
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,10 @@ class Activations:
             with located(str(model)):
                 self._photos = Photos(self.paths, recipe_for(deployment, subject.overrides, read_card(subject.weights)))
             net = photo_net(
-                self._shortened(deployment.definition, subject), self._photos, 1, subject.weights, [self._blob]
+                self._shortened(deployment.definition, subject), self._photos, 1, [subject.weights], [self._blob]
             )
         else:
-            require(
-                replace(subject.overrides, rgb=None) == Overrides() and not subject.input_shapes,
-                "--mean, --scale, --resize and --input-shape are for image files; give some",
-            )
+            require_no_preprocessing((), replace(subject.overrides, rgb=None), subject.input_shapes)
             shortened = self._shortened(definition, subject)
             net = Net(shortened, schema.TEST, subject.weights, subject.level, subject.stages, keep=[self._blob], seed=0)
         net.require_filled()

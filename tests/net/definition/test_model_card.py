@@ -11,6 +11,7 @@ from netrun import NetrunError
 from netrun.formats import schema
 from netrun.formats.weights import blobs
 from netrun.net.definition.model_card import ModelCard, read_card
+from netrun.workflows.convert import Options, convert
 from netrun.workflows.datasets.dataset import RecordFormat, build_dataset
 from netrun.workflows.image_files import Overrides
 from netrun.workflows.predict import predict
@@ -18,6 +19,7 @@ from tests.helpers import build, conv, dense, layer, source, write
 
 BODY = conv("data", "c", 3) + dense("c", "scores", 2)
 LOSS = layer("SoftmaxWithLoss", "scores label", "loss")
+EVERY_STEP = 'crop_size: 6 mean_file: "mean" rgb: true channel_scale: [2, 3, 4]'
 DEPLOY = source("data", 1, 3, 6, 6) + BODY
 
 
@@ -67,9 +69,20 @@ def test_the_test_phase_is_carried_and_needs_none_of_its_files(save, mean):
 
 
 def test_flags_go_before_the_card(pixels):
-    build(reader('crop_size: 6 mean_file: "mean" rgb: true channel_scale: [2, 3, 4]') + BODY + LOSS).save("weights")
+    build(reader(EVERY_STEP) + BODY + LOSS).save("weights")
     write("net.prototxt", DEPLOY)
     np.testing.assert_array_equal(inputs(Overrides([0], 2, rgb=False)), 2.0 * pixels[:, ::-1, 1:7, 1:7])
+
+
+@pytest.mark.parametrize("fold", [False, True])
+def test_convert_tells_the_card_and_keeps_it(fold):
+    build(reader(EVERY_STEP) + BODY + LOSS).save("w.caffemodel")
+    files = [write("net.prototxt", DEPLOY), "w.caffemodel"]
+    notes = convert(files, "new.caffemodel", Options(fold=fold)).notes
+    assert read_card("new.caffemodel").packed() == read_card("w.caffemodel").packed() != b""
+    if fold:
+        assert "(RGB if in colour)" in notes[0] and notes[0].endswith("in the caffemodel, then multiply by 2, 3, 4")
+        assert notes[1] == "The 2 classes are 'cat', 'écureuil'"
 
 
 def test_the_images_are_told_from_masks_that_come_first():
