@@ -139,10 +139,8 @@ def sample_inputs(model: Model, shapes: Shapes) -> dict[str, Floats]:
 def _suited(step: LayerStep, slot: int, values: Floats, random: np.random.Generator) -> Floats:
     shape, bottom = values.shape, step.bottoms[slot]
     for node in step.nodes:
-        if isinstance(node.op, ops.Gather) and node.inputs[1] is bottom:
-            return np.floor(random.uniform(0, node.inputs[0].shape[0], shape))
-        if isinstance(node.op, ops.Unpool) and node.inputs[2] is bottom:
-            return np.floor(random.uniform(0, node.inputs[0].shape[1], shape))
+        if isinstance(node.op, ops.Labelled) and node.inputs[-1] is bottom:
+            return np.floor(random.uniform(0, node.inputs[0].shape[node.op.axis], shape))
         if isinstance(node.op, ops.RegionBins) and slot == 1 and values.size % 5 == 0:
             corners = np.sort(random.uniform(0, min(node.op.sides) / node.op.scale, (values.size // 5, 2, 2)), 1)
             return np.pad(corners.reshape(-1, 4), [(0, 0), (1, 0)]).reshape(shape)

@@ -3,13 +3,11 @@
 import math
 
 from netrun.errors import require, shape_text
+from netrun.formats.definitions.window_options import WINDOW_DEFAULTS, per_axis
 from netrun.formats.schema import Message
 from netrun.layer_types.base import ANY, Builder, LayerType, axis_of, reshaped
-from netrun.layer_types.window_options import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
-
-WINDOW_DEFAULTS = {"kernel_size": None, "stride": 1, "pad": 0, "dilation": 1}
 
 
 def _settings(param: Message, axes: int) -> tuple[Shape, Shape, Shape, Shape, list[int]]:
@@ -37,6 +35,7 @@ class Convolution(LayerType):
 
     bottoms = tops = (1, ANY)
     options = ("convolution_param",)
+    bias_axes: Shape = ()  # those before the outputs, in the stored bias
 
     def setup(self) -> None:
         require(len(self.definition.top) == len(self.definition.bottom), "give one top for each bottom")
@@ -60,7 +59,8 @@ class Convolution(LayerType):
         p, (_, channels, *sides) = self.param, images[0].shape
         (outputs, groups), windows = self.filters(channels), _windows(p, tuple(sides))
         weights = net.parameter((outputs, channels // groups, *windows.kernel), p.weight_filler)
-        bias = net.parameter((outputs,), p.bias_filler) if p.bias_term else None
+        bias = net.parameter((*self.bias_axes, outputs), p.bias_filler) if p.bias_term else None
+        bias = bias and reshaped(net, bias, (outputs,))
         return [net.apply(ops.Convolution(windows, groups), x, weights, bias) for x in images]
 
 

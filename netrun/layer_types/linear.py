@@ -4,22 +4,40 @@ import math
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
-from netrun.layer_types.base import Builder, LayerType, axis_of
+from netrun.layer_types.base import Builder, LayerType, axis_of, reshaped
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
 
-class InnerProduct(LayerType):
-    """y = x W' + b, with the axes of x from `axis` on taken as one. With `transpose`, W' is what is stored."""
+def unit_rows(net: Builder, weights: Value, eps: float, stored: bool) -> Value:
+    """The weights with rows of length 1. If `stored`, every pass leaves them so, as the forks for faces do."""
+    units = net.apply(ops.UnitRows(eps), weights)
+    if stored:
+        net.emit(ops.Overwrite(), [weights, units])
+    return units
 
+
+class InnerProduct(LayerType):
+    """y = x W' + b, with the axes of x from `axis` on taken as one. With `transpose`, W' is what is stored.
+
+    With `normalize`, each pass first scales the stored rows to a length of 1. A second bottom takes the place of W.
+    """
+
+    bottoms = (1, 2)
     options = ("inner_product_param",)
 
-    def emit(self, net: Builder, x: Value) -> Value:
+    def emit(self, net: Builder, x: Value, given: Value | None = None) -> Value:
         p, axis = self.param, axis_of(x, self.param.axis)
-        require(p.num_output, "num_output is missing or zero")
-        depth = math.prod(x.shape[axis:])
-        weights = net.parameter((depth, p.num_output) if p.transpose else (p.num_output, depth), p.weight_filler)
-        bias = net.parameter((p.num_output,), p.bias_filler) if p.bias_term else None
+        depth, outputs = math.prod(x.shape[axis:]), given.shape[axis_of(given, 0)] if given else p.num_output
+        require(outputs, "num_output is missing or zero")
+        require(not (p.transpose and (given or p.normalize)), "transpose rules out normalize and a second bottom")
+        if given:
+            require(given.size == outputs * depth, f"the second bottom's rows must have {depth} values, like x's")
+            weights = reshaped(net, given, (outputs, depth))
+        else:
+            weights = net.parameter((depth, outputs) if p.transpose else (outputs, depth), p.weight_filler)
+            weights = unit_rows(net, weights, 1e-6, self.training) if p.normalize else weights
+        bias = net.parameter((outputs,), p.bias_filler) if p.bias_term else None
         return net.apply(ops.Linear(axis, p.transpose), x, weights, bias)
 
 
@@ -97,4 +115,6 @@ class Parameter(LayerType):
     options = ("parameter_param",)
 
     def emit(self, net: Builder) -> Value:
-        return net.apply(ops.Copy(), net.parameter(tuple(self.param.shape.dim)))
+        return net.apply(
+            ops.Copy(), net.parameter(tuple(self.param.shape.dim), schema.optional(self.param, "blob_filler"))
+        )

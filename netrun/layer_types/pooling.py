@@ -4,8 +4,8 @@ import math
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
+from netrun.formats.definitions.window_options import has_kernel, per_axis
 from netrun.layer_types.base import Builder, Drawing, require_axes, reshaped
-from netrun.layer_types.window_options import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
 
@@ -42,7 +42,7 @@ class Pooling(Pooled):
     """The maximum, the average or a STOCHASTIC pick of each window. MAX's second top tells where each maximum was.
 
     An axis of size n gives (n + 2 * pad - kernel_size) / stride + 1 outputs, rounded up unless round_mode is FLOOR
-    or ceil_mode is false.
+    or ceil_mode is false. A bottom of five axes is pooled along its last three.
     """
 
     tops = (1, 2)
@@ -54,14 +54,26 @@ class Pooling(Pooled):
         self.rounds_up = p.ceil_mode and schema.enum_name(p, "round_mode") == "CEIL"
 
     def emit(self, net: Builder, x: Value) -> list[Value]:
-        require_axes(x, 4)
+        if len(x.shape) != 5:
+            require_axes(x, 4)
         p, sides = self.param, x.shape[2:]
-        stride, pad = per_axis(p, "stride", 2, 1), per_axis(p, "pad", 2, 0)
+        stride, pad = per_axis(p, "stride", len(sides), 1), per_axis(p, "pad", len(sides), 0)
         if p.global_pooling:
-            sized = any(map(p.HasField, ("kernel_size", "kernel_h", "kernel_w")))
-            require(not sized and stride == (1, 1) and pad == (0, 0), "global_pooling takes no kernel, stride or pad")
-        kernel = sides if p.global_pooling else per_axis(p, "kernel_size", 2, None)
-        return self.pool(net, x, pooling_windows(sides, kernel, stride, pad, self.rounds_up))
+            plain = not has_kernel(p) and max(stride) == 1 and not any(pad)
+            require(plain, "global_pooling takes no kernel, stride or pad")
+        kernel = sides if p.global_pooling else per_axis(p, "kernel_size", len(sides), None)
+        windows = pooling_windows(sides[-2:], kernel[-2:], stride[-2:], pad[-2:], self.rounds_up)
+        if len(sides) == 2:
+            return self.pool(net, x, windows)
+        require(p.pool != p.STOCHASTIC and len(self.definition.top) == 1, "five axes allow MAX or AVE, and one top")
+        # First within each frame, and then across the frames.
+        samples, channels, frames = x.shape[:3]
+        y = self.pool(net, reshaped(net, x, (samples, channels * frames, *sides[1:])), windows)[0]
+        if (kernel[0], stride[0], pad[0]) != (1, 1, 0):
+            columns = frames, math.prod(windows.outputs)
+            across = pooling_windows(columns, (kernel[0], 1), (stride[0], 1), (pad[0], 0), self.rounds_up)
+            y, frames = self.pool(net, reshaped(net, y, (samples, channels, *columns)), across)[0], across.outputs[0]
+        return [reshaped(net, y, (samples, channels, frames, *windows.outputs))]
 
 
 class SPP(Pooled):

@@ -56,11 +56,30 @@ class Recurrent(LayerType, abstract=True):
         require(
             all(value.shape == (1, streams, units) for value in first), f"a first state must be 1 x {streams} x {units}"
         )
-        carried = [] if exposed else [net.state((streams, units)) for _ in range(self.states)]
         state = [reshaped(net, value, (streams, units)) for value in first]
-        state += [net.apply(ops.StopGradient(), value) for value in carried]
+        h, state = self.unroll(net, step, inputs, cont, weights, streams, state, static)
+        y = self.read_out(net, h)
+        return [
+            reshaped(net, y, (steps, streams, units)),
+            *(reshaped(net, value, (1, streams, units)) for value in state),
+        ]
+
+    def unroll(
+        self,
+        net: Builder,
+        step: Step,
+        inputs: Value,
+        cont: Value,
+        weights: Value,
+        streams: int,
+        first: list[Value] | None,
+        static: Value | None = None,
+    ) -> tuple[Value, list[Value]]:
+        """Every step's h, and the last state. Without a `first` state, the previous pass's last is carried over."""
+        carried = [] if first else [net.state((streams, weights.shape[1])) for _ in range(self.states)]
+        state = first or [net.apply(ops.StopGradient(), value) for value in carried]
         flags, outputs = net.apply(ops.StopGradient(), cont, shape=(cont.size,)), []
-        for start in range(0, steps * streams, streams):
+        for start in range(0, cont.size, streams):
             flag, given = (net.apply(ops.Slice(0, start, start + streams), value) for value in (flags, inputs))
             given = net.apply(ADD, given, static) if static else given
             gates = net.apply(ADD, given, times(net, where_continued(net, state[0], flag), weights))
@@ -68,11 +87,7 @@ class Recurrent(LayerType, abstract=True):
             outputs.append(state[0])
         for value, store in zip(state, carried, strict=False):
             net.emit(ops.StopGradient(), [value], store)
-        y = self.read_out(net, net.apply(ops.Concat(0), *outputs))
-        return [
-            reshaped(net, y, (steps, streams, units)),
-            *(reshaped(net, value, (1, streams, units)) for value in state),
-        ]
+        return net.apply(ops.Concat(0), *outputs), state
 
     def project(self, net: Builder, x: Value, axis: int, width: int, bias: bool) -> Value:
         weights = net.parameter((width, math.prod(x.shape[axis:])), self.param.weight_filler)

@@ -130,8 +130,8 @@ def test_a_layer_of_ops_exports_unaided(emit, sizes, suffix, monkeypatch):
 
 
 def test_few_layers_have_rules_of_their_own():
-    recurrent, detecting = {"LSTM", "PeepholeLSTM", "RNN"}, {"DetectionOutput", "PriorBox", "ROIPooling"}
-    assert LAYER_RULES.keys() == recurrent | detecting | {"Dropout"}
+    recurrent, detecting = {"LSTM", "Lstm", "PeepholeLSTM", "RNN"}, {"DetectionOutput", "PriorBox", "ROIPooling"}
+    assert LAYER_RULES.keys() == recurrent | detecting | {"Dropout", "Yolov3DetectionOutput"}
 
 
 @pytest.mark.parametrize(

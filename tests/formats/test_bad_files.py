@@ -30,28 +30,27 @@ def error_of(read, content):
 
 
 def test_every_unknown_name_is_listed_with_its_lines_and_fork():
-    text = """layer { type: "AnnotatedData" transform_param { resize_param { inner: 1 deeper { x: Y } } mirrow: true } }
-        layer: [{ type: "Convolusion" }, < type: 'Convolusion' loss_param: { normalization: PRE_FIXED } >]  # a: {
+    text = """layer { type: "DenseBlock" transform_param { noise_param { inner: 1 deeper { x: Y } } mirrow: true } }
+        layer: [{ type: "Convolusion" }, < type: 'Convolusion' loss_param: { normalization: EACH } >]  # a: {
         layer { name: "odd: {" type: "ReLU" relu_param { negative_slope: inf engine: CUDNN } mine: [1, 2] }"""
     assert error_of(prototxt.read_net, text).splitlines() == [
         "file: netrun does not know these names:",
-        "  line 1: unknown layer type 'AnnotatedData', which is from the fork weiliu89/caffe",
-        "  line 1: TransformationParameter has no field 'resize_param', which is from the fork weiliu89/caffe",
+        "  line 1: unknown layer type 'DenseBlock', which is from the fork senlinuc/caffe_ocr",
+        "  line 1: TransformationParameter has no field 'noise_param', which is from the fork weiliu89/caffe",
         "  line 1: TransformationParameter has no field 'mirrow'; did you mean 'mirror'?",
         "  line 2: unknown layer type 'Convolusion'; did you mean 'Convolution'?",
-        "  line 2: PRE_FIXED is not a value of LossParameter.NormalizationMode, which is from the fork "
-        "daijifeng001/caffe-rfcn",
+        "  line 2: EACH is not a value of LossParameter.NormalizationMode; known: "
+        "BATCH_SIZE, FULL, NONE, PRE_FIXED, VALID",
         "  line 3: LayerParameter has no field 'mine'",
-        "netrun runs SSD's deploy nets, but training and scoring with SSD's own layers is out of its scope",
     ]
 
 
 def test_unknown_types_are_listed_for_the_phase_that_has_them():
-    text = NET + layer("MultiBoxLoss", "y", "a", "include { phase: TRAIN }")
-    with pytest.raises(NetrunError, match="net.prototxt:5: layer 'a': .* weiliu89/caffe; .* out of its scope"):
+    text = NET + layer("RegionLoss", "y", "a", "include { phase: TRAIN }")
+    with pytest.raises(NetrunError, match="net.prototxt:5: layer 'a': .* gklz1982/caffe-yolov2"):
         build(text)
     assert build(text, netrun.TEST).outputs == ["y"]
-    with pytest.raises(NetrunError, match=r"line 5: .*'MultiBoxLoss'.*\n  line 6: unknown layer type 'Mine'"):
+    with pytest.raises(NetrunError, match=r"line 5: .*'RegionLoss'.*\n  line 6: unknown layer type 'Mine'"):
         build(text + layer("Mine", "y", "b"))
 
 

@@ -10,6 +10,7 @@ from netrun.formats.weights import blobs
 from netrun.layer_types import LayerType
 from netrun.net.gradient_check import Probe
 from tests.helpers import RANDOM, build, conv, dense, exact, in_place, layer, norm, pool, source
+from tests.layer_types.forks import formulas
 
 X, Z, LABEL = source("x", 2, 4, 5, 6), source("z", 2, 4, 5, 6), source("label", 2, 5, 6)
 FILLED = 'bias_term: true filler { type: "gaussian" } bias_filler { type: "gaussian" }'
@@ -169,9 +170,11 @@ CASES = {
 
 
 def test_every_type_with_a_gradient_has_a_case():
-    kinds = [name for name, kind in LayerType.types.items() if kind.bottoms[1]]
-    missing = [kind for kind in kinds if not any(f'type: "{kind}"' in text for text in CASES.values())]
-    assert sorted(missing) == ["Accuracy", "ArgMax", "DetectionOutput", "HDF5Output", "PriorBox", "Python", "Threshold"]
+    kinds = [name for name, kind in LayerType.types.items() if kind.bottoms[1] and ".detectors." not in kind.__module__]
+    texts = [*CASES.values(), *(case.text for case in formulas.CASES.values())]
+    missing = {kind for kind in kinds if not any(f'type: "{kind}"' in text for text in texts)}
+    scores = {"Accuracy", "CTCGreedyDecoder", "LabelsequenceAccuracy", "SegAccuracy"}
+    assert missing == scores | {"ArgMax", "HDF5Output", "MatWrite", "Python", "Threshold"}
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 
 from netrun.convert.model import Weight
 from netrun.convert.site import LayerSite, Site, exports, exports_layer
-from netrun.convert.targets.vocabulary import Target, Term
+from netrun.convert.targets.vocabulary import Operand, Target, Term
 from netrun.plan import ops
 from netrun.plan.graph import Node
 
 
 def _lstm_step(
-    g: Target, cell: Term, gates: Term, cont: Term, units: int, peepholes: Sequence[Weight] = ()
+    g: Target, cell: Term, gates: Term, cont: Operand, units: int, peepholes: Sequence[Weight] = ()
 ) -> list[Term]:
     """h and c. Caffe's order of gates is input, forget, output, candidate."""
 
@@ -57,6 +57,23 @@ def _loop(site: LayerSite, bottoms: Sequence[Term], states: int, step: Callable[
 def _lstm(site: LayerSite, *bottoms: Term) -> list[Term]:
     g, units, peepholes = site.target, site.param.num_output, site.weights[-2:] if site.layer.type != "LSTM" else ()
     return _loop(site, bottoms, 2, lambda gates, cont, _, cell: _lstm_step(g, cell, gates, cont, units, peepholes))
+
+
+@exports_layer("Lstm")
+def _forks_lstm(site: LayerSite, x: Term, cont: Term | None = None) -> Term:
+    g, units, (of_x, of_h, bias) = site.target, site.param.num_output, site.weights
+    in_rows = site.layer.step_axes(x.shape) == 1
+    streams = site.param.batch_size if in_rows else x.size(1)
+    x = g.let("steps", g.reshape(x, [-1, streams, of_x.values.shape[1]])) if in_rows else x
+    flags = [g.reshape(cont, [-1, streams, 1])] if cont else []
+
+    def body(state: Sequence[Term], items: Sequence[Term]) -> list[Term]:
+        gates, flag = items[0], items[1] if cont else 1.0
+        return _lstm_step(g, state[1], g.let("gates", gates + g.linear(flag * state[0], 2, of_h, None)), flag, units)
+
+    given = g.let("projected", g.linear(x, 3, of_x, bias))
+    hidden, _ = g.scan(body, [g.zeros([streams, units], x)] * 2, [given, *flags])
+    return g.reshape(hidden, [-1, units]) if in_rows else hidden
 
 
 @exports_layer("RNN")

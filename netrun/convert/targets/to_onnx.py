@@ -231,6 +231,9 @@ class OnnxTarget(Target):
         starts, stops = zip(*((start, END if stop is None else stop) for start, stop in spans.values()), strict=True)
         return self._node("Slice", x, *map(self._integers, (starts, stops, spans)), whole=x.whole)
 
+    def reverse(self, x: Term, axis: int) -> Term:
+        return self._node("Slice", x, *(self._integers([n]) for n in (-1, -END, axis, -1)))
+
     def tile(self, x: Term, repeats: Sequence[Size]) -> Term:
         return self._node("Tile", x, self._integers(repeats))
 
@@ -319,6 +322,8 @@ class OnnxTarget(Target):
         is_background = node("Equal", self.count(self.size(scores, 2), scores), s.background)
         table = swapped(node("Where", is_background, -np.inf, scores))
         table = table if s.top_k is None else self._best(table, s.top_k, 2)
+        if s.across_classes:  # a box's best class would suppress its others
+            classes, table = node("ArgMax", table, axis=1, whole=True), self.reduce("max", table, [1])
         # SSD takes a box whose corners are the wrong way round as empty, where ONNX would turn it.
         first, last = (self.slice(boxes, {2: span}) for span in ((0, 2), (2, 4)))
         proper, limit = self.concat([first, node("Max", first, last)], 2), self.size(scores, 1)
@@ -330,6 +335,9 @@ class OnnxTarget(Target):
             kept = node("Greater", node("GatherND", best, found), -np.inf)
             found, values = (node("Compress", each, kept, axis=0) for each in (found, values))
         corners = node("GatherND", boxes, node("Gather", found, self._integers([0, 2]), axis=1))
+        if s.across_classes:
+            best = self.unsqueeze(node("GatherND", classes, found, whole=True), 1)
+            found = node("Concat", self.slice(found, {1: (0, 1)}), best, axis=1, whole=True)
         rows = self.concat([self.real(self.slice(found, {1: (0, 2)})), self.unsqueeze(values, 1), corners], 1)
         # If nothing is found, each image has a row of its index and then -1.
         images = self.size(scores, 0) * (1 - node("Sign", self.size(rows, 0), whole=True))

@@ -301,6 +301,9 @@ class TorchTarget(Target):
         )
         return Term(self, f"{_held(x, _ATOM)}[{index}]")
 
+    def reverse(self, x: Term, axis: int) -> Term:
+        return self._method(x, "flip", axis)
+
     def tile(self, x: Term, repeats: Sequence[Size]) -> Term:
         return self._method(x, "repeat", *repeats)
 
@@ -420,7 +423,7 @@ class TorchTarget(Target):
         )
         self._set(held, state)
         steps = self.let("steps", Term(self, "[]"))
-        self._lines.append(f"for {', '.join(item.text for item in items)} in {_call('zip', *sequences)}:")
+        self._lines.append(f"for [{', '.join(item.text for item in items)}] in {_call('zip', *sequences)}:")
         self._indent = "    "
         self._set(held, body(held, items))
         self._lines.append(f"    {steps.text}.append({held[0].text})")

@@ -39,6 +39,7 @@ def suppress(
     overlap: float,
     top_k: int | None = None,
     keep_top_k: int | None = None,
+    across_classes: bool = False,
 ) -> torch.Tensor:
     """SSD's detections: 1 x 1 x n rows of (image, class, score, left, top, right, bottom)."""
     found = []
@@ -54,7 +55,7 @@ def suppress(
             kept.append(best)
             shared = (rows[:, 5:].minimum(best[5:]) - rows[:, 3:5].maximum(best[3:5])).clamp(min=0).prod(1)
             union = (rows[:, 5:] - rows[:, 3:5]).prod(1) + (best[5:] - best[3:5]).prod() - shared
-            rows = rows[~((rows[:, 1] == best[1]) & (shared / union > overlap))]
-        found += sorted(kept, key=lambda row: row[1].item())
+            rows = rows[~(((rows[:, 1] == best[1]) | across_classes) & (shared / union > overlap))]
+        found += kept if across_classes else sorted(kept, key=lambda row: row[1].item())
     found = found or [boxes.new_tensor([image, *[-1] * 6]) for image in range(len(boxes))]
     return torch.stack(found)[None, None]

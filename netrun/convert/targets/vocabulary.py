@@ -116,6 +116,7 @@ class Suppression(NamedTuple):
     top_k: int | None  # the most boxes that each class may offer
     overlap: float
     keep_top_k: int | None  # the most that each image may keep
+    across_classes: bool = False  # a box suppresses those of other classes too, and the rows go by score alone
 
 
 class Names:
@@ -222,6 +223,9 @@ class Target(ABC):
     @abstractmethod
     def slice(self, x: Term, spans: Mapping[int, tuple[Size, Size | None]]) -> Term:
         """The start and stop on each of some axes. A negative stop counts from the end."""
+
+    @abstractmethod
+    def reverse(self, x: Term, axis: int) -> Term: ...
 
     @abstractmethod
     def tile(self, x: Term, repeats: Sequence[Size]) -> Term: ...

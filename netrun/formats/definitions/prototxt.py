@@ -1,6 +1,8 @@
 """Reads nets and solvers in protobuf's text format, with errors that name the line."""
 
 import codecs
+import contextlib
+import functools
 import io
 import os
 import re
@@ -13,7 +15,7 @@ from google.protobuf import text_format
 
 from netrun.errors import DefinitionError, FileError, located
 from netrun.formats import schema
-from netrun.formats.definitions.tokens import block_depths, outline, respelt, tokens
+from netrun.formats.definitions.tokens import block_depths, outline, respelt, tokens, with_lists, with_typed_paths
 from netrun.formats.definitions.unknown_names import LAYER_TYPES, Unknown, find_unknown, report
 from netrun.formats.definitions.upgrade import upgrade_net, upgrade_solver
 from netrun.formats.files import SWAPPED, PathLike, is_text, read_bytes
@@ -69,7 +71,16 @@ class SolverDefinition:
 
 def read_net(path: PathLike | bytes) -> NetDefinition:
     path = os.fsdecode(path)
-    message, text = _read(path, schema.NetParameter)
+    return _written_net(*_read(path, schema.NetParameter), path)
+
+
+def read_net_loosely(path: PathLike) -> tuple[NetDefinition, str]:
+    """Returns the net without any fields that netrun does not know, and the file's text."""
+    message, text = _read(path, schema.NetParameter, allow_unknown=True)
+    return _written_net(message, text, path), text
+
+
+def _written_net(message: Message, text: str, path: PathLike) -> NetDefinition:
     lines = [line for keys, line, opens in outline(text) if opens and keys in (("layer",), ("layers",))]
     return _net_definition(message, Path(path), lines)
 
@@ -109,14 +120,17 @@ def _read_text(path: PathLike) -> str:
         raise FileError(f"{path} is not UTF-8 text, so it is no prototxt; if it is a caffemodel, {SWAPPED}")
     if len(content) > MOST_TEXT_BYTES:
         raise FileError(f"{path} is past the limit of {MOST_TEXT_BYTES >> 20} MiB for a prototxt")
-    return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace").read()
+    return with_typed_paths(io.TextIOWrapper(io.BytesIO(content), "utf-8-sig", errors="replace").read())
 
 
-def _read(path: PathLike, kind: Any) -> tuple[Message, str]:
+def _read(path: PathLike, kind: Any, allow_unknown: bool = False) -> tuple[Message, str]:
     text = _read_text(path)
     _check_limits(path, text, layer_depth=2 if kind is schema.SolverParameter else 1)
-    try:
-        return text_format.Parse(respelt(text), kind()), text
+    parse = functools.partial(text_format.Parse, allow_unknown_field=allow_unknown)
+    with contextlib.suppress(text_format.ParseError):
+        return parse(respelt(text), kind()), text
+    try:  # only now, as it takes time
+        return parse(with_lists(respelt(text)), kind()), text
     except text_format.ParseError as error:
         raise FileError(_explain(error, path, text, kind)) from None
 

@@ -1,6 +1,8 @@
 """The structure of a prototxt, for what protobuf's parser does not tell: lines, and sizes before the work is done."""
 
+import itertools
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
 _COMMENT_OR_STRING = r"""#.*|"(?:\\.|[^"\\\n]++)*+"?|'(?:\\.|[^'\\\n]++)*+'?"""
@@ -9,6 +11,24 @@ _NEXT_BRACE = re.compile(rf"""(?:[^{{}}<>#"']++|{_COMMENT_OR_STRING})*+(?:([{{<]
 _RESPELT = re.compile(
     rf"(?P<kept>{_COMMENT_OR_STRING})|-(?P<gap>(?:\s|#.*+)++)|(?<![\w.+-])(?P<zeros>0[xX]?0*)(?=[0-7](?![\w.]))"
 )
+_LIST = re.compile(r"\s*:\s*\[")
+_LISTED = {"": ("device_id",), "pooling_param": ("kernel_size", "stride", "pad")}  # by the block that they are in
+_PATH_FIELDS = "class_file|file_name|label_map_file|mean_file|root_folder|snapshot_prefix|source|vocabulary|weights"
+_PATH = re.compile(rf"(?P<field>\b(?:{_PATH_FIELDS}|(?:train_|test_)?net)\s*:\s*)?(?P<text>{_COMMENT_OR_STRING})")
+_PATH_ESCAPE = re.compile(r"""\\(?:[\\'"?]|[23][0-7]{2}|x[89a-fA-F][0-9a-fA-F]|u[0-9a-fA-F]{4})""")
+
+
+def with_typed_paths(text: str) -> str:
+    r"""The text with slashes in each path that was typed with single backslashes, such as "D:\data\train_lmdb".
+
+    By the format's rules that holds a tab. A path is escaped only for a backslash, a quote or a letter beyond ASCII.
+    """
+
+    def respell(match: re.Match[str]) -> str:
+        typed = match["field"] and "\\" in _PATH_ESCAPE.sub("", match["text"])
+        return match[0].replace("\\", "/") if typed else match[0]
+
+    return _PATH.sub(respell, text) if "\\" in text else text
 
 
 def respelt(text: str) -> str:
@@ -23,6 +43,24 @@ def respelt(text: str) -> str:
         return f"{match['gap']}-" if match["gap"] else " " * len(match["zeros"])
 
     return _RESPELT.sub(respell, text)
+
+
+def with_lists(text: str) -> str:
+    """The text with a plural name for each field that is single in Caffe, but is given as a list, as in a fork."""
+    blocks: list[tuple[str, dict[str, list[int]]]] = [("", defaultdict(list))]  # with the ends of their fields' names
+    word, plurals = "", list[int]()
+    for match in itertools.chain(_TOKEN.finditer(text), [None]):
+        token = match[0] if match else "}"
+        if token in "{<":
+            blocks.append((word, defaultdict(list)))
+        elif token in "}>" and blocks:
+            for ends in blocks.pop()[1].values():
+                plurals += ends if len(ends) > 1 or _LIST.match(text, ends[0]) else ()
+        elif token.isidentifier() and match and blocks:
+            word, (block, fields) = token, blocks[-1]
+            if word in _LISTED.get(block, ()):
+                fields[word].append(match.end())
+    return "s".join(text[start:stop] for start, stop in itertools.pairwise([0, *sorted(plurals), len(text)]))
 
 
 def tokens(text: str) -> Iterator[tuple[str, int]]:

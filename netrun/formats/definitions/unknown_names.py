@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from netrun.errors import suggestion
-from netrun.formats.definitions.fork_names import FORK_OF, Fork
+from netrun.formats.definitions.fork_names import FORK_OF
 from netrun.formats.definitions.tokens import tokens
 from netrun.formats.files import PathLike
 
@@ -22,18 +22,14 @@ class Unknown(NamedTuple):
     name: str
 
     @property
-    def fork(self) -> Fork | None:
+    def fork(self) -> str | None:
         return FORK_OF.get(f"{self.owner.name}.{self.name}" if self.owner else self.name)
 
-    @property
-    def advice(self) -> str:
-        return self.fork.advice if self.fork else ""
-
     def __str__(self) -> str:
-        return "; ".join(filter(None, (self.describe(alone=True), self.advice)))
+        return self.describe(alone=True)
 
     def describe(self, alone: bool = False) -> str:
-        name, origin = self.name[:100], self.fork and f", which is from the fork {self.fork.repository}"
+        name, origin = self.name[:100], self.fork and f", which is from the fork {self.fork}"
         if self.owner is None:
             return f"unknown layer type {name!r}{origin or suggestion(name, LAYER_TYPES, listing=alone)}"
         if hasattr(self.owner, "values_by_name"):
@@ -75,10 +71,9 @@ def report(path: PathLike, found: Iterable[tuple[Unknown, int]]) -> str:
     if sum(map(len, lines.values())) == 1:
         [(unknown, [line])] = lines.items()
         return f"{path}:{line}: {unknown}"
-    advice = dict.fromkeys(unknown.advice for unknown in lines if unknown.advice)
     entries = [f"  {_listed(sorted(set(at)))}: {unknown.describe()}" for unknown, at in lines.items()]
     entries[MOST_NAMES:] = ["  and more"] * (len(entries) > MOST_NAMES)
-    return "\n".join([f"{path}: netrun does not know these names:", *entries, *advice]) if lines else ""
+    return "\n".join([f"{path}: netrun does not know these names:", *entries]) if lines else ""
 
 
 def _listed(lines: list[int]) -> str:

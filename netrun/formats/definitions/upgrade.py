@@ -5,6 +5,7 @@ from itertools import zip_longest
 from netrun.errors import require
 from netrun.formats import schema
 from netrun.formats.definitions import v0_syntax
+from netrun.formats.definitions.fork_meanings import settle_meanings
 from netrun.formats.schema import Message
 from netrun.logs import log
 
@@ -12,12 +13,16 @@ from netrun.logs import log
 _V1_TYPES = {
     "ABSVAL": "AbsVal",
     "ARGMAX": "ArgMax",
+    "BN": "BN",
     "BNLL": "BNLL",
+    "CONVOLUTION3D": "Convolution",
+    "CROP": "AutoCrop",
     "HDF5_DATA": "HDF5Data",
     "HDF5_OUTPUT": "HDF5Output",
     "IM2COL": "Im2col",
     "LRN": "LRN",
     "MVN": "MVN",
+    "POOLING3D": "Pooling",
     "RELU": "ReLU",
     "SOFTMAX_LOSS": "SoftmaxWithLoss",
     "TANH": "TanH",
@@ -44,6 +49,7 @@ def upgrade_net(old: Message) -> tuple[Message, list[int | None]]:
     for origin, layer in layers:
         net.layer.add().CopyFrom(layer)
         origins.append(origin)
+    settle_meanings(net.layer)
     return net, origins
 
 
@@ -53,6 +59,9 @@ def upgrade_solver(solver: Message) -> None:
         require(not solver.HasField("type"), "give either type or the old solver_type, not both")
         solver.type = _SOLVER_TYPES[schema.enum_name(solver, "solver_type")]
         solver.ClearField("solver_type")
+    if solver.device_ids:
+        solver.device_id = solver.device_ids[0]
+        solver.ClearField("device_ids")
 
 
 def _input_layer(net: Message) -> Message:
@@ -75,11 +84,13 @@ def _input_layer(net: Message) -> Message:
 
 def _from_v1(old: Message) -> Message:
     kind = schema.enum_name(old, "type")
-    special = {"type", "param", "blob_share_mode", "blobs_lr", "weight_decay"}
+    special = {"type", "param", "blob_share_mode", "blobs_lr", "weight_decay", "softmaxloss_param", "strict_dim"}
     same = {field.name: value for field, value in old.ListFields() if field.name not in special}
     layer = schema.LayerParameter(type=_V1_TYPES.get(kind, kind.title().replace("_", "")), **same)
     for name, mode, rate, decay in zip_longest(old.param, old.blob_share_mode, old.blobs_lr, old.weight_decay):
         layer.param.add(name=name, share_mode=mode, lr_mult=rate, decay_mult=decay)
+    if old.HasField("softmaxloss_param"):
+        layer.loss_param.MergeFrom(old.softmaxloss_param)
     for source in layer.data_param, layer.image_data_param, layer.window_data_param:
         for name in filter(source.HasField, TRANSFORM_FIELDS):
             setattr(layer.transform_param, name, getattr(source, name))

@@ -1,8 +1,10 @@
-"""The losses that the forks for detection and face recognition add."""
+"""The losses that the forks for detection, edges and face recognition add."""
 
 import math
 
 from netrun.errors import require
+from netrun.formats import schema
+from netrun.formats.schema import Message
 from netrun.layer_types.base import Builder, axis_of
 from netrun.layer_types.losses import Loss, total_over
 from netrun.plan import ops
@@ -58,3 +60,26 @@ class CenterLoss(Loss):
         centres = net.parameter((p.num_output, rows.shape[1]), p.center_filler)
         net.emit(ops.CenterLoss(0, None), [centres, rows, labels], loss, Value((2,)), rows.like())
         return loss
+
+
+class BalancedSigmoidLoss(Loss):
+    """HED's SigmoidCrossEntropyLoss: a sample's targets of 1 are weighted by the share of 0s, and 0s by that of 1s.
+
+    The 0s count negative_weight times, and other targets not at all. The sum is divided by the number of samples.
+    """
+
+    options = ("loss_param",)
+
+    def head(self) -> Message:
+        return schema.LayerParameter(type="Sigmoid")
+
+    def emit(self, net: Builder, x: Value, targets: Value) -> Value:
+        targets, per_sample = self.paired(net, x, targets), ops.Reduce(tuple(range(1, len(x.shape))))
+        gaps = (net.apply(ops.Power(1, -target, 2), targets) for target in (1, 0))
+        ones, zeros = (net.apply(ops.Threshold(-1e-6), net.apply(ops.Sum((-1.0,)), gap)) for gap in gaps)
+        counts = [net.apply(per_sample, places) for places in (zeros, ones)]
+        shares = net.apply(ops.Power(1, 1e-6, -1), net.apply(ops.Sum((1.0, 1.0)), *counts))
+        parts = [net.apply(ops.Scale(0), places, count) for places, count in zip((ones, zeros), counts, strict=True)]
+        weights = net.apply(ops.Scale(0), net.apply(ops.Sum((1.0, self.param.negative_weight)), *parts), shares)
+        wrongness = net.apply(ops.Product(), x, net.apply(ops.Sum((1.0, -1.0)), zeros, ones))
+        return total_over(net, net.apply(ops.Softplus(), wrongness), weights, x.shape[0])

@@ -1,4 +1,4 @@
-"""The normalising layers of SegNet, PSPNet, TSN and SSD."""
+"""The normalising layers of SegNet, PSPNet, TSN, SSD and the forks for faces."""
 
 from netrun.errors import require
 from netrun.formats import schema
@@ -46,12 +46,31 @@ class BN(LayerType):
 class Normalize(LayerType):
     """y = scale * x / sqrt(eps + the sum of x**2), summed over a pixel's channels or, with across_spatial, a sample.
 
-    The scale is learned for each channel or, with channel_shared, for all.
+    The scale is learned for each channel or, with channel_shared, for all. With a normalize_param there is no
+    scale: each pixel's channels get an L2 or L1 length of 1, and a second top has the lengths that they had.
     """
 
-    options = ("norm_param",)
+    tops = (1, 2)
+    options = ("norm_param", "normalize_param")
 
-    def emit(self, net: Builder, x: Value) -> Value:
+    def setup(self) -> None:
+        self.scaled = not self.definition.HasField("normalize_param")
+        require(
+            self.scaled or not self.definition.HasField("norm_param"), "give norm_param or normalize_param, not both"
+        )
+        require(not self.scaled or len(self.definition.top) == 1, "a second top needs a normalize_param")
+
+    def unscaled(self, net: Builder, x: Value) -> list[Value]:
+        p, x = self.definition.normalize_param, reshaped(net, x, x.shape + (1,) * (4 - len(x.shape)))
+        require(p.normalize_type in ("L1", "L2"), f'normalize_type must be "L1" or "L2", not {p.normalize_type!r}')
+        terms, root = ((x, x), 0.5) if p.normalize_type == "L2" else ((net.apply(ops.Abs(), x),), 1)
+        total = net.apply(ops.Reduce((1,), keep=True), *terms)
+        lengths = net.apply(ops.Power(1, 1e-6, root), total if p.bp_norm else net.apply(ops.StopGradient(), total))
+        return [net.apply(ops.Scale(0), x, net.apply(ops.Power(1, 1e-6, -root), total)), lengths]
+
+    def emit(self, net: Builder, x: Value) -> Value | list[Value]:
+        if not self.scaled:
+            return self.unscaled(net, x)
         p, channels = self.param, x.shape[axis_of(x, 1)]
         scale = net.parameter(() if p.channel_shared else (channels,), schema.optional(p, "scale_filler") or ONES)
         squares = net.apply(ops.Reduce(tuple(range(1, len(x.shape) if p.across_spatial else 2)), keep=True), x, x)

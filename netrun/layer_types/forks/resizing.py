@@ -3,10 +3,27 @@
 import math
 
 from netrun.errors import require, shape_text
+from netrun.formats.definitions.window_options import per_axis
 from netrun.layer_types.base import Builder, LayerType, require_axes
-from netrun.layer_types.window_options import per_axis
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
+
+
+def _unpooled(net: Builder, x: Value, mask: Value, sides: Shape) -> Value:
+    require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
+    y = Value(x.shape[:2] + sides)
+    require(mask.shape == x.shape, f"the mask is {shape_text(mask.shape)}, but the bottom is {shape_text(x.shape)}")
+    blank = net.apply(ops.Fill(0.0, y.size), shape=(math.prod(y.shape[:2]), math.prod(y.shape[2:])))
+    net.emit(ops.Unpool(1, None), [blank, x, mask], y, Value((2,)))
+    return y
+
+
+def _cropped(net: Builder, x: Value, start: int, end: int) -> Value:
+    """The image without its first `start` and its last `end` rows and columns."""
+    require(min(x.shape[2:]) > start + end, f"nothing is left of a bottom of {shape_text(x.shape)}")
+    for axis in (2, 3) if start + end else ():
+        x = net.apply(ops.Slice(axis, start, x.shape[axis] - end), x)
+    return x
 
 
 class Upsample(LayerType):
@@ -38,11 +55,40 @@ class Upsample(LayerType):
         require_axes(x, 4)
         if mask is None:
             return net.apply(ops.RepeatPixels(self.scales), x)
-        y = Value(x.shape[:2] + self.sides(x.shape[2:]))
-        require(mask.shape == x.shape, f"the mask is {shape_text(mask.shape)}, but the bottom is {shape_text(x.shape)}")
-        blank = net.apply(ops.Fill(0.0, y.size), shape=(math.prod(y.shape[:2]), math.prod(y.shape[2:])))
-        net.emit(ops.Unpool(1, None), [blank, x, mask], y, Value((2,)))
-        return y
+        return _unpooled(net, x, mask, self.sides(x.shape[2:]))
+
+
+class Unpooling(LayerType):
+    """Puts each value back among zeros, at the position that the second bottom, a MAX Pooling's second top, gives.
+
+    The top's size is DeconvNet's unpool_size, or FuseNet's output_h x output_w, or `scale` times the bottom's.
+    """
+
+    bottoms = (2, 2)
+    options = ("unpooling_param",)
+
+    def emit(self, net: Builder, x: Value, mask: Value) -> Value:
+        require_axes(x, 4)
+        p = self.param
+        if p.HasField("scale") and not p.HasField("output_h"):
+            return _unpooled(net, x, mask, tuple(p.scale * side for side in x.shape[2:]))
+        return _unpooled(net, x, mask, per_axis(p, "output" if p.HasField("output_h") else "unpool_size", 2, None))
+
+
+class Padding(LayerType):
+    """Puts pad_beg rows and columns of zeros before an image, and pad_end after it. Negative numbers crop it."""
+
+    options = ("padding_param",)
+
+    def emit(self, net: Builder, x: Value) -> Value:
+        require_axes(x, 4)
+        margins = self.param.pad_beg, self.param.pad_end
+        x = _cropped(net, x, *(max(-margin, 0) for margin in margins))
+        for axis in 2, 3:
+            shapes = [(*x.shape[:axis], max(margin, 0), *x.shape[axis + 1 :]) for margin in margins]
+            before, after = ([net.apply(ops.Fill(0.0, math.prod(s)), shape=s)] if s[axis] else [] for s in shapes)
+            x = net.apply(ops.Concat(axis), *before, x, *after)
+        return x
 
 
 class Interp(LayerType):
@@ -79,10 +125,7 @@ class Interp(LayerType):
     def emit(self, net: Builder, x: Value, model: Value | None = None) -> Value:
         require_axes(x, 4)
         require_axes(model or x, 4)
-        start, end = -self.param.pad_beg, -self.param.pad_end
-        require(min(x.shape[2:]) > start + end, f"nothing is left of a bottom of {shape_text(x.shape)}")
-        for axis in (2, 3) if start + end else ():
-            x = net.apply(ops.Slice(axis, start, x.shape[axis] - end), x)
+        x = _cropped(net, x, -self.param.pad_beg, -self.param.pad_end)
         sides = model.shape[2:] if model else self.sides(x.shape[2:])
         require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
         return net.apply(ops.Resize(sides), x)

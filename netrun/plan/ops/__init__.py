@@ -46,6 +46,7 @@ from netrun.plan.ops.normalization import (
     StoredMoments,
     UpdateMoments,
 )
+from netrun.plan.ops.objectives.ctc import BestPath, CTCLoss, TextAccuracy
 from netrun.plan.ops.objectives.losses import (
     Contrastive,
     ContrastiveGradient,
@@ -57,8 +58,9 @@ from netrun.plan.ops.objectives.losses import (
     SigmoidCrossEntropy,
     SigmoidCrossEntropyGradient,
 )
+from netrun.plan.ops.objectives.margins import AngularMargin, AngularMarginGradient, OneHot, Overwrite, UnitRows
 from netrun.plan.ops.objectives.scores import Accuracy, Labelled, LogLoss, LogLossGradient, Softmax, SoftmaxGradient
-from netrun.plan.ops.recurrent import LSTMStep, LSTMStepGradient
+from netrun.plan.ops.recurrent import LimitGradient, LSTMStep, LSTMStepGradient
 from netrun.plan.ops.spatial.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient
 from netrun.plan.ops.spatial.images import PrepareImages
 from netrun.plan.ops.spatial.pooling import (
@@ -72,6 +74,7 @@ from netrun.plan.ops.spatial.pooling import (
 )
 from netrun.plan.ops.spatial.regions import RegionBins, RegionMax, RegionMaxGradient, RegionMean, RegionMeanGradient
 from netrun.plan.ops.spatial.resampling import Interpolate, Unpool, UnpoolGradient
+from netrun.plan.ops.spatial.reversal import Reverse
 from netrun.plan.ops.spatial.windows import RoundedUpWindows, Windows
 from netrun.plan.ops.transposition import Transpose
 from netrun.plan.ops.update import Rule, SumOfSquares, Update

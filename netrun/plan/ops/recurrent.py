@@ -1,8 +1,10 @@
 """One step of an LSTM. Cells are streams x units; gates are streams x (i, f, o, g), before their activations."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from netrun.plan.graph import Array, Node, Op, Tape, Value
+from netrun.plan.ops.functions import Clip
 
 
 def _gates(xp: Any, gates: Array) -> tuple[Array, Array, Array, Array]:
@@ -36,3 +38,16 @@ class LSTMStepGradient(Op):
         dc = dc + dh * o * (1 - squashed * squashed)
         parts = dc * g * i * (1 - i), dc * previous * kept * (1 - f), dh * squashed * o * (1 - o), dc * i * (1 - g * g)
         return xp.concatenate(parts, 1), dc * kept
+
+
+@dataclass(frozen=True)
+class LimitGradient(Op):
+    """A copy whose gradient is cut off at -limit and limit."""
+
+    limit: float
+
+    def compute(self, xp: Any, x: Array) -> Array:
+        return x
+
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        tape.send(node.inputs[0], Clip(-self.limit, self.limit), dy)
