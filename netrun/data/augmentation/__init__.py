@@ -1,5 +1,6 @@
 """What is done to a sample between loading and cropping it. Its draws depend only on the seed and its position."""
 
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,12 +23,10 @@ from netrun.formats.datasets.targets import CORNERS, IGNORED, Boxes, Mask, Sampl
 from netrun.formats.schema import Message
 from netrun.plan.graph import Shape
 
-# The fields of a TransformationParameter that move pixels, and those that change their colours.
-MOVING = (
-    "expand_param", "random_aspect_ratio_param", "random_resize_param", "resize_param", "scale_factors", "crop_h",
-    "crop_w",
-)  # fmt: skip
-COLORING = "distort_param", "color_jitter_param"
+# The fields of a TransformationParameter that resize, of which it may have one; that move pixels; and that recolour.
+RESIZINGS = "resize_param", "random_aspect_ratio_param", "random_resize_param"
+_MOVING = *RESIZINGS, "expand_param", "scale_factors", "crop_h", "crop_w"
+_COLORING = "distort_param", "color_jitter_param"
 
 _METHODS: tuple[Interpolation, ...] = "linear", "area", "nearest", "cubic", "lanczos"  # Interp_mode's, from 1
 
@@ -41,7 +40,7 @@ class Augmentation:
     def __init__(self, p: Message, samplers: Sequence[Message] = (), ignored: int = IGNORED) -> None:
         self.p, self._ignored, self._given = p, ignored, {field.name for field, _ in p.ListFields()}
         self._samplers = windows.BoxSamplers(samplers) if samplers else None
-        self.active = bool(samplers) or not self._given.isdisjoint(MOVING + COLORING)
+        self.active = bool(samplers) or not self._given.isdisjoint(_MOVING + _COLORING)
         self.crop: Shape = (p.crop_size, p.crop_size) if p.crop_size else (p.crop_h, p.crop_w) if p.crop_h else ()
         self._emit = schema.optional(p, "emit_constraint")
         self._any_aspect = schema.optional(p, "random_aspect_ratio_param")
@@ -52,7 +51,7 @@ class Augmentation:
     def _check(self) -> None:
         p, aspect, sides = self.p, self._any_aspect, self.p.random_resize_param
         colors.check(p.distort_param, p.color_jitter_param)
-        resizings = sorted(self._given & {"resize_param", "random_aspect_ratio_param", "random_resize_param"})
+        resizings = sorted(self._given.intersection(RESIZINGS))
         require(len(resizings) < 2, f"give only one of {' and '.join(resizings)}")
         require(bool(p.crop_h) == bool(p.crop_w), "give both crop_h and crop_w, or neither")
         require(1 <= p.expand_param.max_expand_ratio < math.inf, "max_expand_ratio must be at least 1")
@@ -75,6 +74,15 @@ class Augmentation:
         p = self.p.resize_param
         fixed = p.height and p.resize_mode != p.FIT_SMALL_SIZE and not self.p.scale_factors
         return self.crop or ((p.height, p.width) if fixed else ())
+
+    @property
+    def moves(self) -> dict[str, Any]:
+        """The fields that decide where pixels go, but for those that only resize."""
+        drawn = self._given.intersection(_MOVING) - {"resize_param"}
+        fields = {name: copy.deepcopy(getattr(self.p, name)) for name in drawn}
+        for name in drawn.intersection(RESIZINGS):
+            fields[name].ClearField("resize_param")  # which has only the interpolation
+        return fields
 
     def after(self, stored: ImageTransform) -> ImageTransform:
         """The transform that gives a photograph the size of the samples, where that of the records is `stored`."""
@@ -108,9 +116,8 @@ class Augmentation:
         sample = colors.recolored(image, steps), target
         if (rows, columns) != (height, width):
             sample = samples.cut(sample, Window(-top, -left, height, width), fill, self._ignored)
-        return (
-            self._letterboxed(sample) if p.resize_param.resize_mode == p.resize_param.FIT_LARGE_SIZE_AND_PAD else sample
-        )
+        padded = p.resize_param.resize_mode == p.resize_param.FIT_LARGE_SIZE_AND_PAD
+        return self._letterboxed(sample) if padded else sample
 
     def _window(self, sample: Sample, random: Random) -> Window:
         (_, height, width), target = sample[0].shape, sample[1]

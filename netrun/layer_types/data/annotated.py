@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from netrun.data.augmentation import Augmentation
+from netrun.data.augmentation import RESIZINGS, Augmentation
 from netrun.data.database import DatabaseImages, open_database
 from netrun.data.image_list import MaskedImages
 from netrun.data.images import OrderedImages
 from netrun.data.resizing import resize
+from netrun.data.samples import box_table_shape
 from netrun.errors import DataError, located, require
 from netrun.formats.datasets import images
 from netrun.formats.datasets.images import Image
 from netrun.formats.datasets.targets import IGNORED, Boxes, Mask
 from netrun.formats.schema import Message
 from netrun.layer_types.data.images import Data, ImageFiles
+from netrun.plan.graph import Shape
 
 
 class AnnotatedData(Data):
@@ -32,6 +34,9 @@ class AnnotatedData(Data):
     def augmentation(self) -> Augmentation:
         return Augmentation(self.definition.transform_param, self.definition.annotated_data_param.batch_sampler)
 
+    def with_batch(self, shape: Shape, batch: int) -> Shape:
+        return box_table_shape(batch) if len(shape) == 4 else super().with_batch(shape, batch)
+
 
 class MaskSource(ImageFiles, abstract=True):
     """A layer that reads images and their masks: from a list of pairs of paths, or from `netrun dataset`'s LMDB."""
@@ -46,7 +51,7 @@ class MaskSource(ImageFiles, abstract=True):
     def steps(self) -> Message:
         """Its transform_param, with the steps that its own options state."""
         steps = copy.deepcopy(self.definition.transform_param)
-        if self.param.new_height and not any(field.name.endswith(_RESIZINGS) for field, _ in steps.ListFields()):
+        if self.param.new_height and not any(map(steps.HasField, RESIZINGS)):
             steps.resize_param.height, steps.resize_param.width = self.param.new_height, self.param.new_width
         return steps
 
@@ -67,9 +72,6 @@ class MaskSource(ImageFiles, abstract=True):
 
     def decode_mask(self, content: bytes) -> Image:
         return images.decode_indices(content)
-
-
-_RESIZINGS = "resize_param", "aspect_ratio_param"
 
 
 class DenseImageData(MaskSource):

@@ -51,6 +51,10 @@ class Source(DataLayer, abstract=True):
             return [(self.param.batch_size, *array.shape[1:]) for array in arrays]
         return []
 
+    def with_batch(self, shape: Shape, batch: int) -> Shape:
+        """The shape that a later top has in a batch of another size."""
+        return *shape[: self.batch_axis], batch, *shape[self.batch_axis + 1 :]
+
     def emit(self, net: Builder) -> list[Value]:
         return [net.feed(array.shape) for array in self.loader.peek().arrays]
 

@@ -62,7 +62,7 @@ def known_shapes(layer: LayerType, given: Mapping[str, Shape]) -> dict[str, Shap
         if shape is None:
             shape = deployed_shape(top, batch[0] if batch else part.batch_size if part else 0, path)
         elif batch and top not in given and isinstance(layer, Source) and isinstance(shape, tuple):
-            shape = (*shape[:axis], *batch, *shape[axis + 1 :])
+            shape = layer.with_batch(shape, *batch)
         if isinstance(shape, Guess):
             log.warning(
                 "%s: layer %r: the shape of %r is guessed to be %s, from %s; --input-shape gives another",

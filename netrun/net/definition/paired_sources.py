@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from netrun.errors import DefinitionError
+from netrun.errors import DefinitionError, require
 from netrun.layer_types import LayerType
 from netrun.layer_types.convolution import Convolution
 from netrun.layer_types.data.images import ImageData, ImageSource
@@ -139,6 +139,12 @@ def _follow(layer: Source, leader: Source, place: str) -> None:
 def _check_views(images: ImageSource, targets: ImageSource, place: str) -> None:
     """Raise an error, or warn, if one seed would crop or mirror pictures and their targets differently."""
     layers, transforms = (images, targets), (images.transform, targets.transform)
+    first, second = images.augmentation.moves, targets.augmentation.moves
+    for name in sorted(first.keys() | second.keys()):
+        require(
+            first.get(name) == second.get(name),
+            f"{place}: its targets would not line up with the images of {images.name!r}, whose {name} differs",
+        )
     crops, mirrors = [each.crop for each in transforms], {each.mirror for each in transforms}
     if crops[0] == crops[1] and len(mirrors) == 1:
         return

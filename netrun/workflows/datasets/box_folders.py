@@ -63,10 +63,12 @@ def _is_background(name: str) -> bool:
 
 def _voc(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations | None:
     found, errors, any_voc = [], [], False
-    for file in listing.ending(".xml"):
+    # The name of the image inside a file is often stale, so those that have their images' own stems come first.
+    for file in sorted(listing.ending(".xml"), key=lambda file: not finder.anywhere(stem(file))):
         try:
             if annotation := voc.read(listing.folder / file):
-                any_voc, image = True, finder.claim(file, stem(file), annotation.image)
+                any_voc = True
+                image = finder.claim(file, stem(file), annotation.image)
                 found.append(Found(file, image, annotation, split_of(parent(image)) or split_of(parent(file))))
         except FileError as error:
             any_voc |= bool(finder.anywhere(stem(file)))

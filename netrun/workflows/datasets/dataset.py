@@ -153,7 +153,7 @@ def _read_list(
     files: Sequence[Any] = (
         pairs if masked else (kind is None and lists.read_label_lists(path)) or lists.read_images(path)
     )
-    root = lists.find_root(root, files[0].name, path)
+    root = lists.find_root(root, files[0][0], path)
     examples = [Example(root + name, label, name=name, line=f"{path}:{line}") for name, label, line in files]
     if not masked:
         require(ignore_label is None, f"a label to ignore is for masks, which {path} has not")

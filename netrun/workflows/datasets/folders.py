@@ -10,10 +10,21 @@ from netrun.formats.datasets.examples import SPLITS, Dataset, Example, Kind
 from netrun.formats.files import PathLike, accessing
 from netrun.logs import log
 from netrun.workflows.datasets.box_folders import read_boxes
-from netrun.workflows.datasets.listing import Faults, Listing, is_shown, parent, plain, split_of, warn_of_unused
+from netrun.workflows.datasets.listing import (
+    Faults,
+    Listing,
+    branch,
+    is_shown,
+    parent,
+    plain,
+    role_of,
+    split_of,
+    warn_of_unused,
+)
 from netrun.workflows.datasets.mask_folders import read_masks
 
 HELD_OUT = 0.2
+_SOUGHT = {"classes": "class folders", "boxes": "boxes in Pascal VOC's, COCO's or YOLO's files", "masks": "masks"}
 _UNDECODED = ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".jxl", ".psd"
 
 
@@ -31,42 +42,34 @@ def read_folder(
     example whose annotation is faulty is left out, with a warning.
     """
     listing, faults, dataset = Listing(Path(folder)), Faults(skip_bad), None
-    warn_of_unused(
-        list(map(listing.path, listing.ending(*_UNDECODED))), "in a format that must first be made JPEG or PNG"
-    )
+    warn_of_unused([*map(listing.path, listing.ending(*_UNDECODED))], "which must first be made JPEG or PNG")
     if kind in (None, "boxes"):
         dataset = read_boxes(listing, classes, faults)
     if kind in (None, "masks") and not dataset:
-        dataset = read_masks(listing, classes, ignore_label, faults)
+        dataset = read_masks(listing, classes, ignore_label, faults, sure=bool(kind))
     if kind in (None, "classes") and not dataset:
-        dataset = _read_classes(listing, classes, "")
+        dataset = _read_classes(listing, classes, sure=bool(kind))
     if not dataset:
-        sought = {
-            "classes": "class folders",
-            "boxes": "boxes in Pascal VOC's, COCO's or YOLO's files",
-            "masks": "masks",
-        }
-        raise FileError(f"{folder} has no {', no '.join(name for key, name in sought.items() if kind in (None, key))}")
+        raise FileError(f"{folder} has no {_SOUGHT[kind] if kind else ', no '.join(_SOUGHT.values())}")
     if not dataset.splits:
         raise FileError(f"{folder} has no example that can be used")
     require(ignore_label is None or dataset.kind == "masks", f"a label to ignore is for masks, which {folder} has not")
     return replace(dataset, skipped=faults.skipped)
 
 
-def _read_classes(listing: Listing, classes: Sequence[str] | None, top: str) -> Dataset | None:
-    """The class folders in `top`, which is "" or ends with a slash, or else in its folders for the splits."""
-    entries, holding = _folders(listing, top), set(map(parent, listing.images))
-    # A folder with images of its own is a class, even if it is called "train".
-    nesting = [name for name in entries if top + name not in holding and _folders(listing, f"{top}{name}/")]
-    homes = {f"{top}{name}/": split_of(name) for name in nesting if split_of(name)}
-    if len(entries) == 1 and nesting and not homes and plain(entries[0]) not in (classes or ()):
-        return _read_classes(listing, classes, f"{top}{entries[0]}/")  # as an archive unpacks
-    if len(homes) < min(len(nesting), 2) or (len(homes) < len(entries) and "train" not in homes.values()):
-        homes = {}
-    homes = homes or {top: "train"}
+def _read_classes(listing: Listing, classes: Sequence[str] | None, sure: bool) -> Dataset | None:
+    """Returns None if it has no folders. Unless it is `sure` of classes, their names must not say something else."""
+    homes = _homes(listing, classes or ())
     found = {plain(name): f"{home}{name}" for home in homes for name in _folders(listing, home)}
     if not found:
         return None
+    odd = [name for name in found if role_of(name) == "images" and not branch(name)]
+    odd += found if len(found) > 1 and all(map(split_of, found)) else []
+    if odd and not sure and odd[0] not in (classes or ()):
+        raise FileError(
+            f"{listing.folder} has no {_SOUGHT['boxes']}, and no masks, for the images in {found[odd[0]]!r}; "
+            "if that folder is a class, give --kind classes"
+        )
     names = sorted(found) if classes is None else list(map(plain, classes))
     labels = {name: label for label, name in enumerate(names)}
     for name in sorted(found.keys() - labels.keys()):
@@ -86,6 +89,25 @@ def _read_classes(listing: Listing, classes: Sequence[str] | None, top: str) -> 
     for name in sorted(found.keys() - {names[example.label] for example in splits[first]}):
         log.warning("The class %r has no images in %s%s", name, listing.folder, f"'s {first} split" * (len(splits) > 1))
     return Dataset("classes", names, {split: sorted(splits[split], key=lambda each: each.label) for split in splits})
+
+
+def _homes(listing: Listing, classes: Sequence[str]) -> dict[str, str]:
+    """The folders that hold class folders, each ending with a slash unless it is "", and their splits."""
+    holding = set(map(parent, listing.images))
+
+    def nests(folder: str) -> bool:  # one with images of its own is a class, even if it is called "train"
+        return folder not in holding and bool(_folders(listing, folder))
+
+    def unwrapped(top: str) -> str:  # an archive unpacks into a folder of its own name
+        inner = _folders(listing, top)
+        lone = len(inner) == 1 and nests(top + inner[0]) and plain(inner[0]) not in classes
+        return unwrapped(f"{top}{inner[0]}/") if lone else top
+
+    entries = _folders(listing, top := unwrapped(""))
+    nesting = [name for name in entries if nests(top + name)]
+    homes = {unwrapped(f"{top}{name}/"): split_of(name) for name in nesting if split_of(name)}
+    divided = len(homes) == len(entries) or ("train" in homes.values() and len(homes) >= min(len(nesting), 2))
+    return homes if homes and divided else {top: "train"}
 
 
 def _folders(listing: Listing, inside: str) -> list[str]:

@@ -16,10 +16,13 @@ from netrun.formats.datasets.lists import is_image
 from netrun.formats.files import accessing
 from netrun.logs import log
 
-MASKS = r"segmentation_?class(?:aug)?|ground_?truths?|gt_?fine|trimaps?|annot(?:ation)?s?|labels?|masks?|segs?|ann|gts?"
 MOST_WARNINGS = 10  # of faults in one folder's files
 
-_ROLES = re.compile(rf"{MASKS}|(?:jpeg|png|left)?(?:images?|imgs?)(?:8bit)?|xmls?|dir|[\W_]")
+# The words by which people tell a folder of images from one of their annotations or masks.
+_IMAGES = r"(?:jpeg|png|left)?(?:images?|imgs?)(?:8bit)?"
+_TARGETS = r"segmentation_?class(?:aug|png)?|ground_?truths?|trimaps?|annot(?:ation)?s?|labels?|masks?|segs?|ann|gts?"
+_ROLE = re.compile(rf"(?:^|[\W_]|train|val|test)(?:({_IMAGES})|{_TARGETS})(?![a-z])")
+_ROLE_WORDS = re.compile(rf"{_TARGETS}|{_IMAGES}|xmls?|dir|[\W_]")
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|dev|test)(?:ing|id|idation|annot|set)?(?![a-z])")
 
 
@@ -73,9 +76,16 @@ def split_of(path: str) -> str:
 
 
 @functools.lru_cache(4096)
+def role_of(folder: str) -> str:
+    """What the last telling word of a folder's path says that it holds: "images", "targets", or ""."""
+    found = _ROLE.findall(folder.lower())
+    return ("images" if found[-1] else "targets") if found else ""
+
+
+@functools.lru_cache(4096)
 def branch(folder: str) -> str:
     """What is left of a folder's path without the words that tell images from annotations."""
-    return "/".join(filter(None, (_ROLES.sub("", part) for part in folder.lower().split("/"))))
+    return "/".join(filter(None, (_ROLE_WORDS.sub("", part) for part in folder.lower().split("/"))))
 
 
 class Faults:
@@ -119,9 +129,8 @@ class Listing:
 
     def legend(self) -> Legend | None:
         """The classes that the folder names or, if it is one split of a data set, the folder above it."""
-        paths = [
-            self.folder / file for file in sorted(self.files, key=lambda file: file.count("/")) if _is_legend(file)
-        ]
+        files = sorted(filter(_is_legend, self.files), key=lambda file: file.count("/"))
+        paths = [self.folder / file for file in files]
         if split_of((real := self.folder.resolve()).name):
             with accessing(real.parent):
                 paths += sorted(path for path in real.parent.iterdir() if _is_legend(path.name))
@@ -144,9 +153,11 @@ class Listing:
             told = [(_listed_split(each.name, listed.get(stem(each.name), [])), each) for _, each in told]
         for split, example in told:
             splits.setdefault(split, []).append(example)
-        if "train" in splits:
-            warn_of_unused([example.image for example in splits.pop("", [])], "in none of train, val and test")
-        return {split or "train": splits[split] for split in splits}
+        if (rest := splits.pop("", [])) and "train" in splits and len(splits) > 1:
+            warn_of_unused([example.image for example in rest], "in none of train, val and test")
+        elif rest:
+            splits.setdefault("train", []).extend(rest)
+        return splits
 
     def _listed_splits(self, lists_in: str) -> dict[str, list[tuple[str, str]]]:
         """For each stem, the folders that it is listed with, and in which splits."""
@@ -180,6 +191,7 @@ class ImageFinder:
         for image in images:
             self._by_stem.setdefault(name := stem(image), []).append(image)
             self._by_place.setdefault((branch(parent(image)), name), []).append(image)
+        self._splits = {split_of(parent(images[0])) for images in self._by_place.values()} - {""}
 
     def beside(self, file: str, name: str) -> list[str]:
         """The images with this stem that are in the file's folder, or in one that differs only as `images` does."""
@@ -192,10 +204,9 @@ class ImageFinder:
         """The one image for a file: that with this stem, if any, or else that which it states. None has two."""
         stated, path = stated.replace("\\", "/"), self._listing.path
         split = split_of(parent(file) if name else file)
-        found = self.beside(file, name) or [
-            image for image in self.anywhere(name) if not split or split_of(parent(image)) in (split, "")
-        ]
-        found = found or self.anywhere(stem(stated))
+        found = self.beside(file, name) or self.anywhere(name) or self.anywhere(stem(stated))
+        if split in self._splits:  # another split's image of the same name is another image
+            found = [image for image in found if split_of(parent(image)) in (split, "")]
         for likelier in (
             lambda image: f"/{image}".endswith(f"/{stated}"),
             lambda image: split_of(parent(image)) == split,

@@ -12,39 +12,33 @@ from netrun.formats.datasets.annotations.legends import Legend
 from netrun.formats.datasets.examples import Dataset, Example, MaskCoding
 from netrun.formats.datasets.targets import IGNORED
 from netrun.workflows.datasets.listing import (
-    MASKS,
     Faults,
     ImageFinder,
     Listing,
     parent,
     plain,
+    role_of,
     split_of,
     stem,
     warn_of_unused,
 )
 
-_FOLDER = re.compile(rf"(?:^|[\W_]|train|val|test|ped)(?:{MASKS})(?:$|[\W_])", re.IGNORECASE)
 _ENDING = re.compile(r"[-_. ](?:masks?|labels?|gt|seg|segmentation)$")  # of a mask's stem, wherever it lies
-_OTHER_ENDING = re.compile(r"_(?:l|lab|leftimg8bit|gtfine_labelids)$")  # of an image's or a mask's, in its own folder
 
 
 def read_masks(
-    listing: Listing, classes: Sequence[str] | None, ignore_label: int | None, faults: Faults
+    listing: Listing, classes: Sequence[str] | None, ignore_label: int | None, faults: Faults, sure: bool
 ) -> Dataset | None:
-    """Returns None if no image has a mask."""
-    folders = set(filter(_FOLDER.search, set(map(parent, listing.images))))
-    masks = {
-        file: _ENDING.sub("", stem(file))
-        for file in listing.images
-        if parent(file) in folders or _ENDING.search(stem(file))
-    }
-    if not masks:
+    """Returns None if no image has a mask. Unless it is `sure` of masks, their folders must mirror the images'."""
+    folders = {folder for folder in set(map(parent, listing.images)) if role_of(folder) == "targets"}
+    files = (file for file in listing.images if parent(file) in folders or _ENDING.search(stem(file)))
+    if not (masks := {file: _ENDING.sub("", stem(file)) for file in files}):
         return None
     finder = ImageFinder(listing, [file for file in listing.images if file not in masks])
-    masks = {file: name if finder.anywhere(name) else _OTHER_ENDING.sub("", name) for file, name in masks.items()}
-    # Masks in their own folder, or else most images, must pair up: class folders may hold a stray "a_mask.jpg".
-    paired = [file for file, name in masks.items() if finder.beside(file, name)]
-    if folders.isdisjoint(map(parent, paired)) and 3 * len(paired) < len(listing.images):
+    masks = {file: name if finder.anywhere(name) else name.removesuffix("_l") for file, name in masks.items()}
+    paired = [file for file, name in masks.items() if finder.beside(file, name) or (sure and finder.anywhere(name))]
+    # Masks in a folder of their own, or else most images, must pair up: class folders may hold a stray "a_mask.jpg".
+    if not (sure and paired) and folders.isdisjoint(map(parent, paired)) and 3 * len(paired) < len(listing.images):
         return None
     examples, kept = [], set(map(parent, paired))
     for file, name in masks.items():
@@ -81,13 +75,10 @@ def decode_classes(
     elif len(names) <= 2:
         values, examples = _values(examples, coding, faults)
     if IGNORED in values and values <= {0, IGNORED} and ignore_label != IGNORED:
-        coding, names = (
-            MaskCoding(black_and_white=True),
-            names if len(names) == 2 else ["background", *(names or ["foreground"])],
-        )
-    renumbered = (
-        {number: names.index(name) for number, name in enumerate(own) if set(own) <= set(names)} if own != names else {}
-    )
+        coding = MaskCoding(black_and_white=True)
+        names, own = (each if len(each) != 1 else ["background", *each] for each in (names, own))
+        names = names or ["background", "foreground"]
+    renumbered = dict(enumerate(map(names.index, own))) if own != names and set(own) <= set(names) else {}
     if ignore_label is not None:
         renumbered[ignore_label] = IGNORED
     names = names or list(map(str, range(max(values - {IGNORED, ignore_label}, default=0) + 1)))

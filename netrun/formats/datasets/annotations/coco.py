@@ -19,7 +19,7 @@ class Coco(NamedTuple):
 
 
 def read(path: Path) -> Coco | None:
-    """Returns None for JSON that is not about boxes."""
+    """Returns None for JSON that is not about boxes, or is panoptic."""
     if (top := _parse(path)) is None:
         return None
     categories = dict(_by_id(top, "categories", path))
@@ -50,7 +50,7 @@ def read(path: Path) -> Coco | None:
 def _parse(path: Path) -> Any:
     content = read_limited(path, MOST_COCO_BYTES)
     text = content.decode(json.detect_encoding(content), "surrogateescape" if b"\0" not in content[:4] else "replace")
-    if not all(re.search(f"""["']{key}["']""", text) for key in ("file_name", "bbox")):
+    if not all(re.search(f"""["']{key}["']""", text) for key in ("file_name", "bbox")) or '"segments_info"' in text:
         return None
     check_nesting(path, (1 if bracket in "[{" else -1 for bracket in _NO_BRACKETS.sub("", text)))
     try:

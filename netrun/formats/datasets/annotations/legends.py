@@ -12,7 +12,7 @@ from netrun.formats.datasets.class_names import read_class_names
 
 FILE_NAME = re.compile(
     r".*\.ya?ml|.*\.names|_darknet\.labels|(?:classes|class_names|label_?map|label_colors)\.txt|label_?map.*\.prototxt"
-    r"|class_dict.*\.csv",
+    r"|(?:class_dict.*|label_?map)\.csv",
     re.IGNORECASE,
 )
 MOST_YAML_BYTES = 2**20
@@ -28,7 +28,7 @@ class Legend(NamedTuple):
 
 
 def read(path: Path) -> Legend | None:
-    """Returns None for a YAML file that names no classes."""
+    """Returns None for a YAML file that names no classes, and a table that has no colours."""
     if path.suffix.lower() in (".yaml", ".yml"):
         return _read_yaml(path)
     read_limited(path)
@@ -36,7 +36,7 @@ def read(path: Path) -> Legend | None:
     rows = [_COLORED[0].fullmatch(line) or _COLORED[1].fullmatch(line) for line in lines]
     rows = rows if rows[:1] != [None] else rows[1:]  # which is a table's header
     if not rows or None in rows:
-        return Legend([line.removesuffix(":::") for line in lines])
+        return None if path.suffix.lower() == ".csv" else Legend([line.removesuffix(":::") for line in lines])
     colors = (int(row["red"]) << 16 | int(row["green"]) << 8 | int(row["blue"]) for row in rows if row)
     return Legend([row["name"].strip() for row in rows if row], tuple(colors))
 
@@ -54,8 +54,8 @@ def _read_yaml(path: Path) -> Legend | None:
         raise FileError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(top, dict) or not isinstance(names := top.get("names"), dict | list):
         return None
-    if isinstance(names, dict):
-        names = [names.get(str(number)) for number in range(len(names))]
-    if not all(isinstance(name, str) for name in names):
-        raise FileError(f"{path}: `names` must be a list of names, or give one for each number from 0 on")
+    if isinstance(names, dict) and all(key.isdecimal() and len(key) < 7 for key in names):
+        names = [names.get(str(number), str(number)) for number in range(max(map(int, names), default=-1) + 1)]
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise FileError(f"{path}: `names` must be a list of names, or give each after its number")
     return Legend([name.strip() for name in names], keypoints="kpt_shape" in top)
