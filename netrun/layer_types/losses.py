@@ -129,7 +129,9 @@ class SoftmaxWithLoss(SoftmaxLoss):
         require(0 <= self.param.label_smooth_factor < 1, "label_smooth_factor must be at least 0 and less than 1")
         p = self.definition.loss_param
         self.weights = tuple(p.class_weighting) if p.weight_by_label_freqs else ()
-        if p.class_weighting and not p.weight_by_label_freqs:
+
+    def open(self) -> None:
+        if self.definition.loss_param.class_weighting and not self.weights:
             log.warning("%r ignores its class_weighting, as weight_by_label_freqs is not true", self.name)
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:

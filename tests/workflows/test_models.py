@@ -35,6 +35,8 @@ PARAMETERS = {
     "rbm": 785_784,
     "rbm_mlp": 795_010,
     "resnet50": 25_557_032,
+    "small_segmenter": 276_059,
+    "small_ssd": 679_360,
     "vgg16": 138_357_544,
 }
 
@@ -71,7 +73,7 @@ def test_the_deploy_net_is_what_the_training_net_predicts_with(name):
     assert computed(shipped.definition) == computed(deploy_net(read_net(training_net(name)), shapes).definition)
 
 
-@pytest.mark.parametrize("name", ["lenet", "lstm_peephole", "rbm"])
+@pytest.mark.parametrize("name", ["lenet", "lstm_peephole", "rbm", "small_ssd"])
 def test_a_net_runs_without_its_data(name):
     net = netrun.Net(with_synthetic_data(NetChoice(read_net(training_net(name)), netrun.TRAIN)), netrun.TRAIN)
     [loss] = net.forward().values()

@@ -30,6 +30,9 @@ class DetectionEvaluate(HostLayer):
         p = self.param
         require(p.num_classes, "num_classes is missing or zero")
         require(p.overlap_threshold > 0, "overlap_threshold must be above 0")
+        self.mode = schema.enum_name(p.resize_param, "resize_mode")
+        sized = p.resize_param.height and p.resize_param.width
+        require(sized or self.mode != "FIT_LARGE_SIZE_AND_PAD", "resize_param needs a height and a width")
         self.classes = [kind for kind in range(p.num_classes) if kind != p.background_label_id]
         self._seen = 0  # images
 
@@ -71,11 +74,11 @@ class DetectionEvaluate(HostLayer):
         """The rows, with the boxes in the images as they were before resizing, and their last pixels included."""
         resize, boxes, rows = self.param.resize_param, rows[:, CORNERS], rows.copy()
         sizes = np.tile(self._sizes[(self._seen + rows[:, IMAGE].astype(int)) % len(self._sizes)], 2)
-        mode, scales = schema.enum_name(resize, "resize_mode"), sizes
-        if mode == "FIT_LARGE_SIZE_AND_PAD":
+        scales = sizes
+        if self.mode == "FIT_LARGE_SIZE_AND_PAD":
             shares = sizes / np.tile([resize.width, resize.height], 2)
             boxes = (boxes - 0.5) * shares.max(1, keepdims=True) / shares + 0.5
-        elif mode == "FIT_SMALL_SIZE" and resize.height_scale and resize.width_scale:
+        elif self.mode == "FIT_SMALL_SIZE" and resize.height_scale and resize.width_scale:
             scales = np.tile([resize.width_scale, resize.height_scale], 2)
         rows[:, CORNERS] = (boxes * scales).clip(0, sizes) + np.array([0, 0, 1, 1])
         return rows
