@@ -27,6 +27,11 @@ def settle_meanings(layers: Sequence[Message]) -> None:
         with located(f"layer {layer.name!r}"):
             require(layer.softmax_param.normalize_type == "Softmax", 'the only normalize_type in netrun is "Softmax"')
             require(not layer.loss_param.use_weights, "netrun lacks FuseNet's use_weights; give class_weighting")
+            for name in "multi_scale", "fix_crop", "is_flow":
+                require(
+                    layer.type == "VideoData" or not getattr(layer.transform_param, name),
+                    f"only VideoData reads {name}",
+                )
         if not layer.image_data_param.has_label:
             layer.image_data_param.label_type = layer.image_data_param.NONE
         if for_faces and layer.type == "Normalize" and not layer.HasField("norm_param"):

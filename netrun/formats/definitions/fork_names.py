@@ -6,11 +6,10 @@ _NAMES = {
     "NVIDIA/caffe": """DetectNetTransformation LayerParameter.detectnet_groundtruth_param
         LayerParameter.detectnet_augmentation_param SolverParameter.larc SolverParameter.larc_eta
         SolverParameter.larc_policy""",
-    "yjxiong/caffe": """VideoData LayerParameter.video_data_param TransformationParameter.fix_crop
-        TransformationParameter.is_flow TransformationParameter.max_distort TransformationParameter.more_fix_crop
-        TransformationParameter.multi_scale TransformationParameter.scale_ratios""",
+    "yjxiong/caffe": "SegData LayerParameter.seg_data_param TransformationParameter.original_image",
+    "chuckcho/video-caffe": "VideoDataParameter.is_color VideoDataParameter.root_folder",
     "facebookarchive/C3D": """LayerType.DECONVOLUTION3D LayerType.VIDEO_DATA ImageDataParameter.new_length
-        ImageDataParameter.show_data ImageDataParameter.use_image""",
+        ImageDataParameter.show_data ImageDataParameter.use_image VideoDataParameter.use_image""",
     "intel/caffe": "LayerParameter.quantization_param",
     "eric612/MobileNet-YOLO": """LaneData YoloSeg Yolov3 LayerParameter.yolo_seg_param LayerParameter.yolov3_param
         AnnotatedDataParameter.yolo_data_jitter AnnotatedDataParameter.yolo_data_type

@@ -91,12 +91,9 @@ class LabelSpecificAdd(Annealed):
 
     options = ("label_specific_add_param",)
 
-    def setup(self) -> None:
-        require(self.param.bias_gamma >= 0, "bias_gamma cannot be negative")
-
     def setting_at(self, iteration: int) -> float:
         p = self.param
-        grown = p.bias_base + math.pow(1 + p.bias_gamma * iteration, p.bias_power) - 1
+        grown = p.bias_base + math.pow(max(1 + p.bias_gamma * iteration, 1e-9), p.bias_power) - 1
         return min(max(grown, p.bias_min), p.bias_max) if p.HasField("bias_base") else p.bias
 
     def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
