@@ -11,10 +11,7 @@ from netrun.plan.graph import Value
 
 def unit_rows(net: Builder, weights: Value, eps: float, stored: bool) -> Value:
     """The weights with rows of length 1. If `stored`, every pass leaves them so, as the forks for faces do."""
-    units = net.apply(ops.UnitRows(eps), weights)
-    if stored:
-        net.emit(ops.Overwrite(), [weights, units])
-    return units
+    return net.apply((ops.StoredUnitRows if stored else ops.UnitRows)(eps), weights)
 
 
 class InnerProduct(LayerType):

@@ -58,7 +58,7 @@ from netrun.plan.ops.objectives.losses import (
     SigmoidCrossEntropy,
     SigmoidCrossEntropyGradient,
 )
-from netrun.plan.ops.objectives.margins import AngularMargin, AngularMarginGradient, OneHot, Overwrite, UnitRows
+from netrun.plan.ops.objectives.margins import AngularMargin, AngularMarginGradient, OneHot, StoredUnitRows, UnitRows
 from netrun.plan.ops.objectives.scores import Accuracy, Labelled, LogLoss, LogLossGradient, Softmax, SoftmaxGradient
 from netrun.plan.ops.recurrent import LimitGradient, LSTMStep, LSTMStepGradient
 from netrun.plan.ops.spatial.convolution import Convolution, ConvolutionInputGradient, ConvolutionWeightGradient

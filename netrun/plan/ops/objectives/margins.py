@@ -22,14 +22,14 @@ class UnitRows(Op):
         tape.pass_on(node.inputs[0], dy)
 
 
-class Overwrite(Op):
-    """Puts the second input's values into the first, which is a stored one."""
+class StoredUnitRows(UnitRows):
+    """As UnitRows, but the input, a layer's weights, is left with the result too."""
 
     changes_inputs = True
 
-    def compute(self, xp: Any, stored: Array, values: Array) -> Any:
-        stored[...] = values
-        return ()
+    def compute(self, xp: Any, x: Array) -> Array:
+        x[...] = super().compute(xp, x)
+        return x
 
 
 class OneHot(Labelled):
