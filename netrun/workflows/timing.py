@@ -92,7 +92,7 @@ def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[T
         program = stage.program()
         for node in program.plan.backward if backward else program.plan.forward:
             moved = sum(program.arrays[value].nbytes for value in (*node.reads(), *node.writes()))
-            step = TimedStep(node.layer, backward, _describe(node), flops(node), moved)
+            step = TimedStep(node.layer, backward, describe(node), flops(node), moved)
             yield step, executor.backend.bind([node], program.arrays)
         return
     step = TimedStep(stage.layers.start, backward, "on the host")
@@ -102,7 +102,7 @@ def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[T
         yield step, lambda: stage.backward(stage.layers, True, set(executor.blobs))
 
 
-def _describe(node: Node) -> str:
+def describe(node: Node) -> str:
     fused = "".join(f" + {type(step.op).__name__}" for step in node.epilogue)
     shape = f" -> {'x'.join(map(str, node.output.shape))}" if node.outputs and node.output.shape else ""
     return f"{type(node.op).__name__}{fused}{shape}"

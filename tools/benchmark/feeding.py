@@ -13,7 +13,7 @@ from benchmark.training import GPU_BATCHES, with_net
 def run(nets: Sequence[str], job: Job) -> Rows:
     rows = [["Net", "Synthetic, ms", "From an LMDB, ms", "Ratio"]]
     for net in nets or GPU_BATCHES:
-        job = with_net(job, net) | {"engine": "netrun", "setup": "keep"}
+        job = with_net(job, net) | {"engine": "netrun"}
         with tempfile.TemporaryDirectory() as folder:
             fed = job | {"prototxt": str(write_project(job, Path(folder)).with_name("net.prototxt"))}
             synthetic, stored = (

@@ -1,16 +1,16 @@
 """One forward pass, beside OpenCV's DNN module, ONNX Runtime and OpenVINO."""
 
+import math
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
-import numpy as np
 from benchmark.jobs import Job, Rows, measure_in_turn, prototxt_of
+from benchmark.published import computing_part, title
+from google.protobuf import text_format
 
-from netrun.formats.definitions.prototxt import read_net
-from netrun.net.definition.deploy import deploy_net
 from netrun.workflows.convert import Options, convert
 
 NETS = "alexnet", "googlenet", "resnet50", "vgg16"
@@ -20,40 +20,34 @@ PEERS = "OpenCV", "ONNX Runtime", "OpenVINO"
 def run(nets: Sequence[str], job: Job) -> Rows:
     if not job["peers"]:
         raise click.UsageError("--inference needs --peers")
-    headings = ["Net", "Batch", "netrun, ms", "Every blob kept, ms", *(f"{peer}, ms" for peer in PEERS)]
-    rows = [[*headings, "Ratio to OpenCV", "Ratio to the better other"]]
-    for net in nets or NETS:
-        [(name, shape)] = deploy_net(read_net(prototxt_of(net))).inputs.items()
-        shape = (*shape[:2], *job["sides"][1:] * 2) if job["sides"] else shape
+    rows = [["Net", "Batch", *(f"{engine}, ms" for engine in ("netrun", *PEERS)), "Ratio to the fastest"]]
+    for prototxt in map(prototxt_of, nets or NETS):
         for batch in job["batches"]:
             with tempfile.TemporaryDirectory() as folder:
-                _write_models(prototxt_of(net), Path(folder), {name: (batch, *shape[1:])}, not job["sides"])
-                ms = _times(job | {"net": net, "folder": folder, "input": name, "shape": [batch, *shape[1:]]})
-            ours, _, opencv, *others = ms
-            ratios = f"{opencv / ours:.2f}", f"{min(others) / ours:.2f}"
-            rows.append(
-                [
-                    read_net(prototxt_of(net)).message.name or Path(net).stem,
-                    str(batch),
-                    *(f"{each:.4g}" for each in ms),
-                    *ratios,
-                ]
-            )
+                ours, *theirs = _times(with_models(job, prototxt, batch, Path(folder)))
+            cells = (f"{ms:.4g}" if ms < math.inf else "fails" for ms in (ours, *theirs))
+            rows.append([title(prototxt), str(batch), *cells, f"{min(theirs) / ours:.2f}"])
     return rows
 
 
-def _write_models(prototxt: Path, folder: Path, shapes: dict[str, tuple[int, ...]], fixed: bool) -> None:
+def with_models(job: Job, prototxt: Path, batch: int, folder: Path) -> Job:
+    """Writes the net with random weights, in Caffe's files and in ONNX's."""
+    message, name, shape = computing_part(prototxt, batch, job["sides"][1:] * 2 if job["sides"] else ())
     net, weights = folder / "net.prototxt", folder / "net.caffemodel"
-    convert([prototxt], net, Options(input_shapes=shapes))
+    net.write_text(text_format.MessageToString(message))
     convert([net], weights, Options(random_weights=True))
-    convert([net, weights], folder / "net.onnx", Options(fixed_shape=fixed))
+    convert([net, weights], folder / "net.onnx", Options(fixed_shape=not job["sides"]))
+    return job | {"net": title(prototxt), "folder": str(folder), "input": name, "shape": shape}
 
 
 def _times(job: Job) -> list[float]:
-    jobs = [(sys.executable, {"engine": "netrun", "setup": setup}) for setup in ("keep", "every blob")]
-    jobs += [(f"{job['peers']}/bin/python", {"engine": peer}) for peer in PEERS]
-    results = measure_in_turn([(python, job | own) for python, own in jobs], "inference_worker.py")
-    norms = [result["norm"] for result in results]
-    if not np.allclose(norms, norms[0], rtol=1e-3):
-        raise click.ClickException(f"the engines' outputs for {job['net']} differ: their norms are {norms}")
+    """Each engine's time. OpenCV's is infinite where it lacks a fork's layer, or gives that another meaning."""
+    jobs = [(sys.executable, job | {"engine": "netrun"})]
+    jobs += [(f"{job['peers']}/bin/python", job | {"engine": peer}) for peer in PEERS]
+    results = measure_in_turn(jobs, "inference_worker.py")
+    for engine, result in zip(PEERS, results[1:], strict=True):
+        if not math.isclose(result["norm"], results[0]["norm"], rel_tol=1e-3):
+            if engine != "OpenCV":
+                raise click.ClickException(f"{engine}'s outputs for {job['net']} differ from netrun's")
+            result["ms"] = math.inf
     return [result["ms"] for result in results]

@@ -13,8 +13,7 @@ def netrun_pass(job, path):
     import netrun
 
     netrun.set_threads(job["threads"])
-    keep = None if job["setup"] == "every blob" else ()
-    net = netrun.Net(f"{path}.prototxt", netrun.TEST, f"{path}.caffemodel", keep=keep)
+    net = netrun.Net(f"{path}.prototxt", netrun.TEST, f"{path}.caffemodel")
 
     def forward(x):
         net.blobs[job["input"]].reshape(*x.shape)
@@ -27,13 +26,18 @@ def opencv_pass(job, path):
     import cv2
 
     cv2.setNumThreads(job["threads"])
-    net = cv2.dnn.readNetFromCaffe(f"{path}.prototxt", f"{path}.caffemodel")
-    outputs = net.getUnconnectedOutLayersNames()
 
     def forward(x):
         net.setInput(x)
         return net.forward(outputs)
 
+    try:
+        net = cv2.dnn.readNetFromCaffe(f"{path}.prototxt", f"{path}.caffemodel")
+        outputs = net.getUnconnectedOutLayersNames()
+        forward(np.zeros(job["shape"], np.float32))
+    except cv2.error:
+        print(json.dumps({"ms": math.inf, "norm": 0}))
+        sys.exit()
     return forward
 
 

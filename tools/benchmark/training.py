@@ -41,17 +41,16 @@ def run(nets: Sequence[str], given: Job) -> Rows:
     # Each peer is the best of its set-ups.
     peers = {"PyTorch eager": eager, "torch.compile": compiling} if on_gpu else {"PyTorch": eager + compiling}
     peers = {name: setups for name, setups in (peers | {"Caffe": ["1.0"] * bool(caffe)}).items() if setups}
-    ours = ["keep"] if on_gpu else ["keep", "every blob"]
-    rows = [["Net", "Batch", *["netrun, ms", "Every blob kept, ms"][: len(ours)]]]
+    rows = [["Net", "Batch", "netrun, ms"]]
     rows[0] += (heading for peer in peers for heading in (f"{peer}, ms", "Ratio"))
     for job in _jobs(nets or list(GPU_BATCHES), given):
-        results = {setup: measure(sys.executable, job | {"engine": "netrun", "setup": setup}) for setup in ours}
-        rows.append([job["net"], str(job["shape"][0]), *(f"{results[setup]['ms']:.4g}" for setup in ours)])
+        results = {"netrun": measure(sys.executable, job | {"engine": "netrun"})}
+        rows.append([job["net"], str(job["shape"][0]), f"{results['netrun']['ms']:.4g}"])
         for peer, setups in peers.items():
             engine, python = ("Caffe", f"{caffe}/bin/python") if peer == "Caffe" else ("PyTorch", sys.executable)
             results |= {setup: measure(python, job | {"engine": engine, "setup": setup}) for setup in setups}
             best, setup = min((results[setup]["ms"], setup) for setup in setups)
-            rows[-1] += [f"{best:.4g}" + f" ({setup})" * (len(setups) > 1), f"{best / results['keep']['ms']:.2f}"]
+            rows[-1] += [f"{best:.4g}" + f" ({setup})" * (len(setups) > 1), f"{best / results['netrun']['ms']:.2f}"]
         if len({result["parameters"] for result in results.values()}) > 1:
             raise click.ClickException(f"the engines' {job['net']} models differ in size: {results}")
     return rows

@@ -44,11 +44,10 @@ def netrun_steps(job):
     import netrun.backends
 
     netrun.set_threads(job["threads"])
-    keep = None if job["setup"] == "every blob" else ()
     if job["gpu"] is not None:
         netrun.backends.use_gpu(job["gpu"])
         netrun.set_precision(job["precision"])
-    solver, parameters = prototxt_solver(job, lambda path: netrun.get_solver(path, keep=keep))
+    solver, parameters = prototxt_solver(job, netrun.get_solver)
 
     def steps(count):
         solver.step(count)
@@ -88,7 +87,9 @@ def torch_steps(job):
     def loss(data, labels):
         with torch.autocast(device.type, torch.bfloat16, enabled=job["precision"] == "bfloat16"):
             scores = model(data)
-            return scores.square().mean() if "module" in job else torch.nn.functional.cross_entropy(scores, labels)
+            if "module" not in job:
+                return torch.nn.functional.cross_entropy(scores, labels)
+            return sum(each.square().mean() for each in (scores.values() if isinstance(scores, dict) else [scores]))
 
     if "compile" in job["setup"]:
         loss = torch.compile(loss, mode="reduce-overhead" if "graphs" in job["setup"] else None)
