@@ -2,16 +2,17 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from netrun.backends import formulas
 from netrun.backends.reference import Arrays, Backend, Call, in_turn
-from netrun.plan import ops
-from netrun.plan.epilogues import ADD, GATE, RELU
+from netrun.plan import fusion, ops
+from netrun.plan.epilogues import ADD, GATE
 from netrun.plan.graph import Node, Op, Order, Value
 from netrun.plan.layout import channels_last, plain, steps
+from netrun.plan.ops.rectifier import PReLU
 
 Lowering = TypeVar("Lowering", bound=Callable[..., Iterable[Any]])
 
@@ -41,16 +42,29 @@ class Finish(NamedTuple):
 
     addend: Value | None = None
     relu: bool = False
+    slope: Value | float = 0.0  # the ReLU's, for negative values; a value has one for each channel
+    ceiling: float = math.inf  # of the ReLU's results
     gate: Value | None = None  # the result is zero wherever this is not positive
 
 
 def finish_of(node: Node) -> Finish | None:
     """The node's epilogue in the kernels' form, if it has that form."""
-    rest, found = [*node.epilogue], []
-    for op in ADD, RELU, GATE:
-        found.append(rest.pop(0).operands if rest and rest[0].op == op else None)
-    addend, relu, gate = found
-    return None if rest else Finish(addend[0] if addend else None, relu is not None, gate[0] if gate else None)
+    f = Finish()
+    for op, operands in node.epilogue:
+        unbounded = f.ceiling == math.inf and not f.slope
+        if f.gate:
+            return None
+        if op == GATE:
+            f = f._replace(gate=operands[0])
+        elif op == ADD and not (f.addend or f.relu):
+            f = f._replace(addend=operands[0])
+        elif isinstance(op, ops.ReLU | PReLU) and not f.relu:
+            f = f._replace(relu=True, slope=op.slope if isinstance(op, ops.ReLU) else operands[0])
+        elif isinstance(op, ops.Clip) and unbounded and op.high > 0 and (op.low <= 0 if f.relu else op.low == 0):
+            f = f._replace(relu=True, ceiling=op.high)
+        else:
+            return None
+    return f
 
 
 @dataclass(frozen=True)
@@ -59,6 +73,7 @@ class Tuned:
     applies: Callable[[Any], bool]
     orders: Callable[[Any], Sequence[Order | None]]
     epilogue: bool
+    activations: Callable[[Any], bool]  # whether the epilogue's ReLU may have a slope or a ceiling
 
 
 class Registry(dict[type[Op], Tuned]):
@@ -68,11 +83,12 @@ class Registry(dict[type[Op], Tuned]):
         applies: Callable[[Any], bool] = lambda node: True,
         orders: Callable[[Any], Sequence[Order | None]] = all_channels_last,
         epilogue: bool = True,
+        activations: Callable[[Any], bool] = lambda node: False,
     ) -> Callable[[Lowering], Lowering]:
         """A decorator that registers `lower(op, binder)` for the nodes of these kinds that it `applies` to."""
 
         def register(lower: Lowering) -> Lowering:
-            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue)))
+            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue, activations)))
             return lower
 
         return register
@@ -85,12 +101,19 @@ class TunedBackend(Backend):
 
     def tuned(self, node: Node) -> Tuned | None:
         found = self.registry.get(type(node.op))
-        if found is None or (node.epilogue and not (found.epilogue and finish_of(node))):
+        if found is None:
             return None
+        if node.epilogue:
+            f = finish_of(node)
+            if not (f and found.epilogue) or ((f.slope or f.ceiling < math.inf) and not found.activations(node)):
+                return None
         return found if all(value.size for value in (*node.reads(), *node.writes())) and found.applies(node) else None
 
     def absorbs(self, node: Node) -> bool:
         return self.tuned(node) is not None
+
+    def rewritten(self, forward: Sequence[Node], pinned: Collection[Value], cuts: Collection[int]) -> Sequence[Node]:
+        return fusion.fuse(forward, fusion.relu_after_norm, pinned, cuts)
 
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         found = self.tuned(node)

@@ -1,4 +1,4 @@
-"""Turns sums, ReLUs and ReLU gradients into epilogues: steps that a node takes as it stores its result."""
+"""Turns sums, rectifiers and ReLU gradients into epilogues: steps that a node takes as it stores its result."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from netrun.plan import ops
 from netrun.plan.fusion import Merge, Rule
 from netrun.plan.graph import Node, Step, Value
+from netrun.plan.ops.rectifier import PReLU
 
 ADD, RELU, GATE = ops.Sum((1.0, 1.0)), ops.ReLU(0.0), ops.ReLUGradient(0.0)
 
@@ -39,7 +40,7 @@ def rule(absorbs: Callable[[Node], bool], totals: Collection[Value] = ()) -> Rul
 
             return merge
 
-        if node.op in (ADD, RELU, GATE) and not node.epilogue:
+        if (node.op in (ADD, GATE) or isinstance(node.op, ops.ReLU | ops.Clip | PReLU)) and not node.epilogue:
             if node.op == ADD:
                 yield node.inputs[1], as_step(node.inputs[0])
             yield node.inputs[0], as_step(*node.inputs[1:])

@@ -82,10 +82,14 @@ class Layout:
             copy = ops.Reorder(storage.order, self.storage[node.output].order)
             node, inputs = replace(node, op=copy, outputs=(node.output,)), (result,)
         epilogue = tuple(
-            Step(op, tuple(self._read(value, self.storage[node.output], node) for value in operands))
+            Step(op, tuple(self._read(value, self._beside(node.output, value), node) for value in operands))
             for op, operands in node.epilogue
         )
         self._arranged.append(Node(node.op, inputs, node.outputs, node.layer, epilogue))
+
+    def _beside(self, output: Value, operand: Value) -> Storage:
+        """How an epilogue reads an operand: as the output is stored, unless it has one value for each channel."""
+        return self.storage[output] if len(operand.shape) == len(output.shape) else Storage(plain(operand.shape))
 
     def _stored(self, value: Value) -> Storage:
         return self.storage.get(value) or Storage(plain(value.shape))

@@ -47,7 +47,8 @@ def views(nodes: Sequence[Node], storage: Mapping[Value, Storage], external: Col
     """The outputs of plain copies, each with the value whose memory it can be instead."""
     found: dict[Value, Value] = {}
     for node in nodes:
-        if not isinstance(node.op, ops.Copy | ops.Transpose) or node.epilogue:
+        whole = isinstance(node.op, ops.Concat | ops.Slice) and [v.shape for v in node.inputs] == [node.output.shape]
+        if not (whole or isinstance(node.op, ops.Copy | ops.Transpose)) or node.epilogue:
             continue
         [x], y = node.inputs, node.output
         source, target = storage.get(x, Storage(plain(x.shape))), storage[y]

@@ -14,6 +14,7 @@ LAYERS = {
     "sum": layer("TanH", "x", "a") + layer("Eltwise", "x a x", "y", "eltwise_param { coeff: [1, -2, 0.5] }"),
     "product": layer("TanH", "x", "a") + layer("Eltwise", "x a x", "y", "eltwise_param { operation: PROD }"),
     "batch norm": layer("TanH", "x", "y") + norm("y") + in_place("ReLU", "y"),
+    "batch norm without a ReLU": layer("TanH", "x", "y") + norm("y"),
     "stored norm": layer("BatchNorm", "x", "y", "batch_norm_param { use_global_stats: true eps: 0.3 }"),
     "lrn": layer("LRN", "x", "y"),
     "wide lrn": layer("LRN", "x", "y", "lrn_param { local_size: 39 beta: 0.6 k: 2 alpha: 3 }"),

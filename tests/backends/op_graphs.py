@@ -109,7 +109,7 @@ def normalization(g, x):
 
 
 def rectifier(g, x):
-    return g.apply(PReLU(), x, x, g.weight(g.shape[1:2]))
+    return g.apply(PReLU(), x, g.weight(g.shape[1:2]))
 
 
 def pooling(g, x):

@@ -26,11 +26,11 @@ from netrun.backends.cpu.kernels import (  # noqa: F401 (each registers its ops)
 from netrun.backends.cpu.matmul import gemm, matrices, packing  # noqa: F401 (each registers its ops)
 from netrun.backends.cpu.pooling import methods  # noqa: F401 (each registers its ops)
 from netrun.backends.cpu.thread_pool import Job, Pool, address
-from netrun.backends.host_cores import usable_cores
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend
 from netrun.plan.graph import Node, Order, Shape
 from netrun.plan.layout import plain
+from netrun.system import usable_cores
 
 
 class CpuBackend(TunedBackend):
@@ -54,7 +54,7 @@ class CpuBackend(TunedBackend):
         return packing.packed(node) if self.tuned(node) else [node]
 
     def writes_parts(self, node: Node) -> bool:
-        dense = any(step.operands for step in node.epilogue)  # these are laid out as the output is
+        dense = any(value.shape == node.output.shape for step in node.epilogue for value in step.operands)
         return isinstance(node.op, packing.PackedConvolution) and len(node.output.shape) == 4 and not dense
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from netrun.backends.cpu.jit.machine import LINE
@@ -52,9 +53,13 @@ class Binder:
 
     @property
     def output(self) -> Output:
-        epilogue = finish_of(self.node)
-        assert epilogue
-        return Output(self.at(self.node.output), self.at(epilogue.addend), int(epilogue.relu), self.at(epilogue.gate))
+        f, y = finish_of(self.node), self.node.output
+        assert f
+        slopes = self.at(f.slope) if isinstance(f.slope, Value) else 0
+        if f.slope and not slopes:
+            slopes = self.keep(np.full(y.shape[1], f.slope, np.float32))
+        ceiling = int(np.float32(f.ceiling).view(np.uint32)) if f.relu else 0
+        return Output(self.at(y), self.at(f.addend), ceiling, self.at(f.gate), slopes)
 
     def keep(self, table: NDArray[Any]) -> int:
         """The address of a constant array, which then lives as long as the launches."""

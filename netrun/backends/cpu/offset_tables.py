@@ -72,6 +72,16 @@ class Grid(NamedTuple):
         """From the first point to the second."""
         return next((step for size, step in zip(self.sizes[::-1], self.steps[::-1], strict=True) if size > 1), 0)
 
+    @property
+    def run(self) -> int:
+        """How many points lie side by side in memory."""
+        run = 1
+        for size, step in zip(self.sizes[::-1], self.steps[::-1], strict=True):
+            if size > 1 and step != run:
+                break
+            run *= size
+        return run
+
     def table(self, binder: Binder) -> int:
         return binder.keep(_points(*self))
 

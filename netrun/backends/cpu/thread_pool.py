@@ -46,7 +46,7 @@ class _Header(NamedTuple):
     launches: int
     table: int  # (function, arguments, tasks) for each launch
     threads: int
-    counters: int  # for each launch: tasks done, then tasks taken from each thread's share
+    counters: int  # the tasks done so far, and then the next ticket of each thread's share
     scratch: int
     scratch_step: int
 
@@ -65,7 +65,7 @@ class Job:
         arguments = np.frombuffer(b"".join(packed), np.int64).copy()
         starts = address(arguments) + np.cumsum([0, *map(len, packed)]) // 8
         table = np.array([(each.kernel.address, at, each.tasks) for each, at in zip(launches, starts, strict=False)])
-        counters = np.zeros(len(launches) * (threads + 1) * APART, np.int64)
+        counters = np.zeros((threads + 1) * APART, np.int64)
         header = _Header(len(launches), address(table), threads, address(counters), address(scratch), scratch.shape[1])
         self._header = np.array(header)
         self._owners = arguments, table, counters, scratch, owners
@@ -176,6 +176,12 @@ def _add(builder: Builder, word: Register, amount: Register) -> Register:
     return builder.atomic_rmw("add", c.pointer(builder, word, c.I64, 8), amount, "seq_cst")
 
 
+@primitive(INT, INT, INT, INT)
+def _exchange(builder: Builder, word: Register, expected: Register, value: Register) -> Register:
+    """Stores the value if the word is as expected. Returns what the word was."""
+    return builder.extract_value(builder.cmpxchg(c.pointer(builder, word, c.I64, 8), expected, value, "seq_cst"), 0)
+
+
 @primitive(types.void, INT)
 def _relax(builder: Builder, spins: Register) -> None:
     with builder.if_else(builder.icmp_signed("<", spins, c.I64(BUSY_SPINS))) as (soon, late):
@@ -200,47 +206,57 @@ def _set_float_mode(builder: Builder, keep: Register, add: Register) -> Register
 
 
 @inline
-def _await(word: int, value: int) -> None:
+def _await(word: int, low: int, high: int) -> None:
     spins = 0
-    while _read(word) != value:
+    while not low <= _read(word) <= high:
         _relax(spins)
         spins += 1
 
 
 @inline
+def _take(counter: int, first: int, stop: int) -> int:
+    """The next ticket of a share, or one from `stop` on if none is left. Tickets number all the tasks of a job."""
+    while True:
+        seen = _read(counter)
+        ticket = max(seen, first)
+        if ticket >= stop or _exchange(counter, seen, ticket + 1) == seen:
+            return ticket
+
+
+@inline
 def _work(header: int, thread: int) -> None:
     job = unpack(_Header, header)
-    mode = _set_float_mode(-1, FLUSH_DENORMALS)
-    for launch in range(job.launches):
-        row, done = job.table + 3 * launch, job.counters + launch * (job.threads + 1) * APART
+    mode, done, before = _set_float_mode(-1, FLUSH_DENORMALS), job.counters, 0
+    for row in range(job.table, job.table + 3 * job.launches, 3):
         tasks = entry(row + 2)
         for turn in range(job.threads):
-            if _read(done) == tasks:
+            owner, finished = (thread + turn) % job.threads, 0
+            first, stop = before - (-tasks * owner // job.threads), before - (-tasks * (owner + 1) // job.threads)
+            if turn and _read(done) >= before + tasks:
                 break
-            owner = (thread + turn) % job.threads
-            first, stop = -(-tasks * owner // job.threads), -(-tasks * (owner + 1) // job.threads)
-            taken, finished = done + (owner + 1) * APART, 0
-            while first + _read(taken) < stop:
-                task = first + _add(taken, 1)
-                if task < stop:
-                    invoke(entry(row), (entry(row + 1), task, job.scratch + thread * job.scratch_step))
-                    finished += 1
+            while first < stop:
+                ticket = _take(done + (owner + 1) * APART, first, stop)
+                if ticket >= stop:
+                    break
+                invoke(entry(row), (entry(row + 1), ticket - before, job.scratch + thread * job.scratch_step))
+                finished += 1
             if finished:
                 _add(done, finished)
-        _await(done, tasks)
+        before += tasks
+        _await(done, before, 1 << 62)
     _set_float_mode(0, mode)
 
 
 @Kernel
 def _lead(pool: int, header: int) -> None:
     job = unpack(_Header, header)
-    for counter in range(job.launches * (job.threads + 1)):
+    for counter in range(job.threads + 1):
         _write(job.counters + counter * APART, 0)
     _add(pool + CURRENT, header)
     _add(pool + SERIAL, 1)
     _work(header, 0)
     _add(pool + CURRENT, -header)
-    _await(pool + JOINED, 0)  # whoever joins after this finds no job
+    _await(pool + JOINED, 0, 0)  # whoever joins after this finds no job
 
 
 @Kernel

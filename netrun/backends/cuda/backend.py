@@ -28,7 +28,7 @@ from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Arrays, Call, in_turn
 from netrun.backends.tuning import Tuned, TunedBackend
 from netrun.errors import DeviceError
-from netrun.plan import bottlenecks, fusion, ops
+from netrun.plan import bottlenecks, ops
 from netrun.plan.graph import Array, Node, Order, Shape, Value
 from netrun.plan.layout import channels_last
 from netrun.plan.ops.normalization import RectifiedNorm
@@ -75,7 +75,7 @@ class CudaBackend(TunedBackend):
     def rewritten(self, forward: Sequence[Node], pinned: Collection[Value], cuts: Collection[int]) -> Sequence[Node]:
         if self.precision == BFLOAT16 and not cuts:  # whose own rounding hides the folding's
             forward = bottlenecks.fold_norms(forward, pinned, self.absorbs)
-        return fusion.fuse(forward, fusion.relu_after_norm, pinned, cuts)
+        return super().rewritten(forward, pinned, cuts)
 
     def writes_parts(self, node: Node) -> bool:
         # Only a kernel that cuDNN compiles can. For a smaller result, the Concat's one copy is the better.

@@ -86,7 +86,7 @@ class Rectify(Compound):
     def expand(self, net: Expansion, x: Value, slope: Value) -> Value:
         if not slope.shape:  # one for each channel; the gradient adds up
             slope = net.apply(BroadcastScale((x.shape[1], 1, 1)), None, slope, None, shape=x.shape[1:2])
-        return net.apply(PReLU(), x, x, slope)
+        return net.apply(PReLU(), x, slope)
 
 
 @dataclass(frozen=True)

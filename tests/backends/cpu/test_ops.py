@@ -50,6 +50,8 @@ def test_the_layer_cases_reach_every_tuned_op():
         "PackedConvolution",
         "Gather",
         "GatherGradient",
+        "MatchPriors",
+        "MinePriors",
     }  # data, solver and net tests
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up, tuned
-from netrun.backends.cpu.conv import depthwise, winograd
+from netrun.backends.cpu.conv import winograd
 from netrun.backends.cpu.conv.conv3d import Planar, W, X, Y, in_slices
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.narrow_groups import launch_merging
@@ -46,6 +46,7 @@ def _orders(node: Node) -> list[Order | None]:
     ops.ConvolutionWeightGradient,
     applies=lambda node: len(node.op.windows.kernel) <= 3,
     orders=_orders,
+    activations=lambda node: isinstance(node.op, ops.Convolution) and len(node.op.windows.kernel) < 3,
 )
 def convolution(op: Any, binder: Binder) -> Launches:
     planar, roles = _PASSES[type(op)]
@@ -90,14 +91,13 @@ def direct(
 
 
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
-    if tile := winograd.best_tile(g):
-        yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
-        return
-    padding, x, pixels, taps = _windows(binder, g, x)
-    yield from padding
     if g.depthwise:
-        yield from depthwise.weight_gradient(binder, g.inputs, x, pixels, taps, dy, dw)
+        yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw)
+    elif tile := winograd.best_tile(g):
+        yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
     else:
+        padding, x, pixels, taps = _windows(binder, g, x)
+        yield from padding
         groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
         yield from launch_product(
             binder, Gemm(x, taps, pixels, dy, g.outputs, 1, g.group_outputs, dw, g.outputs, 0, *groups)

@@ -14,7 +14,7 @@ from netrun.backends.cpu.conv.winograd_transforms import DATA, FILTER, RESULT, c
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, specialized, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL
 from netrun.backends.cpu.jit.simd import Output, entry, transpose_block
-from netrun.backends.cpu.matmul.gemm import launch_total, shifted
+from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.matmul.microkernel import (
     Fetching,
     fetch_evenly,
@@ -249,7 +249,7 @@ def _forward_kernel(m: int, r: int) -> Kernel:
             x = (x_planes + e * p.plane, p.x_rows, tiles, p.counting, p.inputs)
             filters = p.filters + (group * planes + e) * p.filter_plane + left * p.inputs
             for j in range(0, outputs, PANEL):
-                panel, y = filters + j * p.inputs, (p.y_rows, y_planes + e * p.plane + j, 0, 0, 0)
+                panel, y = filters + j * p.inputs, (p.y_rows, y_planes + e * p.plane + j, 0, 0, 0, 0)
                 ahead = panel + PANEL * p.inputs if j + PANEL < outputs else filters + p.filter_plane
                 invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *y, ahead, *p.fetching[:]))
         for t in range(tiles):
@@ -259,7 +259,7 @@ def _forward_kernel(m: int, r: int) -> Kernel:
                 channel = group * p.outputs + left + j
                 square = (at + channel, p.y.width * p.y.channels, p.y.channels, rows, columns)
                 source = y_planes + t * p.y_step + j
-                contract(RESULT, m, r, source, p.plane, shifted(p.bias, channel), p.output, square, outputs - j)
+                contract(RESULT, m, r, source, p.plane, p.bias, channel, p.output, square, outputs - j)
 
     return Kernel(convolve, f"{m}_{r}")
 
@@ -298,8 +298,13 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
         return g.groups * ceil_div(inputs, input_block) * ceil_div(outputs, output_block)
 
     splits = max(1, min(binder.threads // math.gcd(blocks(), binder.threads), tiles // LARGE_BLOCK))
-    while (splits * blocks()) % binder.threads and splits * blocks() < 4 * binder.threads and output_block > PANEL:
-        output_block = round_up(output_block // 2, PANEL)
+    while (splits * blocks()) % binder.threads and splits * blocks() < 3 * binder.threads:
+        if input_block > max(output_block, PANEL):  # squares repeat the fewest transforms
+            input_block = round_up(input_block // 2, LANES)
+        elif output_block > PANEL:
+            output_block = round_up(output_block // 2, PANEL)
+        else:
+            break
     split_tiles = ceil_div(tiles, splits)
     splits = ceil_div(tiles, split_tiles)
     tile_block = ceil_div(split_tiles, ceil_div(split_tiles, 128 if min(inputs, outputs) > 128 else 64))
@@ -347,7 +352,7 @@ def _gradient_kernel(m: int, r: int) -> Kernel:
                 x, dy = (x_planes + e * p.x_plane, p.counting, inputs, p.x_depth, tiles), dy_planes + e * p.dy_plane
                 for j in range(0, outputs, PANEL):
                     panel, dw = dy + j * tiles, dw_planes + e * p.dw_plane + j * inputs
-                    result = (p.dw_rows, dw, 0 if first == start else dw, 0, 0)
+                    result = (p.dw_rows, dw, 0 if first == start else dw, 0, 0, 0)
                     ahead = panel + PANEL * tiles if j + PANEL < outputs else dy + p.dy_plane
                     invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *result, ahead, *p.fetching[:]))
         tap = p.inputs * p.dy.channels
@@ -355,6 +360,6 @@ def _gradient_kernel(m: int, r: int) -> Kernel:
             for j in range(0, outputs, LANES):
                 source = dw_planes + j // PANEL * PANEL * inputs + entry(p.dw_rows + i) + j % PANEL
                 square = (split * p.dw_split + (top + i) * p.dy.channels + channel + j, r * tap, tap, r, r)
-                contract(FILTER, m, r, source, p.dw_plane, 0, p.dw, square, outputs - j)
+                contract(FILTER, m, r, source, p.dw_plane, 0, 0, p.dw, square, outputs - j)
 
     return Kernel(correlate, f"{m}_{r}")

@@ -135,7 +135,7 @@ def expand(
     _both_sides(builder, stages, read_row, write_column, I64(points))
 
 
-@primitive(types.void, LITERAL, LITERAL, LITERAL, INT, INT, INT, AS_GIVEN, AS_GIVEN, INT)
+@primitive(types.void, LITERAL, LITERAL, LITERAL, INT, INT, INT, INT, AS_GIVEN, AS_GIVEN, INT)
 def contract(
     builder: Builder,
     which: int,
@@ -144,11 +144,12 @@ def contract(
     source: Register,
     plane: Register,
     bias: Register,
+    channel: Register,
     output: Register,
     square: Register,
     count: Register,
 ) -> None:
-    """The transpose of `expand`, plus the bias if there is one, into `count` lanes of an Output.
+    """The transpose of `expand`, plus the bias if there is one, into `count` channels of an Output.
 
     `square` is (place, row step, column step, rows, columns); the last two may cut the square short.
     """
@@ -156,7 +157,7 @@ def contract(
     points = len(stages[0])
     place, row_step, column_step, rows, columns = square
     ahead = builder.mul(I64(m), column_step) if which == RESULT else I64(PLANE_AHEAD)
-    shift = c.load_optional(builder, bias, I64(0), count) if which == RESULT else None
+    shift = c.load_optional(builder, bias, channel, count) if which == RESULT else None
 
     def read_row(i: Register) -> list[Register]:
         addresses = [c.offset(builder, source, c.offset(builder, I64(j), i, points), plane) for j in range(points)]
@@ -170,7 +171,7 @@ def contract(
             with builder.if_then(builder.icmp_signed("<", I64(i), rows)):
                 value = vector if shift is None else builder.fadd(vector, shift)
                 at = c.offset(builder, top, i, row_step)
-                c.store_finished(builder, output, [(at, value, count)])
+                c.store_finished(builder, output, [(at, value, count)], [channel] if which == RESULT else ())
                 c.prefetch_output(builder, output, [builder.add(at, ahead)])
 
     _both_sides(builder, stages, read_row, write_column, columns)

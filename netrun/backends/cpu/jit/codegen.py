@@ -4,7 +4,8 @@ An address is an integer that counts elements from the start of memory: floats u
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -71,6 +72,10 @@ def entry(builder: Builder, address: Register) -> Register:
     return builder.load(pointer(builder, address, I64, 8))
 
 
+def smaller(builder: Builder, first: Register, second: Register) -> Register:
+    return call(builder, "llvm.smin.i64", I64, first, second)
+
+
 def is_set(builder: Builder, integer: Register) -> Register:
     return builder.icmp_signed("!=", integer, I64(0))
 
@@ -88,14 +93,28 @@ def fma(builder: Builder, x: Register, y: Register, z: Register) -> Register:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, x, y, z)
 
 
-def prefetch(builder: Builder, address: Register) -> None:
-    """Ask for a line in the second-level cache. Any address is safe."""
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2), I32(1))
+@contextmanager
+def for_each_bit(builder: Builder, word: Register) -> Iterator[Register]:
+    """A loop over the places of the bits that are set, from the lowest."""
+    rest, body, after = cgutils.alloca_once(builder, I64), builder.append_basic_block(), builder.append_basic_block()
+    builder.store(word, rest)
+    builder.cbranch(is_set(builder, word), body, after)
+    builder.position_at_end(body)
+    word = builder.load(rest)
+    yield builder.cttz(word, cgutils.true_bit)
+    builder.store(builder.and_(word, builder.sub(word, I64(1))), rest)
+    builder.cbranch(is_set(builder, builder.load(rest)), body, after)
+    builder.position_at_end(after)
+
+
+def prefetch(builder: Builder, address: Register, nearest: bool = False) -> None:
+    """Ask for a line in the second-level cache, or in the nearest. Any address is safe."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2 + nearest), I32(1))
 
 
 def prefetch_output(builder: Builder, output: Sequence[Register], places: Sequence[Register]) -> None:
     """These places in an Output and in its epilogue's operands."""
-    address, addend, _, gate = output
+    address, addend, _, gate, _ = output
     for operand in address, addend, gate:
         with builder.if_then(is_set(builder, operand)):
             for place in places:
@@ -142,38 +161,83 @@ def store(builder: Builder, address: Register, value: Register, count: Register 
     width, name = (1, "i8") if value.type == BYTES else (4, "f32")
     target = pointer(builder, address, value.type, width)
 
-    def part() -> None:
-        lanes = first_lanes(builder, count)
-        call(builder, f"llvm.masked.store.v{LANES}{name}.p0", ir.VoidType(), value, target, I32(width), lanes)
-
     if count is None:
         builder.store(value, target, align=width)
     elif FREE_MASKS:
-        part()
+        lanes = first_lanes(builder, count)
+        call(builder, f"llvm.masked.store.v{LANES}{name}.p0", ir.VoidType(), value, target, I32(width), lanes)
     else:
         with builder.if_else(builder.icmp_signed(">=", count, I64(LANES)), likely=True) as (whole, partial):
             with whole:
                 builder.store(value, target, align=width)
             with partial:
-                part()
+                _store_in_pieces(builder, builder.mul(address, I64(width)), value, count, width)
+
+
+def _store_in_pieces(builder: Builder, byte: Register, value: Register, count: Register, width: int) -> None:
+    """Half a vector, a quarter and so on. AMD's masked store of AVX2 takes as long as a dozen plain ones."""
+    count, rest = call(builder, "llvm.smax.i64", I64, count, I64(0)), cgutils.alloca_once_value(builder, value)
+    for size in (LANES >> halvings for halvings in range(1, LANES.bit_length())):
+        with builder.if_then(is_set(builder, builder.and_(count, I64(size)))):
+            lanes, done = builder.load(rest), builder.and_(count, I64(-2 * size))
+            piece = builder.shuffle_vector(lanes, lanes, ir.Constant(ir.VectorType(I32, size), list(range(size))))
+            builder.store(piece, pointer(builder, offset(builder, byte, done, width), piece.type, 1), align=width)
+            moved = ir.Constant(WORDS, [lane % size + size for lane in range(LANES)])
+            builder.store(builder.shuffle_vector(lanes, lanes, moved), rest)
 
 
 def store_finished(
-    builder: Builder, output: Sequence[Register], vectors: Sequence[tuple[Register, Register, Register | None]]
+    builder: Builder,
+    output: Sequence[Register],
+    vectors: Sequence[tuple[Register, Register, Register | None]],
+    channels: Sequence[Register] = (),
 ) -> None:
-    """Apply an Output's epilogue to each (place, value, count), and store it. All loads precede all stores."""
-    address, addend, relu, gate = output
+    """Apply an Output's epilogue to each (place, value, count), and store it. All loads precede all stores.
+
+    Only a kernel that gives each vector's first channel can apply slopes.
+    """
+    address, addend, relu, gate, slopes = output
     slots = [(place, cgutils.alloca_once_value(builder, value), count) for place, value, count in vectors]
     with builder.if_then(is_set(builder, addend)):
         for place, slot, count in slots:
             builder.store(builder.fadd(builder.load(slot), load(builder, builder.add(addend, place), count)), slot)
+    if channels:
+        with builder.if_then(is_set(builder, slopes)):
+            for (_, slot, count), channel in zip(slots, channels, strict=True):
+                value = builder.load(slot)
+                sloped = builder.fmul(value, load(builder, builder.add(slopes, channel), count))
+                builder.store(builder.select(builder.fcmp_ordered(">", value, ZEROS), value, sloped), slot)
+        relu = builder.select(is_set(builder, slopes), I64(0), relu)
     with builder.if_then(is_set(builder, relu)):
+        ceiling = broadcast(builder, builder.bitcast(builder.trunc(relu, I32), F32))
         for _, slot, _ in slots:
             value = builder.load(slot)
-            builder.store(builder.select(builder.fcmp_ordered("<", value, ZEROS), ZEROS, value), slot)
+            value = builder.select(builder.fcmp_ordered("<", value, ZEROS), ZEROS, value)
+            builder.store(builder.select(builder.fcmp_ordered(">", value, ceiling), ceiling, value), slot)
     with builder.if_then(is_set(builder, gate)):
         for place, slot, count in slots:
             is_open = builder.fcmp_ordered(">", load(builder, builder.add(gate, place), count), ZEROS)
             builder.store(builder.select(is_open, builder.load(slot), ZEROS), slot)
     for place, slot, count in slots:
         store(builder, builder.add(address, place), builder.load(slot), count)
+
+
+def store_sums(
+    builder: Builder,
+    output: Sequence[Register],
+    bias: Register,
+    rows: Sequence[tuple[Register, Sequence[Register]]],
+    counts: Sequence[Register | None],
+) -> None:
+    """Finish a product's rows, each a place and the slots of its vectors. These have `counts` lanes."""
+    with builder.if_then(is_set(builder, bias)):  # last, so that a large one does not round each product
+        for j, count in enumerate(counts):
+            shift = load(builder, offset(builder, bias, j * LANES), count)
+            for _, sums in rows:
+                builder.store(builder.fadd(builder.load(sums[j]), shift), sums[j])
+    vectors = [
+        (offset(builder, place, j * LANES), builder.load(sums[j]), count)
+        for place, sums in rows
+        for j, count in enumerate(counts)
+    ]
+    store_finished(builder, output, vectors, [I64(j * LANES) for j in range(len(counts))] * len(rows))

@@ -23,11 +23,11 @@ from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, INT, Builder, Registe
 from netrun.backends.cpu.jit.kernel_cache import cached_cfunc
 from netrun.formats.files import cache_folder
 from netrun.plan.ops import update
-from netrun.plan.ops.objectives import scores
+from netrun.plan.ops.objectives import multibox, scores
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_CONSTANTS = randomness, formulas, scores, update  # the other modules whose constants are compiled in
+_CONSTANTS = randomness, formulas, multibox, scores, update  # the other modules whose constants are compiled in
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 

@@ -40,7 +40,6 @@ class _Cache:
         self._function, self._folder = function, folder
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         path = self._path(context.codegen())
         with suppress(OSError):
             content = path.read_bytes()

@@ -24,4 +24,5 @@ require(VECTORS in _TILES, f"NETRUN_VECTORS is {VECTORS!r}; it can be {', '.join
 LANES, TILE_ROWS = _TILES[VECTORS]
 PANEL = LANES * len(TILE_ROWS)  # columns in the widest tile
 ROW_UNIT = math.lcm(*TILE_ROWS)  # a number of rows that every tile divides
+LOADS_KEEP_UP = VECTORS != "neon"  # whether the processor loads as many vectors in a cycle as it multiplies
 FREE_MASKS = VECTORS == "avx512"  # whether loading or storing part of a vector costs no more than all of it

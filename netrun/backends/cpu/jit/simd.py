@@ -12,7 +12,7 @@ from numba import types
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from netrun.backends.cpu.jit import codegen as c
-from netrun.backends.cpu.jit.codegen import AS_GIVEN, INT, Builder, Register, primitive
+from netrun.backends.cpu.jit.codegen import AS_GIVEN, INT, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.machine import LANES
 
 Vector = Any
@@ -23,12 +23,13 @@ class Output(NamedTuple):
 
     address: int
     addend: int = 0
-    relu: int = 0
+    relu: int = 0  # for a ReLU, the bits of the largest float that it lets through
     gate: int = 0
+    slopes: int = 0  # the ReLU's, for each channel
 
     def moved(self, distance: int) -> "Output":
         addend, gate = (operand and operand + distance for operand in (self.addend, self.gate))
-        return Output(self.address + distance, addend, self.relu, gate)
+        return self._replace(address=self.address + distance, addend=addend, gate=gate)
 
 
 class VectorType(types.Type):
@@ -106,7 +107,7 @@ def store(builder: Builder, address: Register, value: Register, count: Register)
 
 @primitive(types.void, AS_GIVEN, INT, floats, INT)
 def finish(builder: Builder, output: list[Register], place: Register, value: Register, count: Register) -> None:
-    """Store into an Output, through its epilogue."""
+    """Store into an Output, through its epilogue, which has no slopes."""
     c.store_finished(builder, output, [(place, value, count)])
 
 
@@ -245,7 +246,34 @@ def transpose_block(
     target_step: Register,
 ) -> None:
     """target[j * target_step + i] = source[i * source_step + j], for up to LANES rows i and columns j."""
+    sources = [c.offset(builder, source, i, source_step) for i in range(LANES)]
+    _transpose(builder, sources, rows, columns, target, target_step)
 
+
+@primitive(types.void, INT, INT, INT, INT, INT, INT)
+def transpose_rows(
+    builder: Builder,
+    source: Register,
+    table: Register,
+    rows: Register,
+    columns: Register,
+    target: Register,
+    step: Register,
+) -> None:
+    """Like `transpose_block`, with row i at source + table[i]."""
+    numbers = (c.smaller(builder, c.I64(i), builder.sub(rows, c.I64(1))) for i in range(LANES))
+    sources = [builder.add(source, c.entry(builder, builder.add(table, i))) for i in numbers]
+    _transpose(builder, sources, rows, columns, target, step)
+
+
+def _transpose(
+    builder: Builder,
+    sources: list[Register],
+    rows: Register,
+    columns: Register,
+    target: Register,
+    target_step: Register,
+) -> None:
     def shuffled(block: list[Register]) -> list[Register]:
         half = LANES // 2
         zips = [ir.Constant(c.WORDS, [start + i // 2 + i % 2 * LANES for i in range(LANES)]) for start in (0, half)]
@@ -256,7 +284,6 @@ def transpose_block(
     def within(index: int, limit: Register, count: Register) -> Register:
         return builder.select(builder.icmp_signed("<", c.I64(index), limit), count, c.I64(0))
 
-    sources = [c.offset(builder, source, i, source_step) for i in range(LANES)]
     targets = [c.offset(builder, target, j, target_step) for j in range(LANES)]
     full = builder.and_(*(builder.icmp_signed(">=", side, c.I64(LANES)) for side in (rows, columns)))
     with builder.if_else(full) as (whole, partial):
@@ -267,3 +294,27 @@ def transpose_block(
             block = [c.load(builder, row, within(i, rows, columns)) for i, row in enumerate(sources)]
             for j, column in enumerate(shuffled(block)):
                 c.store(builder, targets[j], column, within(j, columns, rows))
+
+
+@primitive(types.void, LITERAL, INT, INT, INT, INT)
+def interleave(
+    builder: Builder, streams: int, apart: Register, step: Register, mixed: Register, undo: Register
+) -> None:
+    """mixed[i * streams + j] = apart[j * step + i], for a vector of each stream j; or the reverse, to `undo` that."""
+    separate = [c.offset(builder, apart, j, step) for j in range(streams)]
+    together = [c.offset(builder, mixed, j * LANES) for j in range(streams)]
+
+    def move(sources: list[Register], targets: list[Register], origins: list[int]) -> None:
+        vectors = [c.load(builder, source) for source in sources]
+        for k, target in enumerate(targets):
+            result, wanted = c.ZEROS, origins[k * LANES :][:LANES]
+            for j, vector in enumerate(vectors):
+                lanes = [LANES + at % LANES if at // LANES == j else lane for lane, at in enumerate(wanted)]
+                result = builder.shuffle_vector(result, vector, ir.Constant(c.WORDS, lanes))
+            c.store(builder, target, result)
+
+    with builder.if_else(c.is_set(builder, undo)) as (separating, mixing):
+        with separating:
+            move(together, separate, [i * streams + j for j in range(streams) for i in range(LANES)])
+        with mixing:
+            move(separate, together, [j * LANES + i for i in range(LANES) for j in range(streams)])

@@ -1,13 +1,15 @@
 """Per-channel statistics and scaling: BatchNorm, Scale and the gradients of biases.
 
-Data is rows x channels. A sum over rows is made in parts, one per task, which a second launch adds up in order.
+Data is a matrix with a few pixels in each row, so that its rows are whole vectors however few the channels are.
+A sum over rows is made in parts, one per task, which a second launch adds up in order.
 """
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
-from netrun.backends.cpu.jit.machine import AHEAD, LANES
+from netrun.backends.cpu.jit.machine import AHEAD, LANES, LINE
 from netrun.backends.cpu.jit.simd import (
     Output,
     Vector,
@@ -33,59 +35,148 @@ from netrun.backends.tuning import (
 )
 from netrun.plan import ops
 from netrun.plan.graph import Value
+from netrun.plan.ops.normalization import RectifiedNorm, RectifiedNormGradient, RectifiedSums
 from netrun.plan.ops.rectifier import PReLU
 
-FEWEST_ROWS, MOST_ROWS = 32, 2048  # in a part: enough to outweigh adding it up, few enough to keep rounding low
-HELD_ROWS = 4  # rows summed in registers before the part in memory is updated
+FEWEST_ROWS, MOST_ROWS = 16, 2048  # in a task: enough to outweigh its set-up, few enough to keep a sum's rounding low
+HELD_ROWS = 8  # rows summed in registers before the part in memory is updated
+NARROWEST = 4 * LANES  # floats in a row
 
 
-def _matrix(value: Value) -> tuple[int, int]:
-    return value.size // value.shape[1], value.shape[1]
+class _Matrix(NamedTuple):
+    channels: int
+    width: int
+    rows: int
+    each: int  # rows in a task
+
+    @property
+    def tasks(self) -> int:
+        return ceil_div(self.rows, self.each)
+
+
+def _matrix(binder: Binder, size: int, channels: int) -> _Matrix:
+    pixels = LANES // math.gcd(channels, LANES) if channels < 8 * NARROWEST else 1
+    while pixels * channels < NARROWEST:
+        pixels *= 2
+    width = math.gcd(pixels, size // channels) * channels
+    binder.need_scratch(5 * (width + LANES))
+    each = min(max(binder.share(size // width, width)[0], FEWEST_ROWS), MOST_ROWS)
+    return _Matrix(channels, width, size // width, each)
+
+
+def _matrix_of(binder: Binder, value: Value) -> _Matrix:
+    return _matrix(binder, value.size, value.shape[1])
+
+
+class _Settings(NamedTuple):
+    """y = (x - mean) / sqrt(variance + eps) * scale + bias. Each of the four is optional."""
+
+    x: int = 0
+    mean: int = 0
+    variance: int = 0
+    scale: int = 0
+    bias: int = 0
+    eps: float = 0.0
+    rectified: int = 0  # whether y is zero, and passes no gradient, where it would be negative
+
+
+@inline
+def _optional(operand: int, c: int, count: int) -> Vector:
+    return load(operand + c, count) if operand else splat(0)
+
+
+@inline
+def _inverse_deviation(s: _Settings, c: int, count: int) -> Vector:
+    return 1 / sqrt(load(s.variance + c, count) + s.eps) if s.variance else splat(1)
+
+
+@inline
+def _repeat(m: _Matrix, row: int, c: int, value: Vector) -> None:
+    """Put a vector of channels in each pixel of a row."""
+    for at in range(row + c, row + m.width, m.channels):
+        store(at, value, m.channels - c)
+
+
+@inline
+def _coefficients(m: _Matrix, s: _Settings, room: int) -> tuple[int, int, int]:
+    """Rows of the mean, gain and bias in y = (x - mean) * gain + bias. Each is followed by room for a vector."""
+    mean, gain, bias = room, room + m.width + LANES, room + 2 * (m.width + LANES)
+    for c in range(0, m.channels, LANES):
+        count = m.channels - c
+        inverse = _inverse_deviation(s, c, count)
+        _repeat(m, mean, c, _optional(s.mean, c, count))
+        _repeat(m, gain, c, inverse * load(s.scale + c, count) if s.scale else inverse)
+        _repeat(m, bias, c, _optional(s.bias, c, count))
+    return mean, gain, bias
+
+
+class _Totals(NamedTuple):
+    """A second launch's share of the channels."""
+
+    parts: int
+    each: int
+    first: int
+    second: int
+
+
+def _launch_totals(binder: Binder, kernel: Kernel, parts: Any, first: int, second: int) -> Launch:
+    count = parts.m.tasks * parts.m.width // parts.m.channels
+    each, tasks = binder.share(ceil_div(parts.m.channels, LINE), 4 * LINE * count)
+    return Launch(kernel, parts._replace(totals=_Totals(count, each * LINE, first, second)), tasks)
 
 
 class _Sums(NamedTuple):
+    m: _Matrix
     dy: int
-    x: int
-    mean: int
+    s: _Settings
     sums: int
     products: int
-    rows: int
-    channels: int
-    each: int
+    totals: _Totals = _Totals(0, 0, 0, 0)
 
 
-def _parts(binder: Binder, rows: int, channels: int) -> tuple[int, int]:
-    """The rows in a part, and the number of parts."""
-    each = min(max(binder.share(rows, channels)[0], FEWEST_ROWS), MOST_ROWS)
-    return each, ceil_div(rows, each)
+def _parts(binder: Binder, m: _Matrix, dy: int, settings: _Settings) -> _Sums:
+    return _Sums(m, dy, settings, binder.temporary(m.tasks * m.width), binder.temporary(m.tasks * m.width))
 
 
-def _launch_sums(binder: Binder, rows: int, channels: int, dy: int, x: int, mean: int) -> tuple[Launch, _Sums]:
-    each, parts = _parts(binder, rows, channels)
-    sums = _Sums(
-        dy, x, mean, binder.temporary(parts * channels), binder.temporary(parts * channels), rows, channels, each
-    )
-    return Launch(_sums, sums, parts), sums
+@tuned(ops.ChannelSums, RectifiedSums, applies=sums_apply)
+def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
+    node, (dy, *inputs), m = binder.node, binder.inputs, _matrix_of(binder, binder.node.inputs[0])
+    if len(node.outputs) == 1 or not (node.outputs[1] or isinstance(op, RectifiedSums)):
+        return column_sums(binder, m.rows * m.width // m.channels, m.channels)
+    parts = _parts(binder, m, dy, _Settings(*inputs)._replace(eps=op.eps, rectified=isinstance(op, RectifiedSums)))
+    totals = (binder.at(value) or binder.temporary(m.channels) for value in node.outputs)
+    return Launch(_sums, parts, m.tasks), _launch_totals(binder, _combine_sums, parts, *totals)
+
+
+def column_sums(binder: Binder, rows: int, channels: int, factor: int = 0, matrix: int = 0) -> Launches:
+    """Of a matrix in the node's first input, times a factor if there is one, into that row of its output."""
+    start, m = matrix * rows * channels, _matrix(binder, rows * channels, channels)
+    parts = _parts(binder, m, binder.inputs[0] + start, _Settings(factor and factor + start))
+    y, count = binder.output.moved(matrix * channels), m.tasks * m.width // channels
+    total = launch_total(binder, parts.products if factor else parts.sums, count, channels, y)
+    return Launch(_sums, parts, m.tasks), total
 
 
 @Kernel
-def _sums(arguments: int, task: int, _: int) -> None:
+def _sums(arguments: int, task: int, scratch: int) -> None:
     """Parts of the sums of dy and of dy * (x - mean)."""
     p = unpack(_Sums, arguments)
-    start, stop = task * p.each, min((task + 1) * p.each, p.rows)
-    ahead = max(HELD_ROWS * p.channels, AHEAD)
+    m, x = p.m, p.s.x or p.dy
+    start, stop, ahead = task * m.each, min((task + 1) * m.each, m.rows), max(HELD_ROWS * m.width, AHEAD)
+    means, gains, biases = _coefficients(m, p.s, scratch)
     for first in range(start, stop, HELD_ROWS):
-        for c in range(0, p.channels, LANES):
-            count, part = p.channels - c, task * p.channels + c
-            total, products, mean = splat(0), splat(0), load(p.mean + c, count) if p.mean else splat(0)
+        for c in range(0, m.width, LANES):
+            count, part, total, products = m.width - c, task * m.width + c, splat(0), splat(0)
+            mean, gain, bias = load(means + c, count), load(gains + c, count), load(biases + c, count)
             for row in range(first, min(first + HELD_ROWS, stop)):
-                at = row * p.channels + c
-                x = load(p.x + at, count) - mean if p.x else mean
-                dy = load(p.dy + at, count)
+                at = row * m.width + c
+                centred, dy = load(x + at, count) - mean, load(p.dy + at, count)
+                if p.s.rectified:
+                    dy = where(centred * gain + bias > 0, dy, splat(0))
                 prefetch(p.dy + at + ahead)
-                prefetch((p.x or p.dy) + at + ahead)
+                prefetch(x + at + ahead)
                 total += dy
-                products += dy * x
+                products += dy * centred
             if first > start:
                 total += load(p.sums + part, count)
                 products += load(p.products + part, count)
@@ -93,170 +184,128 @@ def _sums(arguments: int, task: int, _: int) -> None:
             store(p.products + part, products, count)
 
 
-class _Combine(NamedTuple):
-    sums: _Sums
-    parts: int
-    variance: int
-    eps: float
-    first: int
-    second: int
-
-
-@inline
-def _inverse_deviation(variance: int, eps: float, c: int, count: int) -> Vector:
-    return 1 / sqrt(load(variance + c, count) + eps) if variance else splat(1)
+@Kernel
+def _combine_sums(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Sums, arguments)
+    t, channels = p.totals, p.m.channels
+    for c in range(task * t.each, min((task + 1) * t.each, channels), LANES):
+        count = channels - c
+        store(t.first + c, sum_of_parts(p.sums + c, t.parts, channels, count), count)
+        products = sum_of_parts(p.products + c, t.parts, channels, count)
+        store(t.second + c, products * _inverse_deviation(p.s, c, count), count)
 
 
 class _Moments(NamedTuple):
+    m: _Matrix
     x: int
-    sums: int  # for each part and vector of channels: doubles of the sum, and of the sum of squares
-    part_step: int
-    mean: int
-    variance: int
-    rows: int
-    channels: int
-    parts: int
-    each: int
+    sums: int  # for each part: a row of doubles of the sums, and one of the sums of squares
+    step: int  # between those rows
+    totals: _Totals = _Totals(0, 0, 0, 0)
 
 
 @tuned(ops.Moments, applies=has_channels, epilogue=False)
 def moments(op: ops.Moments, binder: Binder) -> Launches:
-    rows, channels = _matrix(binder.node.inputs[0])
-    (each, parts), step = _parts(binder, rows, channels), 4 * round_up(channels, LANES)
-    mean, variance = (binder.at(value) or binder.temporary(channels) for value in binder.node.outputs)
-    p = _Moments(binder.inputs[0], binder.temporary(parts * step), step, mean, variance, rows, channels, parts, each)
-    return Launch(_moments, p, parts), Launch(_combine_moments, p, 1)
+    m = _matrix_of(binder, binder.node.inputs[0])
+    mean, variance = (binder.at(value) or binder.temporary(m.channels) for value in binder.node.outputs)
+    step = 2 * round_up(m.width, LANES)
+    parts = _Moments(m, binder.inputs[0], binder.temporary(2 * m.tasks * step + 2 * LANES), step)
+    return Launch(_moments, parts, m.tasks), _launch_totals(binder, _combine_moments, parts, mean, variance)
 
 
 @Kernel
-def _moments(arguments: int, task: int, _: int) -> None:
-    """Parts of the sums of x less its first row, and of the squares of that.
+def _moments(arguments: int, task: int, origins: int) -> None:
+    """Parts of the sums of x less its first pixel, and of the squares of that.
 
-    Taking off the first row copes with any offset, and summing in doubles with a first row that is an outlier.
+    Taking off the first pixel copes with any offset, and summing in doubles with a first pixel that is an outlier.
     """
     p = unpack(_Moments, arguments)
-    start, stop = task * p.each, min((task + 1) * p.each, p.rows)
-    ahead, zero = max(HELD_ROWS * p.channels, AHEAD), widen(splat(0))
+    m, zero = p.m, widen(splat(0))
+    start, stop, ahead = task * m.each, min((task + 1) * m.each, m.rows), max(HELD_ROWS * m.width, AHEAD)
+    for c in range(0, m.channels, LANES):
+        _repeat(m, origins, c, load(p.x + c, m.channels - c))
     for first in range(start, stop, HELD_ROWS):
-        for c in range(0, p.channels, LANES):
-            count, part = p.channels - c, p.sums + task * p.part_step + 4 * c
-            origin, total, squares = widen(load(p.x + c, count)), zero, zero
+        for c in range(0, m.width, LANES):
+            count, part = m.width - c, p.sums + 2 * (task * p.step + c)
+            origin, total, squares = widen(load(origins + c, count)), zero, zero
             if first > start:
-                total, squares = load_doubles(part), load_doubles(part + 2 * LANES)
+                total, squares = load_doubles(part), load_doubles(part + p.step)
             for row in range(first, min(first + HELD_ROWS, stop)):
-                at = p.x + row * p.channels + c
+                at = p.x + row * m.width + c
                 x = widen(load(at, count)) - origin
                 prefetch(at + ahead)
                 total += x
                 squares += x * x
             store_doubles(part, total)
-            store_doubles(part + 2 * LANES, squares)
+            store_doubles(part + p.step, squares)
 
 
 @Kernel
-def _combine_moments(arguments: int, _: int, __: int) -> None:
+def _combine_moments(arguments: int, task: int, _: int) -> None:
     p = unpack(_Moments, arguments)
-    for c in range(0, p.channels, LANES):
-        count, total, squares = p.channels - c, widen(splat(0)), widen(splat(0))
-        for part in range(p.sums + 4 * c, p.sums + p.parts * p.part_step, p.part_step):
-            total += load_doubles(part)
-            squares += load_doubles(part + 2 * LANES)
-        shift = total / p.rows
-        store(p.mean + c, narrow(widen(load(p.x + c, count)) + shift), count)
-        store(p.variance + c, narrow(squares / p.rows - shift * shift), count)
-
-
-@tuned(ops.ChannelSums, applies=sums_apply)
-def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
-    node, (dy, x, mean, variance) = binder.node, binder.inputs
-    if len(node.outputs) == 1 or not node.outputs[1]:
-        yield from column_sums(binder, *_matrix(node.inputs[0]))
-        return
-    launch, sums = _launch_sums(binder, *_matrix(node.inputs[0]), dy, x, mean)
-    total, weighted = map(binder.at, node.outputs)
-    yield launch
-    yield Launch(_combine_sums, _Combine(sums, launch.tasks, variance, op.eps, total, weighted), 1)
-
-
-def column_sums(binder: Binder, rows: int, channels: int, factor: int = 0, matrix: int = 0) -> Launches:
-    """Of a matrix in the node's first input, times a factor if there is one, into that row of its output."""
-    start = matrix * rows * channels
-    launch, sums = _launch_sums(binder, rows, channels, binder.inputs[0] + start, factor and factor + start, 0)
-    y = binder.output.moved(matrix * channels)
-    return launch, launch_total(binder, sums.products if factor else sums.sums, launch.tasks, channels, y)
-
-
-@Kernel
-def _combine_sums(arguments: int, _: int, __: int) -> None:
-    p = unpack(_Combine, arguments)
-    s = p.sums
-    for c in range(0, s.channels, LANES):
-        count = s.channels - c
-        store(p.first + c, sum_of_parts(s.sums + c, p.parts, s.channels, count), count)
-        products = sum_of_parts(s.products + c, p.parts, s.channels, count)
-        store(p.second + c, products * _inverse_deviation(p.variance, p.eps, c, count), count)
+    m, t = p.m, p.totals
+    pixels = m.width // m.channels
+    for c in range(task * t.each, min((task + 1) * t.each, m.channels), LANES):
+        count, total, squares = m.channels - c, widen(splat(0)), widen(splat(0))
+        for row in range(p.sums, p.sums + 2 * p.step * (t.parts // pixels), 2 * p.step):
+            for part in range(row + 2 * c, row + 2 * m.width, 2 * m.channels):
+                total += load_doubles(part)
+                squares += load_doubles(part + p.step)
+        shift = total / (m.rows * pixels)
+        store(t.first + c, narrow(widen(load(p.x + c, count)) + shift), count)
+        store(t.second + c, narrow(squares / (m.rows * pixels) - shift * shift), count)
 
 
 class _Affine(NamedTuple):
-    """y = (x - mean) * slope + shift; a gradient is (y + dy) * gain. The coefficients are worked out first."""
-
-    dy: int
-    x: int
-    mean: int
-    variance: int
-    scale: int
-    bias: int  # for a gradient, the sum of dy
-    weighted: int
-    eps: float
-    coefficients: int
+    m: _Matrix
+    s: _Settings
     y: Output
-    rows: int
-    channels: int
-    each: int
+    dy: int = 0  # for a gradient, with its sums from ChannelSums
+    total: int = 0
+    weighted: int = 0
 
 
-@tuned(ops.ChannelAffine, ops.ChannelAffineGradient, applies=has_channels)
-def channel_affine(op: ops.ChannelAffine | ops.ChannelAffineGradient, binder: Binder) -> Launches:
-    rows, channels = _matrix(binder.node.output)
-    each, tasks = binder.share(rows, channels)
-    dy, x, mean, variance, scale, bias, weighted = (
-        [0, *binder.inputs, 0] if isinstance(op, ops.ChannelAffine) else binder.inputs
-    )
-    coefficients = binder.temporary(4 * channels)
-    affine = _Affine(
-        dy, x, mean, variance, scale, bias, weighted, op.eps, coefficients, binder.output, rows, channels, each
-    )
-    return Launch(_coefficients, affine, 1), Launch(_affine, affine, tasks)
+@tuned(ops.ChannelAffine, RectifiedNorm, applies=has_channels)
+def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: Binder) -> Launches:
+    m, settings = _matrix_of(binder, binder.node.output), _Settings(*binder.inputs)
+    settings = settings._replace(eps=op.eps, rectified=isinstance(op, RectifiedNorm))
+    yield Launch(_affine, _Affine(m, settings, binder.output), m.tasks)
 
 
 @Kernel
-def _coefficients(arguments: int, _: int, __: int) -> None:
+def _affine(arguments: int, task: int, scratch: int) -> None:
     p = unpack(_Affine, arguments)
-    for c in range(0, p.channels, LANES):
-        count = p.channels - c
-        inverse = _inverse_deviation(p.variance, p.eps, c, count)
-        gain = inverse * load(p.scale + c, count) if p.scale else inverse
-        slope, shift = gain, load(p.bias + c, count) if p.bias else splat(0)
-        if p.dy:
-            slope, shift = inverse * load(p.weighted + c, count) / -p.rows, shift / -p.rows
-        store(p.coefficients + c, load(p.mean + c, count) if p.mean else splat(0), count)
-        store(p.coefficients + p.channels + c, slope, count)
-        store(p.coefficients + 2 * p.channels + c, shift, count)
-        store(p.coefficients + 3 * p.channels + c, gain, count)
+    m, (mean, gain, bias) = p.m, _coefficients(p.m, p.s, scratch)
+    for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
+        for c in range(0, m.width, LANES):
+            at, count = row * m.width + c, m.width - c
+            y = (load(p.s.x + at, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
+            finish(p.y, at, where(y < 0, splat(0), y) if p.s.rectified else y, count)
+
+
+@tuned(ops.ChannelAffineGradient, RectifiedNormGradient, applies=has_channels)
+def channel_affine_gradient(op: ops.ChannelAffineGradient, binder: Binder) -> Launches:
+    m, (dy, *inputs, total, weighted) = _matrix_of(binder, binder.node.output), binder.inputs
+    settings = _Settings(*inputs)._replace(eps=op.eps, rectified=isinstance(op, RectifiedNormGradient))
+    yield Launch(_affine_gradient, _Affine(m, settings, binder.output, dy, total, weighted), m.tasks)
 
 
 @Kernel
-def _affine(arguments: int, task: int, _: int) -> None:
+def _affine_gradient(arguments: int, task: int, scratch: int) -> None:
+    """dx = ((x - mean) * slope + shift + dy) * gain"""
     p = unpack(_Affine, arguments)
-    mean, slope = p.coefficients, p.coefficients + p.channels
-    shift, gain = slope + p.channels, slope + 2 * p.channels
-    for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
-        for c in range(0, p.channels, LANES):
-            at, count = row * p.channels + c, p.channels - c
-            y = (load(p.x + at, count) - load(mean + c, count)) * load(slope + c, count) + load(shift + c, count)
-            if p.dy:
-                y = (y + load(p.dy + at, count)) * load(gain + c, count)
-            finish(p.y, at, y, count)
+    m, (mean, gain, bias) = p.m, _coefficients(p.m, p.s, scratch)
+    slope, shift, pixels = bias + m.width + LANES, bias + 2 * (m.width + LANES), m.rows * m.width // m.channels
+    for c in range(0, m.channels, LANES):
+        count = m.channels - c
+        _repeat(m, slope, c, _inverse_deviation(p.s, c, count) * load(p.weighted + c, count) / -pixels)
+        _repeat(m, shift, c, load(p.total + c, count) / -pixels)
+    for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
+        for c in range(0, m.width, LANES):
+            at, count, factor = row * m.width + c, m.width - c, load(gain + c, LANES)
+            centred, dy = load(p.s.x + at, count) - load(mean + c, LANES), load(p.dy + at, count)
+            if p.s.rectified:
+                dy = where(centred * factor + load(bias + c, LANES) > 0, dy, splat(0))
+            finish(p.y, at, (centred * load(slope + c, LANES) + load(shift + c, LANES) + dy) * factor, count)
 
 
 class _Slopes(NamedTuple):
@@ -271,7 +320,8 @@ class _Slopes(NamedTuple):
 
 @tuned(PReLU)
 def prelu(op: PReLU, binder: Binder) -> Launches:
-    (rows, channels), (x, sign, slopes) = _matrix(binder.node.output), binder.inputs
+    (x, slopes, sign, *_), channels = binder.inputs * 2, binder.node.output.shape[1]
+    rows = binder.node.output.size // channels
     each, tasks = binder.share(rows, channels)
     yield Launch(_prelu, _Slopes(x, sign, slopes, binder.output, rows, channels, each), tasks)
 

@@ -1,12 +1,13 @@
 """Copies, slices, concatenation and changes of storage order."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE
-from netrun.backends.cpu.jit.simd import Output, finish, get, load, put, splat, store, transpose_block
+from netrun.backends.cpu.jit.simd import Output, finish, interleave, load, splat, store, transpose_block
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import (
     all_plain,
@@ -18,7 +19,7 @@ from netrun.plan.graph import REAL
 from netrun.plan.layout import channels_last, plain
 
 STRETCH = 4096  # the most floats of a row that go to one task undivided
-FEW_CHANNELS = 4  # up to this many are moved one at a time, not as a block of vectors
+FEW_STREAMS = 4  # up to this many rows or columns are transposed by shuffling that many vectors
 
 
 class _Rows(NamedTuple):
@@ -41,7 +42,7 @@ def _copy_rows(binder: Binder, x: int, x_step: int, y: Output, y_step: int, rows
 def _rows(arguments: int, task: int, _: int) -> None:
     p = unpack(_Rows, arguments)
     for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
-        row, part = divmod(piece, -(-p.length // STRETCH))
+        row, part = (piece, 0) if p.length <= STRETCH else divmod(piece, -(-p.length // STRETCH))
         for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
             finish(p.y, row * p.y_step + i, load(p.x + row * p.x_step + i, p.length - i), p.length - i)
 
@@ -134,7 +135,7 @@ class _Matrices(NamedTuple):
     y: int
     rows: int
     columns: int
-    by_rows: int  # which side a block spans LINE of
+    by_rows: int  # which side is cut into blocks
     blocks: int
     each: int
 
@@ -149,13 +150,30 @@ def reorder(op: ops.Reorder, binder: Binder) -> Launches:
     shape = binder.node.output.shape
     channels, pixels = shape[1], math.prod(shape[2:])
     rows, columns = (channels, pixels) if op.source == plain(shape) else (pixels, channels)
-    blocks = shape[0] * ceil_div(pixels, LINE)
-    each, tasks = binder.share(blocks, LINE * channels)
-    yield Launch(
-        _transpose,
-        _Matrices(binder.inputs[0], binder.output.address, rows, columns, rows == pixels, blocks, each),
-        tasks,
-    )
+    addresses = binder.inputs[0], binder.output.address
+    if min(rows, columns) <= FEW_STREAMS and max(rows, columns) >= LANES:
+        blocks = shape[0] * ceil_div(max(rows, columns), STRETCH)
+        each, tasks = binder.share(blocks, min(rows, columns) * min(max(rows, columns), STRETCH))
+        kernel, by_rows = _interleaving(min(rows, columns)), rows > columns
+    else:
+        blocks = shape[0] * ceil_div(pixels, LINE)
+        each, tasks = binder.share(blocks, LINE * channels)
+        kernel, by_rows = _transpose, rows == pixels
+    yield Launch(kernel, _Matrices(*addresses, rows, columns, by_rows, blocks, each), tasks)
+
+
+@functools.cache
+def _interleaving(streams: int) -> Kernel:
+    def transpose(arguments: int, task: int, _: int) -> None:
+        p = unpack(_Matrices, arguments)
+        length, apart, mixed = (p.rows, p.y, p.x) if p.by_rows else (p.columns, p.x, p.y)
+        for block in range(task * p.each, min((task + 1) * p.each, p.blocks)):
+            matrix, part = (block, 0) if length <= STRETCH else divmod(block, -(-length // STRETCH))
+            for start in range(part * STRETCH, min((part + 1) * STRETCH, length), LANES):
+                first, i = matrix * streams * length, min(start, length - LANES)  # the last overlaps the one before it
+                interleave(streams, apart + first + i, length, mixed + first + i * streams, p.by_rows)
+
+    return Kernel(transpose, streams)
 
 
 @Kernel
@@ -166,11 +184,6 @@ def _transpose(arguments: int, task: int, _: int) -> None:
         x, y, first = p.x + matrix * p.rows * p.columns, p.y + matrix * p.rows * p.columns, part * LINE
         top, bottom = (first, min(first + LINE, p.rows)) if p.by_rows else (0, p.rows)
         left, right = (0, p.columns) if p.by_rows else (first, min(first + LINE, p.columns))
-        if p.rows <= FEW_CHANNELS and not p.by_rows:
-            for i in range(p.rows):
-                for j in range(left, right):
-                    put(y + j * p.rows + i, get(x + i * p.columns + j))
-            continue
         for i in range(top, bottom, LANES):
             for j in range(left, right, LANES):
                 transpose_block(x + i * p.columns + j, p.columns, bottom - i, right - j, y + j * p.rows + i, p.rows)

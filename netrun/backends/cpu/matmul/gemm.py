@@ -1,20 +1,36 @@
 """Blocks a product for the caches and splits it among threads. The right operand is packed a panel at a time."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL, ROW_UNIT
-from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, narrow, splat, store, transpose_block, widen
+from netrun.backends.cpu.jit.simd import (
+    Output,
+    Vector,
+    entry,
+    finish,
+    load,
+    narrow,
+    prefetch,
+    splat,
+    store,
+    transpose_block,
+    widen,
+)
 from netrun.backends.cpu.matmul.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
+from netrun.backends.cpu.matmul.sparse import MOST, USUAL, Skipping, is_sparse, panels_at_once, skipping, transpose_left
 from netrun.backends.cpu.offset_tables import Grid, Offsets, look_up, multiples
 from netrun.backends.cpu.thread_pool import Launch
 
 # A task's blocks of the three operands together stay in the second-level cache.
 DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
 TASK_WORK = 500_000  # the fewest multiplications worth a task
-SPLIT_DEPTH = 1024  # the least depth that pays for summing a partial result
+MOST_PACKED = 1 << 21  # floats of a right operand that is packed before the product
+PACKING_AHEAD = 12  # rows
+SPLIT_DEPTH = 512  # the least depth that pays for summing a partial result
 
 
 @dataclass(frozen=True)
@@ -66,12 +82,25 @@ class _Blocks(NamedTuple):
     depth_block: int
     column_block: int
     split_depth: int
+    panel_room: int
     fetching: Fetching
+    skipping: Skipping
 
 
 def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = p.a_rows.points, p.a_depth.points
+    width = round_up(p.columns, LANES)
+    if (
+        p.b_column
+        and rows > 2 * ROW_BLOCK
+        and p.groups * depth * width <= MOST_PACKED
+        and (p.groups == 1 or p.b_group == p.columns * p.b_column)
+    ):
+        packed = binder.temporary(p.groups * depth * width)  # once, and not in the tasks of every block of rows
+        yield launch_packing(p.b, p.b_depth, p.b_column, depth, p.columns, p.groups, packed)
+        p = replace(p, b=packed, b_depth=0, b_column=0, b_group=depth * width)
+    may_split = may_split and not p.y.slopes
     if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
         row_block, column_block, split_depth = *_divide_packed(rows, depth, p.columns, p.groups, binder.threads), depth
     else:
@@ -87,12 +116,15 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     else:
         table = Grid((LINE, depth_block // LINE), (p.b_column, LINE)).table(binder)
         fetching = Fetching(table, LINE * p.b_column, lines)
-    binder.need_scratch(depth_block * (PANEL + 2) + 2 * row_block)
+    panel_room = depth_block * PANEL * MOST if p.b_column else 0
+    binder.need_scratch(used := round_up(panel_room + 2 * (depth_block + row_block), LINE))
+    block = min(rows, row_block), min(depth, depth_block), min(p.columns, column_block)
     left = p.a, p.a_rows.offsets(binder), p.a_depth.offsets(binder), p.a_group
     right = p.b, p.b_depth, p.b_column, p.b_group, p.bias
     result = y, multiples(binder, row_block, p.y_row), p.y_row, p.y_group, size
     sizes = rows, depth, p.columns, p.groups, row_block, depth_block, column_block, split_depth
-    blocks = _Blocks(multiply.address, *(left + right + result + sizes), fetching)
+    methods = panel_room, fetching, skipping(binder, p.a_rows, p.a_depth, block, used)
+    blocks = _Blocks(multiply.address, *(left + right + result + sizes + methods))
     yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
     if splits > 1:
         yield launch_total(binder, y.address, splits, size, p.y)
@@ -109,45 +141,68 @@ def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_
     row_units, panels = ceil_div(rows, ROW_UNIT), ceil_div(columns, PANEL)
     row_blocks, splits = ceil_div(rows, ROW_BLOCK), 1
     column_blocks = min(panels, ceil_div(ceil_div(rows, row_blocks) * columns, RESULT_BLOCK))
-    wanted = min(4 * threads, ceil_div(groups * rows * depth * round_up(columns, LANES), TASK_WORK))
+    wanted = min(_tasks_for(threads), ceil_div(groups * rows * depth * round_up(columns, LANES), TASK_WORK))
 
     def lacking() -> int:
         return ceil_div(wanted, groups * row_blocks * column_blocks * splits)
 
     if threads > 1:
         splits = max(1, min(lacking(), depth // SPLIT_DEPTH)) if may_split else 1
-        column_blocks = min(panels, column_blocks * lacking())
-        row_blocks = min(row_units, row_blocks * lacking())
-    return (
-        ceil_div(row_units, row_blocks) * ROW_UNIT,
-        ceil_div(panels, column_blocks) * PANEL,
-        ceil_div(depth, splits),
-    )
+        while lacking() > 1 and (row_blocks < row_units or column_blocks < panels):  # squares pack the least
+            wide = columns * row_blocks > rows * column_blocks and 2 * column_blocks * USUAL <= panels
+            if wide or row_blocks >= row_units:
+                column_blocks = min(panels, 2 * column_blocks)
+            else:
+                row_blocks = min(row_units, 2 * row_blocks)
+    return _rows_in_block(rows, row_blocks, columns), _columns_in_block(panels, column_blocks), ceil_div(depth, splits)
+
+
+def _tasks_for(threads: int) -> int:
+    """Enough to even out the threads' loads. Each further task packs or fetches an operand once more."""
+    return max(8, 2 * threads) if threads > 1 else 1
+
+
+def _rows_in_block(rows: int, blocks: int, columns: int) -> int:
+    """Whole tiles, unless that would leave some threads without a block."""
+    even = ceil_div(rows, blocks)
+    whole = round_up(even, tile_height(columns))
+    return whole if whole * (blocks - 1) < rows or even < tile_height(columns) else even
+
+
+def _columns_in_block(panels: int, blocks: int) -> int:
+    even = ceil_div(panels, blocks)
+    whole = round_up(even, USUAL)
+    return PANEL * (whole if whole * (blocks - 1) < panels else even)
 
 
 def _divide_packed(rows: int, depth: int, columns: int, groups: int, threads: int) -> tuple[int, int]:
     """With nothing to pack, tasks can be small. A thread's tasks read the rows that it wrote in the layer before."""
-    height, panels = tile_height(columns), ceil_div(columns, PANEL)
+    panels = ceil_div(columns, PANEL)
     row_blocks = ceil_div(rows, max(ROW_BLOCK // 2, min(ROW_BLOCK, DEPTH_BLOCK * ROW_BLOCK // depth)))
-    wanted = min(4 * threads, groups * rows * depth * round_up(columns, LANES) // TASK_WORK)
-    if wanted > 1 and (rows > columns or groups * panels * row_blocks < wanted):
-        row_blocks = round_up(max(row_blocks, wanted // (groups * panels)), min(threads, wanted))
-    row_block = round_up(ceil_div(rows, row_blocks), height)
-    return row_block, PANEL * ceil_div(TASK_WORK, row_block * depth * PANEL)
+    wanted = min(_tasks_for(threads), max(groups * rows * depth * round_up(columns, LANES) // TASK_WORK, 1))
+    wanted = wanted // threads * threads or wanted
+    column_blocks = 1 if rows > columns else min(ceil_div(panels, USUAL), ceil_div(wanted, groups * row_blocks))
+    if (pieces := groups * column_blocks) * row_blocks < wanted or rows > columns:
+        row_blocks = round_up(max(row_blocks, wanted // pieces), min(threads, wanted) // math.gcd(pieces, threads) or 1)
+    return _rows_in_block(rows, row_blocks, columns), _columns_in_block(panels, column_blocks)
 
 
 @inline
-def pack_panel(source: int, depth_step: int, column_step: int, depth: int, columns: int, panel: int) -> None:
-    width = -(-columns // LANES) * LANES
+def pack_panels(source: int, depth_step: int, column_step: int, depth: int, columns: int, panels: int) -> None:
     if column_step == 1:
         for d in range(depth):
+            for j in range(0, columns, LINE):
+                prefetch(source + (d + PACKING_AHEAD) * depth_step + j)
             for j in range(0, columns, LANES):
-                store(panel + d * width + j, load(source + d * depth_step + j, columns - j), LANES)
+                store(panels + in_panels(d, depth, j, columns), load(source + d * depth_step + j, columns - j), LANES)
     else:
         for j in range(0, columns, LANES):
+            first = panels + in_panels(0, depth, j, columns)
+            width = panels + in_panels(1, depth, j, columns) - first
             for d in range(0, depth, LANES):
-                at = source + j * column_step + d
-                transpose_block(at, column_step, columns - j, depth - d, panel + d * width + j, width)
+                transpose_block(
+                    source + j * column_step + d, column_step, columns - j, depth - d, first + d * width, width
+                )
 
 
 @inline
@@ -166,31 +221,45 @@ def _product(arguments: int, task: int, scratch: int) -> None:
     rows = min(p.row_block, p.rows - row)
     right, bottom = min(left + p.column_block, p.columns), min(top + p.split_depth, p.depth)
     a, b = p.a + group * p.a_group, p.b + group * p.b_group
-    room = scratch + p.depth_block * PANEL
+    room, s = scratch + p.panel_room, p.skipping
     a_rows = look_up(p.a_rows, row, rows, room + 2 * p.depth_block)
     for d in range(top, bottom, p.depth_block):
         depth = min(p.depth_block, bottom - d)
-        left_operand = (a, a_rows, rows, look_up(p.a_depth, d, depth, room), depth)
-        for j in range(left, right, PANEL):
-            columns, panel = min(PANEL, right - j), scratch
-            next_d, next_j = (d, j + PANEL) if j + PANEL < right else (d + depth, left)
+        operand = marked = (a, a_rows, rows, look_up(p.a_depth, d, depth, room), depth)
+        skips = s.mark != 0 and panels_at_once(right - left) > 0 and is_sparse(*operand)
+        if skips:
+            start, run = d, s.run
+            if s.copy:
+                transpose_left(operand, row, s.run, scratch + s.copy, entry(s.copy_rows + 1))
+                marked, start, run = (scratch + s.copy, s.copy_rows, rows, s.counting, depth), 0, depth
+            invoke(s.mark, (*marked, start, run, (scratch + s.marks) // 2))
+        j = left
+        while j < right:
+            panels = panels_at_once(right - j) if skips else 0
+            columns, panel, step = min(max(panels, 1) * PANEL, right - j), scratch, depth * PANEL
+            next_d, next_j = (d, j + columns) if j + columns < right else (d + depth, left)
             if p.b_column:
-                pack_panel(b + d * p.b_depth + j * p.b_column, p.b_depth, p.b_column, depth, columns, panel)
+                source = b + d * p.b_depth + j * p.b_column
+                pack_panels(source, p.b_depth, p.b_column, depth, columns, panel)
                 ahead = b + next_d * p.b_depth + next_j * p.b_column if next_d < bottom else 0
             else:
                 if next_d == bottom:  # this thread's next task, most likely
                     next_d, next_j = top, right if right < p.columns else 0
-                panel, ahead = (
-                    b + in_panels(d, p.depth, j, p.columns),
-                    b + in_panels(next_d, p.depth, next_j, p.columns),
-                )
+                panel, step = b + in_panels(d, p.depth, j, p.columns), p.depth * PANEL
+                ahead = b + in_panels(next_d, p.depth, next_j, p.columns)
             at = split * p.y_split + group * p.y_group + row * p.y_row + j
             y, last = p.y.address + at, d + depth == bottom
             bias = shifted(p.bias, group * p.columns + j) if d + depth == p.depth else 0
             addend = shifted(p.y.addend, at) if d == top else y
             relu, gate = p.y.relu if last else 0, shifted(p.y.gate, at) if last else 0
-            result = (p.y_rows, y, addend, relu, gate)
-            invoke(p.multiply, (*left_operand, panel, columns, bias, *result, ahead, *p.fetching[:]))
+            slopes = shifted(p.y.slopes, group * p.columns + j) if last else 0
+            rest = (panel, columns, bias, p.y_rows, y, addend, relu, gate, slopes)
+            if panels:
+                places = (panel if p.b_column else ahead, step, (scratch + s.marks) // 2, scratch + s.sums)
+                invoke(s.multiply, marked + rest + places)
+            else:
+                invoke(p.multiply, (*operand, *rest, ahead, *p.fetching[:]))
+            j += columns
 
 
 class _Packing(NamedTuple):
@@ -213,7 +282,7 @@ def _pack(arguments: int, task: int, _: int) -> None:
     group, panel = divmod(task, -(-p.columns // PANEL))
     left, width = panel * PANEL, -(-p.columns // LANES) * LANES
     source, target = p.b + (group * p.columns + left) * p.b_column, p.packed + (group * width + left) * p.depth
-    pack_panel(source, p.b_depth, p.b_column, p.depth, min(PANEL, p.columns - left), target)
+    pack_panels(source, p.b_depth, p.b_column, p.depth, min(PANEL, p.columns - left), target)
 
 
 class _Parts(NamedTuple):

@@ -76,6 +76,7 @@ def multiply(
     addend: int,
     relu: int,
     gate: int,
+    slopes: int,
     ahead: int,
     ahead_depth: int,
     ahead_step: int,
@@ -89,7 +90,7 @@ def multiply(
     _tiles(
         (a, a_rows, rows, a_depth, depth),
         (b, columns, bias),
-        (y_rows, y, addend, relu, gate),
+        (y_rows, y, addend, relu, gate, slopes),
         (ahead, ahead_depth, ahead_step, ahead_tiles),
     )
 
@@ -141,7 +142,7 @@ def _tile(
 
     # Past the last row, a tile repeats that row, and stores the same result twice.
     last = builder.sub(rows, I64(1))
-    numbers = [c.call(builder, "llvm.smin.i64", I64, builder.add(first, I64(i)), last) for i in range(height)]
+    numbers = [c.smaller(builder, builder.add(first, I64(i)), last) for i in range(height)]
     sources = [c.pointer(builder, builder.add(a, c.entry(builder, builder.add(a_rows, i)))) for i in numbers]
     counts = [None] * (vectors - 1) + [builder.sub(columns, I64((vectors - 1) * LANES))]
 
@@ -174,15 +175,4 @@ def _tile(
         with plain:
             accumulate(fetching=False)
 
-    with builder.if_then(c.is_set(builder, bias)):  # last, so that a large one does not round each product
-        for j, count in enumerate(counts):
-            shift = c.load(builder, c.offset(builder, bias, j * LANES), count)
-            for row in sums:
-                builder.store(builder.fadd(builder.load(row[j]), shift), row[j])
-
-    finished = [
-        (c.offset(builder, place, j * LANES), builder.load(row[j]), counts[j])
-        for place, row in zip(places(), sums, strict=True)
-        for j in range(vectors)
-    ]
-    c.store_finished(builder, output, finished)
+    c.store_sums(builder, output, bias, list(zip(places(), sums, strict=True)), counts)

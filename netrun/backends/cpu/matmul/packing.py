@@ -74,7 +74,7 @@ def pack_filters(op: PackFilters, binder: Binder) -> Launches:
         yield launch_packing(weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
 
 
-@tuned(PackedConvolution)
+@tuned(PackedConvolution, activations=lambda node: True)
 def packed_convolution(op: PackedConvolution, binder: Binder) -> Launches:
     node, (x, filters, bias) = binder.node, binder.inputs
     g, y = Geometry.of(op, node.inputs[0], node.output).merged(), binder.arrays[node.output]

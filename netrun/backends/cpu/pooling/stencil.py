@@ -10,15 +10,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from netrun.backends.cpu.binding import Binder, ceil_div
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
-from netrun.backends.cpu.jit.machine import AHEAD
-from netrun.backends.cpu.jit.simd import Output, entry
+from netrun.backends.cpu.jit.machine import AHEAD, FREE_MASKS, LANES
+from netrun.backends.cpu.jit.simd import Output, entry, splat, store
+from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
-from netrun.backends.cpu.pooling.stencil_code import FILTER, LENGTH, MAXIMUM, PLACE, RUN, WINNER, emit_run
+from netrun.backends.cpu.pooling.stencil_code import CORRELATE, LENGTH, PLACE, ROUTE, RUN, SHARES, SUM, emit_run
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.plan.ops import Windows
 
+MOST_SUMMED = 512  # runs in a part of a weight gradient: few enough to keep rounding low
 WIDEST_SLIDING = 7  # taps in a row; each size and stride is a kernel of its own
 
 
@@ -77,8 +79,8 @@ def _runs(count: int, step: int, changes: set[int], longest: int) -> list[tuple[
 
 @shared
 def _sliding_runs(width: int, stride: int, pad: int) -> Table:
-    firsts = [*range(0, width - RUN, RUN), width - RUN]
-    return np.array([(first, RUN, 0, first * stride - pad) for first in firsts], np.int64)
+    runs = ((min(start, width - RUN), start) for start in range(0, width, RUN))
+    return np.array([(first, RUN, start - first, first * stride - pad, 0, first) for first, start in runs], np.int64)
 
 
 class _Arguments(NamedTuple):
@@ -97,6 +99,7 @@ class _Arguments(NamedTuple):
     runs: int  # in a row
     pieces: int
     each: int
+    weights: int  # how many
     row_links: int
     row_step: int
     column_links: int
@@ -121,38 +124,56 @@ def launch_stencil(
     source, (height, width) = (windows.outputs, windows.inputs) if backward else (windows.inputs, windows.outputs)
     pixel, tap = (channels * windows.taps, channels) if per_tap else (channels, 0)
     size, stride, pad = windows.kernel[1], windows.stride[1], windows.pad[1]
-    # A row's last run overlaps the one before it, so its pixels must not add to what is there.
-    slides = mode in (FILTER, MAXIMUM, WINNER) and width >= RUN and windows.dilation[1] == 1 and y.addend != y.address
-    if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward:
-        kernel, limit = _kernel(mode, -size if backward else size, stride), source[1]
-        columns = _sliding_runs(width, stride, size - 1 - pad if backward else pad)
+    # A last run or vector overlaps the one before it, so its values must not add to what is there.
+    may_overlap, pad = y.addend != y.address, size - 1 - pad if backward else pad
+    whole = int(not FREE_MASKS and channels >= LANES and ((may_overlap and mode != CORRELATE) or not channels % LANES))
+    slides = mode not in (SUM, SHARES, ROUTE) and width >= RUN and windows.dilation[1] == 1 and may_overlap
+    jutting = max(pad, (width - 1) * stride + size - pad - source[1])
+    if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward and jutting <= size // 2:
+        kernel, limit = _kernel(mode, whole, -size if backward else size, stride), source[1]
+        columns = _sliding_runs(width, stride, pad)
     else:
-        kernel, limit = _kernel(mode, 0, 0), size if per_tap else 1 if backward else stride
+        kernel, limit = _kernel(mode, whole, 0, 0), size if per_tap else 1 if backward else stride
         columns = _links(windows, 1, backward, pixel, tap)
     rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * len(columns)
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
     each, tasks = binder.share(pieces, _longest_run(windows) * channels * windows.taps // 4)
+    if mode == CORRELATE:  # each task has sums of its own
+        each = min(each, ceil_div(MOST_SUMMED, ceil_div(_longest_run(windows), RUN)))
+        tasks = ceil_div(pieces, each)
+        extra = binder.temporary(tasks * windows.taps * channels)
     arguments = _Arguments(
         *(x, source[0] * source[1] * pixel, x_step, y_step, max(AHEAD, RUN * x_step), limit, extra, bias, y),
-        *(channels, height, width, len(columns), pieces, each),
+        *(channels, height, width, len(columns), pieces, each, windows.taps * channels),
         *(binder.keep(rows), rows.shape[1], binder.keep(columns), columns.shape[1]),
     )
     return Launch(kernel, arguments, tasks)
 
 
+def launch_correlation(
+    binder: Binder, windows: Windows, images: int, channels: int, x: int, dy: int, dw: Output
+) -> Launches:
+    """The weight gradient of a depthwise convolution."""
+    launch = launch_stencil(binder, CORRELATE, windows, images, channels, x, Output(dy))
+    return launch, launch_total(binder, _Arguments(*launch.arguments).extra, launch.tasks, windows.taps * channels, dw)
+
+
 @functools.cache
-def _kernel(mode: int, size: int, stride: int) -> Kernel:
+def _kernel(mode: int, whole: int, size: int, stride: int) -> Kernel:
     def stencil(arguments: int, task: int, _: int) -> None:
         p = unpack(_Arguments, arguments)
         first, stop = task * p.each, min((task + 1) * p.each, p.pieces)
+        extra = p.extra + task * p.weights if mode == CORRELATE else p.extra
+        for i in range(0, p.weights if mode == CORRELATE else 0, LANES):
+            store(extra + i, splat(0), p.weights - i)
         for row in range(first // p.runs, -(-stop // p.runs)):
             image, down = row // p.height * p.x_image, p.row_links + row % p.height * p.row_step
             for run in range(max(first - row * p.runs, 0), min(stop - row * p.runs, p.runs)):
                 across = p.column_links + run * p.column_step
                 start = (row * p.width + entry(across + PLACE)) * p.channels
                 for done in range(0, RUN if size else entry(across + LENGTH), RUN):
-                    source = (p.x, image + done * p.x_step, p.x_step, p.ahead, p.extra, p.bias)
+                    source = (p.x, image + done * p.x_step, p.x_step, p.ahead, extra, p.bias)
                     links, target = (down, across, done, p.channels), (start + done * p.y_step, p.y_step)
-                    emit_run(mode, size, stride, source, links, p.y, target, p.limit)
+                    emit_run(mode, whole, size, stride, source, links, p.y, target, p.limit)
 
-    return Kernel(stencil, f"{mode}_{size}_{stride}".replace("-", "r"))
+    return Kernel(stencil, f"{mode}_{whole}_{size}_{stride}".replace("-", "r"))

@@ -34,8 +34,8 @@ def broadcast_scale(op: ops.BroadcastScale, binder: CudaBinder) -> Calls:
 def prelu(op: PReLU, binder: CudaBinder) -> Calls:
     output, value = binder.output, binder.node.output
     width = lanes(output.y, value.shape[1])
-    packs = value.shape[1] // width
-    yield binder.launch("elementwise.prelu", value.size // width, *binder.inputs, packs, output, width=width)
+    packs, (x, slopes, sign, *_) = value.shape[1] // width, binder.inputs * 2
+    yield binder.launch("elementwise.prelu", value.size // width, x, sign, slopes, packs, output, width=width)
 
 
 @tuned(ops.LSTMStep, ops.LSTMStepGradient, epilogue=False)
