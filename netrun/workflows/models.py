@@ -44,5 +44,5 @@ def data_note(name: str) -> str:
 
 
 def _comments(name: str) -> list[str]:
-    lines = training_net(name).read_text().splitlines()
+    lines = training_net(name).read_text("utf-8").splitlines()
     return [line.removeprefix("# ") for line in itertools.takewhile(lambda line: line.startswith("#"), lines)]

@@ -1,5 +1,6 @@
 """The ready prototxts. Their figures come from tools/train-models."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -137,7 +138,7 @@ def test_a_language_model_remembers_what_no_bigram_can(name):
 def test_listing_and_copying():
     assert "\nlenet  " in CliRunner().invoke(models).output
     shown = CliRunner().invoke(models, ["lenet", "my nets/first"]).output
-    assert "Data: netrun dataset" in shown and "netrun train 'my nets/first/solver.prototxt'" in shown
+    assert "Data: netrun dataset" in shown and re.search("netrun train ['\"]my nets.first.solver.prototxt", shown)
     copied = {file.name: file.read_bytes() for file in Path("my nets/first").iterdir()}
     assert len(copied) == 3 and copied == {file.name: file.read_bytes() for file in (FOLDER / "lenet").iterdir()}
     with pytest.raises(NetrunError, match="exists already"):

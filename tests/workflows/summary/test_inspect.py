@@ -151,7 +151,7 @@ def arrows(text):
     draw(write("net.prototxt", text), "net.dot")
     return re.findall(
         r"(\w+ -> \w+)(?: \[label=<&nbsp;(.*)&nbsp;>)?",
-        Path("net.dot").read_text().replace("\N{MULTIPLICATION SIGN}", "x"),
+        Path("net.dot").read_text("utf-8").replace("\N{MULTIPLICATION SIGN}", "x"),
     )
 
 

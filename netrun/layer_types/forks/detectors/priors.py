@@ -98,5 +98,7 @@ def count_priors(param: Message, offsets: Shape, scores: Shape, priors: Shape) -
         ("scores", scores, classes),
     ):
         given = math.prod(shape[1:])
-        require(given == count * each, f"{count} priors need {count * each} {what}, {each} each, but got {given}")
+        hint = "; the PriorBox of some forks, such as TextBoxes and FaceBoxes, makes more boxes than SSD's"
+        need = f"{count} priors need {count * each} {what}, {each} each, but got {given}"
+        require(given == count * each, need + hint * (given > count * each))
     return count
