@@ -9,6 +9,7 @@ import io
 import math
 import mmap
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -165,8 +166,14 @@ def command_line(*words: str | os.PathLike[str]) -> str:
     """The words, quoted for this system's shell."""
     if not WINDOWS:
         return shlex.join(map(os.fspath, words))
-    quoted = (subprocess.list2cmdline([word]) for word in words)
-    return " ".join(f'"{word}"' if set(word) & set("&|<>^(),;") and " " not in word else word for word in quoted)
+    return " ".join(map(_quoted_for_cmd, map(os.fspath, words)))
+
+
+def _quoted_for_cmd(word: str) -> str:
+    """Backslashes count only before a quote, and there they are doubled."""
+    if word and not re.search(r'[\s"&|<>^(),;]', word):
+        return word
+    return '"' + re.sub(r'(\\+)(?="|$)', r"\1\1", word).replace('"', '""') + '"'
 
 
 def setting_line(variable: str, value: str) -> str:

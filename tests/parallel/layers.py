@@ -1,11 +1,13 @@
 """Python layers for the tests of several ranks."""
 
+import json
 import os
-import signal
 import time
 from pathlib import Path
 
 import netrun
+from netrun import system
+from netrun.data import threads
 
 
 class Gain(netrun.Layer):
@@ -24,6 +26,16 @@ class Gain(netrun.Layer):
     def backward(self, top, propagate_down, bottom):
         self.blobs[0].diff[...] += (top[0].diff * bottom[0].data).sum()
         bottom[0].diff[...] = top[0].diff * self.blobs[0].data
+
+
+class Census(Gain):
+    """Notes the cores that any of its rank's threads may run on."""
+
+    def forward(self, bottom, top):
+        super().forward(bottom, top)
+        of_threads = (os.sched_getaffinity(int(task.name)) for task in Path("/proc/self/task").glob("*"))
+        found = {"allowed": sorted(set(system.allowed_cores()).union(*of_threads)), "decoders": threads.CORES}
+        Path(f"cores-{netrun.solver_rank()}").write_text(json.dumps(found))
 
 
 class Trouble(Gain):
@@ -45,4 +57,4 @@ class Trouble(Gain):
             elif self.param_str == "raise":
                 raise ValueError("a layer's own mistake")
             else:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), 9)

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers import data, dense, layer, project, write
+
 ROOT = Path(__file__).parents[2]
 NETRUN = [sys.executable, "-m", "netrun"]
 
@@ -17,8 +19,21 @@ def environment():
 
 
 def mpiexec(ranks):
+    """The launcher in this environment, which is MPICH's or Open MPI's."""
     pytest.importorskip("mpi4py")
-    return [Path(sys.executable).with_name("mpiexec"), "-hosts", "127.0.0.1", "-n", str(ranks)]
+    program = Path(sys.executable).with_name("mpiexec")
+    if program.with_name("ompi_info").exists():
+        return [program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
+    return [program, "-hosts", "127.0.0.1", "-n", str(ranks)]
+
+
+def with_layer(name, settings, text=""):
+    """A solver whose net has this one of the Python layers, with this param_str."""
+    path = project(settings)
+    python = f'python_param {{ module: "tests.parallel.layers" layer: "{name}" param_str: "{text}" }}'
+    net = data("train_lmdb", 4, "scale: 0.001") + layer("Python", "data", "same", python) + dense("same", "scores", 3)
+    write("net.prototxt", net + layer("SoftmaxWithLoss", "scores label", "loss"))
+    return path
 
 
 def training(how, ranks=2):

@@ -1,28 +1,27 @@
 """How jobs of several ranks end: by a failure, a kill or a signal."""
 
 import os
+import queue
 import re
 import signal
 import subprocess
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
 import netrun
-from netrun import NetrunError
+from netrun import NetrunError, system
+from netrun.parallel import signals
 from netrun.parallel.run import Devices, on_ranks
 from netrun.parallel.team import Team
-from tests.helpers import data, dense, layer, project, write
-from tests.parallel.support import NETRUN, call, environment, mpiexec, training
+from tests.helpers import project, write
+from tests.parallel.support import NETRUN, call, environment, mpiexec, training, with_layer
 
 
 def troubled(trouble="", snapshot=5):
-    path = project(f"max_iter: 100000000 display: 5 snapshot: {snapshot}")
-    python = f'python_param {{ module: "tests.parallel.layers" layer: "Trouble" param_str: "{trouble}" }}'
-    text = data("train_lmdb", 4, "scale: 0.001") + layer("Python", "data", "same", python) + dense("same", "scores", 3)
-    write("net.prototxt", text + layer("SoftmaxWithLoss", "scores label", "loss"))
-    return path
+    return with_layer("Trouble", f"max_iter: 100000000 display: 5 snapshot: {snapshot}", trouble)
 
 
 def ranks():
@@ -30,6 +29,8 @@ def ranks():
 
 
 def running(pid):
+    if system.WINDOWS:
+        return pytest.importorskip("psutil").pid_exists(pid)
     stat = Path(f"/proc/{pid}/stat")
     return stat.exists() and stat.read_text().rpartition(")")[2].split()[0] != "Z"
 
@@ -46,7 +47,7 @@ def all_ended():
     ("how", "trouble", "cause"),
     [
         ("workers", "raise", r"netrun: error: rank 1: Traceback.*layers\.py.*ValueError: a layer's own mistake\n$"),
-        ("workers", "die", r"netrun: error: rank 1: it was ended by signal 9 \(Killed\)"),
+        ("workers", "die", r"netrun: error: rank 1: it (was ended by signal 9 \(Killed|exited with status 9)"),
         ("mpi", "raise", r"netrun: error: rank 1: Traceback.*ValueError: a layer's own mistake"),
         ("mpi", "die", r"signal 9"),
     ],
@@ -60,19 +61,62 @@ def test_a_failing_rank_ends_the_job_without_waiting_for_the_others(how, trouble
     netrun.get_solver("solver.prototxt").restore("out/run_iter_5.solverstate")
 
 
-@pytest.mark.parametrize(
-    ("how", "number", "group"),
-    [("workers", signal.SIGINT, True), ("workers", signal.SIGTERM, False), ("mpi", signal.SIGINT, True)],
-)
-def test_a_signal_gives_one_snapshot(how, number, group):
+@contextmanager
+def under_way(how):
     command = [*training(how), troubled(snapshot=0)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(), process_group=0) as process:
+    own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP} if system.WINDOWS else {"process_group": 0}
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment(), **own_group) as process:
         next(line for line in process.stderr if "Iteration 10," in line)
-        os.kill(-process.pid if group else process.pid, number)
-        rest = process.stderr.read()
-    assert (process.returncode, rest.count("Optimization stopped early.")) == (0, 1), rest
+        yield process
+
+
+def assert_stops_with_one_snapshot(process):
+    rest = process.stderr.read()
+    assert (process.wait(), rest.count("Optimization stopped early.")) == (0, 1), rest
     assert len(list(Path("out").glob("*.solverstate"))) == 1
     assert all_ended()
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize(
+    ("how", "name", "group"), [("workers", "SIGINT", True), ("workers", "SIGTERM", False), ("mpi", "SIGUSR1", False)]
+)
+def test_a_signal_gives_one_snapshot(how, name, group):
+    with under_way(how) as process:
+        os.kill(-process.pid if group else process.pid, getattr(signal, name))
+        assert_stops_with_one_snapshot(process)
+
+
+@pytest.mark.parametrize("how", ["workers", "mpi"])
+def test_touching_the_stop_file_gives_one_snapshot(how):
+    with under_way(how) as process:
+        Path("out/run.stop").touch()
+        assert_stops_with_one_snapshot(process)
+
+
+def test_a_stop_file_that_an_earlier_run_left_does_nothing_until_it_is_touched(monkeypatch):
+    monkeypatch.setattr(signals, "WATCH_SECONDS", 0.001)
+    os.utime(write("run.stop", ""), (1, 1))
+    heard = queue.SimpleQueue()
+    with signals.handled({}, heard.put), signals.watching(Path("run.stop")):
+        with pytest.raises(queue.Empty):
+            heard.get(timeout=0.05)
+        Path("run.stop").touch()
+        assert heard.get(timeout=60) == "stop"
+
+
+def test_no_rank_outlives_a_launcher_that_is_killed():
+    with under_way("workers") as process:
+        process.kill()
+        process.stderr.read()
+    assert len(ranks()) == 2
+    assert all_ended()
+
+
+def test_a_missing_mpi_library_is_one_line():
+    pytest.importorskip("mpi4py")
+    said = call(*NETRUN, "train", "solver", ok=False, PMI_SIZE="2", MPI4PY_LIBMPI=str(Path("libmpi").resolve()))
+    assert re.fullmatch("netrun: error: mpi4py finds no MPI library .*libmpi.*\n", said)
 
 
 def test_a_mistake_that_all_ranks_meet_is_reported_once():

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+import pytest
+
 import netrun
 from tests.helpers import assert_close, project, weights, write
 from tests.parallel.support import NETRUN, call
@@ -45,6 +47,7 @@ for process in processes:
 """
 
 
+@pytest.mark.posix
 def test_a_script_in_the_manner_of_caffes_gets_one_ranks_weights():
     project("max_iter: 6 display: 5 test_iter: 3 test_interval: 3")
     text = "".join(line for line in Path("net.prototxt").read_text().splitlines(True) if "BatchNorm" not in line)
