@@ -1,7 +1,6 @@
 """The commands, each in a process of its own."""
 
 import os
-import pty
 import re
 import signal
 import subprocess
@@ -12,6 +11,7 @@ import numpy as np
 import pytest
 
 import netrun
+from netrun import system
 from tests.helpers import assert_close, project, weights, write
 
 COMMAND = [sys.executable, "-m", "netrun"]
@@ -30,7 +30,7 @@ def messages(done):
 
 
 def on_terminal(*arguments):
-    screen, terminal = pty.openpty()
+    screen, terminal = pytest.importorskip("pty", exc_type=ImportError).openpty()
     environment = ENVIRONMENT | {"TERM": "xterm", "COLUMNS": "120", "TTY_INTERACTIVE": "1"}
     with subprocess.Popen([*COMMAND, *arguments], stdout=terminal, stderr=terminal, env=environment) as process:
         os.close(terminal)
@@ -85,6 +85,7 @@ def test_test_refuses_layers_without_weights():
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.posix
 def test_a_signal_snapshots_and_stops_and_the_run_resumes_exactly(number):
     path = project("max_iter: 100000000 display: 10")
     with subprocess.Popen([*COMMAND, "train", path], stderr=subprocess.PIPE, text=True, env=ENVIRONMENT) as process:
@@ -112,9 +113,9 @@ def test_a_signal_snapshots_and_stops_and_the_run_resumes_exactly(number):
             "solver.prototxt",
             "net.prototxt",
             "nett.prototxt",
-            "solver.prototxt:1: 'nett.prototxt' does not exist in /.*",
+            "solver.prototxt:1: 'nett.prototxt' does not exist in .+",
         ),
-        ("net.prototxt", "train_lmdb", "gone", "net.prototxt:1: layer 'data': 'gone' does not exist in /.*"),
+        ("net.prototxt", "train_lmdb", "gone", "net.prototxt:1: layer 'data': 'gone' does not exist in .+"),
         (
             "solver.prototxt",
             "momentum",
@@ -172,7 +173,11 @@ def test_demo_learns_and_prints_commands_that_repeat_it():
     assert float(accuracy) > 0.84
     cd, _, test = (line.strip() for line in done.stdout.splitlines()[-3:])
     again = subprocess.run(
-        f"{cd} && {sys.executable} -m {test}", shell=True, capture_output=True, text=True, env=ENVIRONMENT
+        f"{cd} && {system.command_line(sys.executable)} -m {test}",
+        shell=True,
+        capture_output=True,
+        text=True,
+        env=ENVIRONMENT,
     )
     assert f"] accuracy = {accuracy}" in again.stderr
 

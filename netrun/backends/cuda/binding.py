@@ -77,7 +77,7 @@ def power_of_two(least: int) -> int:
 def source(file: str, stored: str, second: str, width: int, variant: int) -> str:
     macros = {"T": stored, "S": second, "V": width, "VARIANT": variant, "BLOCK": BLOCK}
     defines = "".join(f"#define {name} {value}\n" for name, value in macros.items())
-    return defines + (_KERNELS / "common.cuh").read_text() + (_KERNELS / f"{file}.cu").read_text()
+    return defines + "".join((_KERNELS / name).read_text("utf-8") for name in ("common.cuh", f"{file}.cu"))
 
 
 @functools.cache

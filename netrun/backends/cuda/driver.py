@@ -113,7 +113,8 @@ def load_libraries(extra: str = "cuda13") -> tuple[Any, Any]:
         cudnn = sys.modules.get("cudnn") or _load_cudnn()
         version = cudnn.backend_version()
     except (ImportError, OSError, RuntimeError) as error:
-        raise DeviceError(f"{what} is missing ({first_line(error)}); {_how_to_install(extra)}") from None
+        cause = first_line(error.__cause__ or error)  # CuPy wraps it in a banner
+        raise DeviceError(f"{what} is missing ({cause}); {_how_to_install(extra)}") from None
     if version < OLDEST_CUDNN:
         raise DeviceError(f"{_load('cudnn')} is cuDNN {_dotted(version)}, which is too old; {_how_to_install(extra)}")
     builds = _cuda_versions(cupy)
@@ -160,6 +161,8 @@ def nccl() -> Any:
     """CuPy's NCCL module."""
     with warnings.catch_warnings(action="ignore"):  # CuPy's own advice, when the library is missing
         module = importlib.import_module("cupy.cuda.nccl")
+    if system.WINDOWS:
+        raise DeviceError("several GPUs need NCCL, which does not exist for Windows; train on one, or under WSL")
     if not module.available:
         raise DeviceError(f"NCCL is missing; {_how_to_install(_extra_for(0))}")
     return module

@@ -1,10 +1,10 @@
 """The command that lists the ready models, and copies one: `netrun models`."""
 
-import shlex
 from pathlib import Path
 
 import click
 
+from netrun import system
 from netrun.cli.group import netrun
 
 
@@ -23,4 +23,4 @@ def models(name: str | None, folder: str | None) -> None:
     target = Path(folder or name)
     click.echo("Wrote " + ", ".join(map(str, ready.copy_model(name, target))))
     click.echo(ready.data_note(name))
-    click.echo(f"Then: netrun train {shlex.quote(str(target / 'solver.prototxt'))}")
+    click.echo(f"Then: netrun train {system.command_line(target / 'solver.prototxt')}")
