@@ -174,7 +174,7 @@ class TorchTarget(Target):
         )
 
     def write(self, path: Path) -> None:
-        path.write_text(self._source(self._lines))
+        path.write_text(self._source(self._lines), "utf-8")
         save_arrays(path.with_suffix(".safetensors"), self._arrays)
         self._arrays, self._homes, self._modules = {}, {}, {}
 
