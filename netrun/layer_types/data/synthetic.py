@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 from netrun import randomness
 from netrun.layer_types.data.inputs import DummyData
 from netrun.layer_types.fillers import fill
-from netrun.plan.graph import Value
+from netrun.plan.graph import Shape, Value
 
 
 class SyntheticData(DummyData):
-    """Like DummyData, but the same batch at every pass. Where a filler's max is above 1, it draws whole numbers."""
+    """Like DummyData, but the same batch at every pass. Where a filler's max is above 1, it draws whole numbers.
+
+    With an annotated_data_param, its second top has boxes.
+    """
 
     may_be_constant = False
     _batch: Sequence[NDArray[Any]] = ()
@@ -26,5 +29,16 @@ class SyntheticData(DummyData):
 
     def _draw(self, top: int) -> NDArray[Any]:
         filler, shape = self._tops[top]
+        if top == 1 and self.definition.HasField("annotated_data_param"):
+            return _boxes(self._own(self._tops[0][1])[0], self._own(shape), randomness.derive(self.context.seed, top))
         drawn = np.asarray(fill(filler, self._own(shape), randomness.derive(self.context.seed, top)))
         return np.minimum(np.floor(drawn), filler.max - 1) if filler.max > 1 else drawn
+
+
+def _boxes(images: int, shape: Shape, seed: int) -> NDArray[Any]:
+    """AnnotatedData's rows, with up to three boxes of class 1 in each image."""
+    rows = np.full(shape, -1, np.float32).reshape(-1, 8)
+    used = rows[: 3 * images]
+    corners = np.random.default_rng(seed).uniform(0, 0.4, (len(used), 4)) + np.array([0, 0, 0.5, 0.5])
+    used[:, 0], used[:, 1], used[:, [2, 7]], used[:, 3:7] = np.arange(len(used)) // 3, 1, 0, corners
+    return rows.reshape(shape)
