@@ -47,7 +47,7 @@ def deploy_net(
     need is left out.
     """
     layers = {index: copy.deepcopy(definition.message.layer[index]) for index in _test_phase(definition, level, stages)}
-    layers |= enumerate(_detectors(definition, layers.values()), len(definition.message.layer))
+    layers |= enumerate(missing_detectors(definition, layers.values()), len(definition.message.layer))
     specs = list(layers.values())
     sources = data_layers(specs)
     require(sources, f"{definition.path}: the net has no input")
@@ -98,7 +98,7 @@ def _test_phase(definition: NetDefinition, level: int, stages: Sequence[str]) ->
     return sorted(chosen)
 
 
-def _detectors(definition: NetDefinition, specs: Collection[Message]) -> list[Message]:
+def missing_detectors(definition: NetDefinition, specs: Collection[Message]) -> list[Message]:
     """The layers that make boxes of what a detector's losses judge, in whichever phase, unless some do already."""
     if any(type_of(spec).gives_boxes for spec in specs):
         return []

@@ -80,7 +80,7 @@ def summarise(
     if Path(path).suffix in (".caffemodel", ".h5"):
         require(weights is None, f"{path} is a caffemodel; give the net first, and then its weights")
         return _with_weights(Summary(Path(path).name), caffemodel.read_weights(path))
-    nets = inspected(path, phase, level, stages)
+    nets = inspected(path, phase, level, stages, input_shapes)
     graph = NetGraph.of(nets.shown, input_shapes)
     sizes = [(p.learned, p.value.size) for p in graph.parameters.owned]
     summary = Summary(

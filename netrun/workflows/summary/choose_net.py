@@ -8,7 +8,8 @@ from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition, read_as_written, read_net, read_solver
 from netrun.formats.files import PathLike
 from netrun.layer_types import Role, role_of
-from netrun.net.definition.input_shapes import data_layers
+from netrun.net.definition.deploy import deploy_net, missing_detectors
+from netrun.net.definition.input_shapes import InputShapes, data_layers
 from netrun.net.definition.wiring import NetChoice
 from netrun.solver import settings
 
@@ -23,8 +24,13 @@ class Inspected(NamedTuple):
     hdf5: bool = False  # whether that solver's snapshots are
 
 
-def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequence[str]) -> Inspected:
-    """The nets in a net's or a solver's file. The phase is TRAIN unless the net has no data or no loss in it."""
+def inspected(
+    path: PathLike, phase: int | None, level: int | None, stages: Sequence[str], input_shapes: InputShapes | None = None
+) -> Inspected:
+    """The nets in a net's or a solver's file. The phase is TRAIN unless the net has no data or no loss in it.
+
+    The deploy net stands in for a TEST phase that has no data, or that lacks a detector's last layers.
+    """
     try:
         net = read_net(path)
     except FileError:
@@ -37,6 +43,8 @@ def inspected(path: PathLike, phase: int | None, level: int | None, stages: Sequ
     if not _sources(train) or not trains or keeps_a_loss:
         return Inspected(train if phase == schema.TRAIN else test, None, [], [])
     tests = [test] if _sources(test) and test.indices() != train.indices() else []
+    if phase == schema.TEST and (not _sources(test) or missing_detectors(net, test.specs())):
+        test = NetChoice(deploy_net(net, input_shapes, level or 0, stages).definition)
     return Inspected(test if phase == schema.TEST else train, train, tests, [])
 
 

@@ -2,10 +2,12 @@
 
 import pytest
 
+import netrun
 from netrun.formats.definitions.prototxt import read_net
 from netrun.net.definition.deploy import deploy_net
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import NetChoice
+from netrun.workflows.summary import summarise
 from tests.helpers import conv, layer, write
 
 TRAIN = "include { phase: TRAIN }"
@@ -46,3 +48,9 @@ def test_the_nets_own_detection_output_is_kept(rule):
     own = layer("DetectionOutput", "loc conf priors", "found", "detection_output_param { num_classes: 3 }")
     own += layer("DetectionEvaluate", "found label", "eval", "detection_evaluate_param { num_classes: 3 }")
     assert [spec.name for spec in deployed(BODY + loss(rule=rule) + own)] == ["found"]
+
+
+@pytest.mark.parametrize("rule", [TRAIN, ""])
+def test_summary_shows_it_as_the_test_phase(rule):
+    found = summarise(write("net.prototxt", BODY.replace(TRAIN, rule) + loss()), phase=netrun.TEST)
+    assert (found.layers[-1].type, found.errors) == ("DetectionOutput", [])
