@@ -58,7 +58,7 @@ def data(database, batch, transform="", phase=None):
 
 
 def write(name, text):
-    Path(name).write_text(text)
+    Path(name).write_text(text, "utf-8")
     return name
 
 

@@ -97,7 +97,7 @@ def _steps(executor: Executor, stage: Stage, backward: bool) -> Iterator[tuple[T
         return
     step = TimedStep(stage.layers.start, backward, "on the host")
     if not backward:
-        yield step, lambda: stage.forward(stage.layers, executor.moment)
+        yield step, stage.forward
     elif executor.has_backward:
         yield step, lambda: stage.backward(stage.layers, True, set(executor.blobs))
 
