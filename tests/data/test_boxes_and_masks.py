@@ -208,6 +208,11 @@ def test_a_resized_mask_has_no_new_classes():
     assert masks.shape == (8, 1, 7, 11) and np.unique(masks).tolist() == [0, 9]
 
 
+def test_enets_masks_are_smaller_than_their_images():
+    pictures, masks = outputs(build(listed("DenseImageData", "label_divide_factor: 2")))
+    np.testing.assert_array_equal(masks, pictures[:, :1, ::2, ::2])
+
+
 def test_deeplab_pads_a_small_image_and_tells_its_size():
     text = listed(
         "ImageSegData", "label_type: PIXEL ignore_label: -1", "crop_size: 6 mean_value: 5", "data label sides"

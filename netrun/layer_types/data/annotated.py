@@ -2,9 +2,11 @@
 
 import copy
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from netrun.data.augmentation import RESIZINGS, Augmentation
 from netrun.data.database import DatabaseImages, open_database
@@ -17,8 +19,10 @@ from netrun.formats.datasets import images
 from netrun.formats.datasets.images import Image
 from netrun.formats.datasets.targets import IGNORED, Boxes, Mask
 from netrun.formats.schema import Message
+from netrun.layer_types.base import Builder
+from netrun.layer_types.data.base import Guess
 from netrun.layer_types.data.images import Data, ImageFiles
-from netrun.plan.graph import Shape
+from netrun.plan.graph import Shape, Value
 
 
 class AnnotatedData(Data):
@@ -75,7 +79,7 @@ class MaskSource(ImageFiles, abstract=True):
 
 
 class DenseImageData(MaskSource):
-    """SegNet's images and masks."""
+    """SegNet's images and masks. In ENet's encoder, the masks are `label_divide_factor` times smaller."""
 
     options = ("dense_image_data_param", "transform_param")
     moved = ("mean_file",)
@@ -87,6 +91,21 @@ class DenseImageData(MaskSource):
         if p.crop_height:
             steps.crop_h, steps.crop_w = p.crop_height, p.crop_width
         return steps
+
+    def top_shapes(self) -> list[Shape | Guess | None]:
+        pictures, masks, *_ = super().top_shapes()
+        return [pictures, self._divided(masks) if isinstance(masks, tuple) else None]
+
+    def emit(self, net: Builder) -> list[Value]:
+        return [self.prepared_images(net), net.feed(self._divided(self.loader.peek().arrays[2].shape))]
+
+    def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
+        pictures, views, masks, _ = super().feed(values, moment)
+        return pictures, views, resize(masks[:, 0], *self._divided(masks.shape)[2:], "nearest")[:, None]
+
+    def _divided(self, masks: Shape) -> Shape:
+        require(factor := self.param.label_divide_factor, "label_divide_factor must be at least 1")
+        return *masks[:2], *(max(side // factor, 1) for side in masks[2:])
 
 
 class ImageSegData(MaskSource):

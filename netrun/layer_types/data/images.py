@@ -137,7 +137,10 @@ class ImageSource(Source, abstract=True):
         return Guess((batch, channels, *sides), origin) if sides else None
 
     def emit(self, net: Builder) -> list[Value]:
-        images, views, *targets = self.loader.peek().arrays
+        return [self.prepared_images(net), *(net.feed(each.shape) for each in self.loader.peek().arrays[2:])]
+
+    def prepared_images(self, net: Builder) -> Value:
+        images, views = self.loader.peek().arrays[:2]
         mean = self.mean_of(images.shape[1])
         prepared = net.apply(
             ops.PrepareImages(self.transform.scale),
@@ -149,7 +152,7 @@ class ImageSource(Source, abstract=True):
             channels = images.shape[1]
             require(len(scales) == channels, f"give one scale, or one for each of the {channels} channels")
             prepared = net.apply(ops.Scale(1), prepared, net.constant(np.array(scales, np.float32)), None)
-        return [prepared, *(net.feed(each.shape) for each in targets)]
+        return prepared
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         images, *others = super().feed(values, moment)  # batches are BGR

@@ -55,7 +55,7 @@ def is_shown(name: str) -> bool:
 
 def plain(name: str) -> str:
     """A name in one spelling: macOS writes an accent apart from its letter."""
-    return unicodedata.normalize("NFC", " ".join(name.splitlines()).strip())
+    return unicodedata.normalize("NFC", " ".join(name.replace("\0", "").splitlines()).strip())
 
 
 def stem(path: str) -> str:

@@ -93,7 +93,7 @@ def _values(examples: list[Example], coding: MaskCoding, faults: Faults) -> tupl
         try:
             return np.bincount(coding.read(example.mask).ravel()).nonzero()[0].tolist()
         except DataError as error:
-            advice = "; give each class's name, red, green and blue in a class_dict.csv" * ("palette" in str(error))
+            advice = "; list the classes in a class_dict.csv, under the headings name,r,g,b" * ("palette" in str(error))
             return DataError(f"{example.line}: " * bool(example.line) + f"{error}{advice}")
 
     values, readable = set(), []

@@ -219,7 +219,7 @@ CODINGS = {
     "table": (
         {
             "labels/a_L.png": encoded(COLORS[MASK][..., ::-1]),
-            "class_dict.csv": "name,r,g,b\nx,0, 0, 0\ny,200,0,0\nz,0,90,0",
+            "class_dict.csv": 'Colours\nB;"Name";Red;g\n0;x; 0; 0\n;;;\n0;"y";200.0;0\n0;z;0;90',
         },
         list("xyz"),
         MASK,
