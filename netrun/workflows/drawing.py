@@ -34,7 +34,7 @@ def draw(
 ) -> None:
     """A net that cannot be built is drawn too, with warnings: its picture may show why."""
     graphviz.check_direction(rankdir)
-    ext, net = graphviz.format_of(output), inspected(path, phase, level, stages).shown
+    ext, net = graphviz.format_of(output), inspected(path, phase, level, stages, input_shapes).shown
     specs = net.specs()
     given = by_name(input_shapes, specs)
     shapes: list[list[Shape | None]] = [[None] * len(spec.top) for spec in specs]

@@ -25,7 +25,7 @@ class Inspected(NamedTuple):
 
 
 def inspected(
-    path: PathLike, phase: int | None, level: int | None, stages: Sequence[str], input_shapes: InputShapes | None = None
+    path: PathLike, phase: int | None, level: int | None, stages: Sequence[str], input_shapes: InputShapes | None
 ) -> Inspected:
     """The nets in a net's or a solver's file. The phase is TRAIN unless the net has no data or no loss in it.
 
