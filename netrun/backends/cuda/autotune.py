@@ -16,7 +16,7 @@ from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, CudnnPlan, Prob
 from netrun.backends.cuda.device import Device, OutOfMemoryError
 from netrun.backends.cuda.workspace import Workspace
 from netrun.backends.reference import Call, in_turn
-from netrun.errors import shape_text
+from netrun.errors import DeviceError, shape_text
 from netrun.logs import log
 from netrun.plan.graph import Array
 
@@ -104,20 +104,23 @@ class Tuner:
                 if not self.choices:
                     log.info("Timing cuDNN's plans; later runs on this kind of GPU will reuse the results")
                 name = _name(self._likeliest(problem, limit))
-                with suppress(OutOfMemoryError), self._device.active():
-                    name = _name(self._fastest(problem, limit))
+                with suppress(OutOfMemoryError), self._device.active():  # a later run may have the room to try again
+                    notes.write(subject, name := _name(self._fastest(problem, limit)))
                 with self._device.active():
                     self._device.cupy.get_default_memory_pool().free_all_blocks()
-                notes.write(subject, name)
         return name
 
     def _fastest(self, problem: Problem, limit: int) -> CudnnPlan:
         problems = dict.fromkeys([problem.bare, problem])
         plans = [*itertools.chain.from_iterable(_plans(self._device, each, limit) for each in problems)]
         allowed = [plan for plan in plans if plan.problem == problem or not problem.inseparable]
-        if len(allowed) < 2 or plans[0].problem != problem.bare:
+        if not allowed or len(plans) < 2 or plans[0].problem != problem.bare:
             return self._likeliest(problem, limit)
-        return min(allowed, key=_Trial(self._device, problem, plans).milliseconds)
+        times = [*map(_Trial(self._device, problem, plans).milliseconds, allowed)]
+        if min(times) == math.inf:
+            shapes = f"filters of {shape_text(problem.w)} on {shape_text(problem.x)}"
+            raise DeviceError(f"cuDNN's plans for {shapes} fail or give wrong numbers; try another precision")
+        return allowed[times.index(min(times))]
 
 
 class _Trial:

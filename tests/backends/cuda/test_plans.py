@@ -1,10 +1,12 @@
 """Choosing cuDNN's plans: by timing, repeatably, and within the memory that there is."""
 
 import ctypes
+import math
 
 import pytest
 
 from netrun.backends.cuda import autotune, device
+from netrun.errors import DeviceError
 from tests.backends.cuda import stand_in
 from tests.backends.cuda.on_gpu import Watched, on_stand_in
 from tests.helpers import assert_close, build, conv, exact, in_place, run, source
@@ -70,6 +72,24 @@ def test_the_fastest_plan_wins_unless_its_numbers_are_wrong(three_plans, monkeyp
     stand_in.cudnn.pygraph.faulty = 3
     monkeypatch.setattr(device.Notes, "read", lambda *_: None)
     assert used(Watched(options=["autotune"]), three_plans) == {2}
+
+
+@on_stand_in
+def test_where_only_wrong_plans_are_allowed_none_is_used(monkeypatch):
+    monkeypatch.setattr(autotune._Trial, "milliseconds", lambda *_: math.inf)
+    with pytest.raises(DeviceError, match="plans for filters of 8 x 8 x 3 x 3 .* give wrong numbers"):
+        used(Watched(options=["autotune"]), [])
+
+
+@on_stand_in
+def test_a_trial_that_lacked_memory_is_made_again_by_a_later_run(three_plans, monkeypatch):
+    def lack(*_):
+        raise device.OutOfMemoryError("full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(autotune, "_Trial", lack)
+        assert used(Watched(options=["autotune"]), three_plans) == {1}
+    assert used(Watched(options=["autotune"]), three_plans) == {3}
 
 
 @on_stand_in
