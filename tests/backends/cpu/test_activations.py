@@ -1,4 +1,4 @@
-"""Rectifiers with a slope or a ceiling run inside the convolution before them."""
+"""Rectifiers with a slope or a ceiling run inside the convolution or scaling before them."""
 
 import numpy as np
 import pytest
@@ -14,17 +14,18 @@ ACTIVATIONS = {
     "relu6": in_place("ReLU6", "y"),
     "clip": in_place("Clip", "y", "clip_param { min: 0 max: 0.5 }"),
 }
-CONVOLUTIONS = {
-    "direct": (600, 70, "kernel_size: 1"),
-    "grouped": (6, 38, "kernel_size: 2 group: 2"),
-    "winograd": (34, 42, "kernel_size: 3 group: 2"),
-    "depthwise": (19, 19, "kernel_size: 3 pad: 1 group: 19"),
+PRODUCERS = {  # with their input channels
+    "direct": (600, conv("x", "y", 70, "kernel_size: 1")),
+    "grouped": (6, conv("x", "y", 38, "kernel_size: 2 group: 2")),
+    "winograd": (34, conv("x", "y", 42, "kernel_size: 3 group: 2")),
+    "depthwise": (19, conv("x", "y", 19, "kernel_size: 3 pad: 1 group: 19")),
+    "scale": (6, layer("Scale", "x", "y", 'scale_param { filler { type: "gaussian" } }')),
 }
 
 
 def net_of(method, after, backend):
-    inputs, outputs, options = CONVOLUTIONS[method]
-    text = source("x", 2, inputs, 9, 10) + conv("x", "y", outputs, options) + after + layer("AbsVal", "y", "z")
+    inputs, producer = PRODUCERS[method]
+    text = source("x", 2, inputs, 9, 10) + producer + after + layer("AbsVal", "y", "z")
     return build(text, netrun.TEST, backend=backend, keep=())
 
 
@@ -32,7 +33,7 @@ def run(net):
     return net.forward(x=np.random.default_rng(0).standard_normal(net.blobs["x"].shape))
 
 
-@pytest.mark.parametrize("method", CONVOLUTIONS)
+@pytest.mark.parametrize("method", PRODUCERS)
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_an_activation_is_fused(name, method):
     net = net_of(method, ACTIVATIONS[name], Fenced(len(name)))

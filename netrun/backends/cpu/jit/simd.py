@@ -111,6 +111,14 @@ def finish(builder: Builder, output: list[Register], place: Register, value: Reg
     c.store_finished(builder, output, [(place, value, count)])
 
 
+@primitive(types.void, AS_GIVEN, INT, floats, INT, INT)
+def finish_channels(
+    builder: Builder, output: list[Register], place: Register, value: Register, count: Register, channel: Register
+) -> None:
+    """Like `finish`, with the slopes from this channel's on."""
+    c.store_finished(builder, output, [(place, value, count)], [channel])
+
+
 @primitive(types.void, INT)
 def prefetch(builder: Builder, address: Register) -> None:
     c.prefetch(builder, address)

@@ -14,6 +14,7 @@ from netrun.backends.cpu.jit.simd import (
     Output,
     Vector,
     finish,
+    finish_channels,
     get,
     load,
     load_doubles,
@@ -264,7 +265,7 @@ class _Affine(NamedTuple):
     weighted: int = 0
 
 
-@tuned(ops.ChannelAffine, RectifiedNorm, applies=has_channels)
+@tuned(ops.ChannelAffine, RectifiedNorm, applies=has_channels, activations=lambda node: True)
 def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: Binder) -> Launches:
     m, settings = _matrix_of(binder, binder.node.output), _Settings(*binder.inputs)
     settings = settings._replace(eps=op.eps, rectified=isinstance(op, RectifiedNorm))
@@ -275,11 +276,14 @@ def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: Binder) -> Lau
 def _affine(arguments: int, task: int, scratch: int) -> None:
     p = unpack(_Affine, arguments)
     m, (mean, gain, bias) = p.m, _coefficients(p.m, p.s, scratch)
+    output = Output(p.y.address, p.y.addend, p.y.relu, p.y.gate, bias + m.width + LANES if p.y.slopes else 0)
+    for c in range(0, m.channels if p.y.slopes else 0, LANES):
+        _repeat(m, output.slopes, c, load(p.y.slopes + c, m.channels - c))
     for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
         for c in range(0, m.width, LANES):
             at, count = row * m.width + c, m.width - c
             y = (load(p.s.x + at, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
-            finish(p.y, at, where(y < 0, splat(0), y) if p.s.rectified else y, count)
+            finish_channels(output, at, where(y < 0, splat(0), y) if p.s.rectified else y, count, c)
 
 
 @tuned(ops.ChannelAffineGradient, RectifiedNormGradient, applies=has_channels)

@@ -22,7 +22,7 @@ from netrun.backends.cpu.offset_tables import Grid, multiples
 CHUNK = 512 // LANES  # depths; that many rows of the panels fill half of the first-level cache, or up to 24 KB
 # How many panels are taken at once. Eight sums keep a processor busy, and twelve leave it some registers.
 FEWEST, USUAL, MOST = (ceil_div(vectors * LANES, PANEL) for vectors in (6, 8, 12))
-SAMPLES, MOST_NONZERO = 64, 44  # of a block's values; with fewer zeros than that, the microkernel is as fast
+SAMPLES, MOST_NONZERO = 64, 48  # of a block's values; with fewer zeros than that, the microkernel is as fast
 LEAST_WORK = 300_000  # multiplications in a block
 
 
