@@ -17,11 +17,12 @@ from tests.helpers import RANDOM, assert_close, build, conv, dense, exact, layer
 
 LAYERS = cases.LAYERS | cases.LARGE_WINDOWS
 PAGE = mmap.PAGESIZE
-mprotect = ctypes.CDLL(None).mprotect
-mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+pytestmark = pytest.mark.posix
 
 
 def fenced(size, at_end):
+    mprotect = ctypes.CDLL(None).mprotect
+    mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     inner = -(-size // PAGE) * PAGE
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
     assert not any(mprotect(memory.ctypes.data + offset, PAGE, 0) for offset in (0, PAGE + inner))

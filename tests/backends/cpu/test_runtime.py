@@ -91,6 +91,7 @@ def test_a_pass_needs_no_worker_to_start(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.posix
 def test_training_goes_on_in_a_forked_child():
     solver = netrun.get_solver(project())
     solver.step(3)
