@@ -16,7 +16,10 @@ _PATH = click.Path(path_type=Path)
 @netrun.command(context_settings=_PASS_ON)
 @click.argument("arguments", metavar="[SCRIPT [ARGUMENTS]...]", nargs=-1, type=click.UNPROCESSED)
 def python(arguments: list[str]) -> None:
-    """Run an unedited script, in which `import caffe` gives netrun. Python's own flags, such as -m, work too."""
+    """Run an unedited script, in which `import caffe` gives netrun and `cv2.dnn` reads Caffe's models.
+
+    Python's own flags, such as -m, work too.
+    """
     from netrun.workflows.caffe_shim.scripts import run_python
 
     run_python(arguments)

@@ -73,7 +73,7 @@ def encode(image: Image, extension: str, quality: int = 95) -> bytes:
     kind = PIL.Image.registered_extensions().get(f".{extension.lower()}")
     require(kind in _FORMATS, f"images cannot be encoded as {extension!r}; use png or jpg")
     pixels = image[0] if len(image) == 1 else np.dstack([*image[2::-1], *image[3:]])
-    options = {"JPEG": {"quality": quality}, "PNG": {"compress_level": 1}, "WEBP": {"lossless": True}}
+    options: Any = {"JPEG": {"quality": quality}, "PNG": {"compress_level": 1}, "WEBP": {"lossless": True}}
     try:
         return _saved(PIL.Image.fromarray(pixels), str(kind), **options.get(str(kind), {}))
     except (OSError, ValueError, TypeError):
@@ -114,6 +114,7 @@ def _decode_any(content: bytes, color: bool | None) -> Decoded:
     deep = any(";16" in str(tile[3]) and "BGR" not in str(tile[3]) for tile in file.tile)  # 16 bits for each channel
     if color is False and file.mode == "RGB":
         file.draft("L", None)  # a JPEG holds its own grey
+    pixels: NDArray[Any]
     if file.mode == "CMYK" and file.format != "TIFF":
         inks = np.asarray(file).astype(np.uint16)
         pixels = (255 - inks[..., 3:] - (inks[..., :3] * (255 - inks[..., 3:]) >> 8)).astype(np.uint8)

@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 
 from netrun.errors import FileError, located
 from netrun.formats import schema
-from netrun.formats.files import SWAPPED, PathLike, accessing, is_text, read_bytes
+from netrun.formats.files import SWAPPED, PathLike, accessing, is_text, open_binary, read_bytes
 from netrun.formats.limits import MOST_LAYERS, MOST_WEIGHT_BYTES
 from netrun.formats.outputs import Earlier, writing
 from netrun.formats.schema import Message
@@ -34,13 +34,17 @@ def read_weights(path: PathLike) -> Mapping[str, Sequence[StoredArray | None]]:
     """The arrays of each layer that has any, by name, from a caffemodel of any age or fork."""
     if hdf5_snapshots.is_hdf5(path):
         return hdf5_snapshots.read_weights(path)
-    weights = {}
+    return dict(read_layers(path))
+
+
+def read_layers(path: PathLike) -> Iterator[tuple[str, list[StoredArray]]]:
+    """Yields the name and arrays of each layer that has any, in order. Names may repeat."""
     for layer in _layers(path):
         if layer.blobs:
             name = layer.name.decode(errors="replace")
             with located(f"{path}: layer {name!r}"):
-                weights[name] = _in_todays_order(layer, [blobs.to_array(blob) for blob in layer.blobs])
-    return weights
+                arrays = [blobs.to_array(blob) for blob in layer.blobs]
+            yield name, _in_todays_order(layer, arrays)
 
 
 def read_extra(path: PathLike, name: str) -> bytes:
@@ -71,7 +75,7 @@ def _layers(path: PathLike) -> Iterator[Message]:
     for mark, other in _OTHER_FILES.items():
         if head.startswith(mark):
             raise FileError(f"{path} is not a caffemodel; it looks like {other}")
-    with accessing(path), Path(path).open("rb") as file:
+    with accessing(path), open_binary(path) as file:
         try:
             places = list(_places(file, path))
             if not places:
@@ -86,7 +90,7 @@ def _layers(path: PathLike) -> Iterator[Message]:
 
 def _places(file: BinaryIO, path: PathLike) -> Iterator[tuple[Any, int, int]]:
     """Each layer's kind of message, start and size."""
-    end = os.fstat(file.fileno()).st_size
+    end = file.seek(0, os.SEEK_END)
     if end > MOST_WEIGHT_BYTES:
         raise FileError(f"{path} is past the limit of 2 GiB for a caffemodel")
     for count, (number, start, size) in enumerate(wire.find_fields(file), 1):

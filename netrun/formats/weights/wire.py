@@ -22,7 +22,8 @@ def find_fields(file: BinaryIO) -> Iterator[tuple[int | None, int, int]]:
 
     A field that runs past the end of the file is still yielded, and then raises DecodeError.
     """
-    end = os.fstat(file.fileno()).st_size
+    end = file.seek(0, os.SEEK_END)
+    file.seek(0)
     while file.tell() < end:
         number, wire_type = divmod(_read_varint(file), 8)
         if not number or wire_type not in (_NUMBER, _SIZED, _FOUR_BYTES):

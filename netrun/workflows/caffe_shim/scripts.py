@@ -1,5 +1,6 @@
-"""Runs Python so that `import caffe` gives netrun, for `netrun python`."""
+"""Runs Python so that `import caffe` gives netrun and `cv2` reads Caffe's models, for `netrun python`."""
 
+import importlib
 import os
 import re
 import sys
@@ -36,7 +37,8 @@ def run_python(arguments: Sequence[str]) -> NoReturn:
 
 def prepare_interpreter() -> None:
     alias.install()
-    old_numpy.restore_names()
+    alias.when_imported("numpy", old_numpy.restore_names)  # the script may first want to set NumPy's threads
+    alias.when_imported("cv2", lambda _: importlib.import_module("netrun.dnn"))
     sys.excepthook = _report
 
 
