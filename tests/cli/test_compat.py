@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from netrun import system
 from netrun.pycaffe.io import array_to_blobproto
 from netrun.workflows.caffe_shim.caffe_root import write_root
 from tests.helpers import build, data, pool, project, source, write
@@ -34,6 +35,10 @@ def call(*command, status=0, path=None, **options):
     done = subprocess.run(command, capture_output=True, text=True, env=environment, **options)
     assert done.returncode == status, done.stderr
     return done
+
+
+def built(name):
+    return Path(name + system.SCRIPT_SUFFIXES[-1])
 
 
 def unbuilt_caffe():
@@ -114,13 +119,17 @@ def test_a_python_2_script_is_named():
 
 def test_a_root_stands_in_for_a_built_caffe():
     for _ in range(2):
-        assert "export CAFFE_ROOT='/" in call(*NETRUN, "caffe-root", "my caffe").stdout
+        assert (
+            system.setting_line("CAFFE_ROOT", str(Path("my caffe").resolve()))
+            in call(*NETRUN, "caffe-root", "my caffe").stdout
+        )
     assert call(sys.executable, "-c", IMPORTS, path="my caffe/python").stdout == "same\n"
-    call("my caffe/build/tools/caffe.bin", "train", f"--solver={project('max_iter: 2')}")
+    call(built("my caffe/build/tools/caffe"), "train", f"--solver={project('max_iter: 2')}")
     assert Path("out/run_iter_2.caffemodel").exists()
 
 
 @pytest.mark.parametrize("tool", ["caffe", "compute_image_mean", "convert_imageset", "extract_features"])
+@pytest.mark.posix
 def test_tools_pass_their_arguments_to_a_python_at_any_path(tool, tmp_path, monkeypatch):
     python = tmp_path / "it's a $(python)"
     python.write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
@@ -132,6 +141,7 @@ def test_tools_pass_their_arguments_to_a_python_at_any_path(tool, tmp_path, monk
         assert passed == ["-m", "netrun", *[tool] * (tool != "caffe"), "-flag", "a b"]
 
 
+@pytest.mark.posix
 def test_a_root_never_replaces_anothers_files():
     unbuilt_caffe()
     Path("unbuilt/build/tools").mkdir(parents=True)
@@ -144,7 +154,10 @@ def test_a_root_never_replaces_anothers_files():
 
 
 def test_a_root_that_cannot_be_written_says_why():
-    assert "cannot write in file/root" in call(*NETRUN, "caffe-root", write("file", "") + "/root", status=1).stderr
+    assert (
+        f"cannot write in {Path('file/root')}"
+        in call(*NETRUN, "caffe-root", write("file", "") + "/root", status=1).stderr
+    )
 
 
 def test_a_checkout_of_caffe_becomes_a_root_and_keeps_its_files():
@@ -165,9 +178,9 @@ def test_the_tutorials_programs_make_their_databases():
     Path("labels").write_bytes(np.array([2049, 6], ">i4").tobytes() + (digits % 2).tobytes())
     for number, name in enumerate(["test_batch", *(f"data_batch_{n}" for n in range(1, 6))]):
         Path(f"{name}.bin").write_bytes(bytes([number]) * 3073)
-    call("root/build/examples/mnist/convert_mnist_data.bin", "images", "labels", "mnist", "--backend=lmdb")
-    call("root/build/examples/siamese/convert_mnist_siamese_data.bin", "images", "labels", "pairs")
-    call("root/build/examples/cifar10/convert_cifar_data.bin", ".", ".", "lmdb")
+    call(built("root/build/examples/mnist/convert_mnist_data"), "images", "labels", "mnist", "--backend=lmdb")
+    call(built("root/build/examples/siamese/convert_mnist_siamese_data"), "images", "labels", "pairs")
+    call(built("root/build/examples/cifar10/convert_cifar_data"), ".", ".", "lmdb")
     mnist, pairs, cifar = (build(data(name, 5)).forward() for name in ("mnist", "pairs", "cifar10_train_lmdb"))
     assert (mnist["data"][:, 0, 1, 1].tolist(), mnist["label"].tolist()) == ([0, 1, 2, 3, 4], [0, 1, 0, 1, 0])
     assert (pairs["label"] == np.equal(*(pairs["data"][..., 0, 0] % 2).T)).all()
@@ -192,7 +205,7 @@ def test_the_classification_example_takes_off_the_means_colour():
     write("deploy.prototxt", text), write("labels.txt", "blue\ngreen one\nred\n")
     Path("mean.binaryproto").write_bytes(array_to_blobproto(np.arange(12).reshape(1, 3, 1, 4)).SerializeToString())
     Path("a.ppm").write_bytes(b"P6 1 1 255\n" + bytes([10, 30, 20]))
-    program = "root/build/examples/cpp_classification/classification.bin"
+    program = built("root/build/examples/cpp_classification/classification")
     command = [program, "deploy.prototxt", "w.caffemodel", "mean.binaryproto", "labels.txt"]
     lines = [
         "---------- Prediction for ./a.ppm ----------",
