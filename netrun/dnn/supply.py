@@ -8,6 +8,7 @@ from netrun.dnn import custom_layers, models, reading
 from netrun.dnn.net import Net
 
 _REMOVED_CONSTANTS = {"DNN_BACKEND_HALIDE": 1}  # OpenCV 4's samples list it among their choices
+_MODELS: list[type[models.Model]] = [models.Model, *models.Model.__subclasses__()]
 
 
 def complete(cv2: Any) -> None:
@@ -18,7 +19,7 @@ def complete(cv2: Any) -> None:
     cv2.dnn_registerLayer = _both(cv2.dnn_registerLayer, custom_layers.registerLayer)
     cv2.dnn_unregisterLayer = _both(cv2.dnn_unregisterLayer, custom_layers.unregisterLayer)
     vars(cv2.dnn).update(_REMOVED_CONSTANTS | vars(cv2.dnn))
-    for ours in [models.Model, *models.Model.__subclasses__()]:
+    for ours in _MODELS:
         if theirs := getattr(cv2.dnn, ours.__name__, None):
             either = _model_class(theirs, ours)
             setattr(cv2.dnn, ours.__name__, either)

@@ -132,12 +132,12 @@ def _decode_any(content: bytes, color: bool | None) -> Decoded:
     return Decoded(pixels, b"" if file.format == "TIFF" else file.info.get("exif", b""))  # Pillow turns a TIFF itself
 
 
-def _weighted(pixels: NDArray[np.uint8], weights: tuple[int, ...], rounding: int) -> NDArray[np.uint8]:
+def _weighted(pixels: NDArray[Any], weights: tuple[int, ...], rounding: int) -> NDArray[np.uint8]:
     total = sum(pixels[..., [channel]] * np.int32(weight) for channel, weight in enumerate(weights))
     return np.right_shift(total + rounding, 15).astype(np.uint8)
 
 
-def _png_grey(pixels: NDArray[np.uint8], info: dict[str, Any]) -> NDArray[np.uint8]:
+def _png_grey(pixels: NDArray[Any], info: dict[str, Any]) -> NDArray[np.uint8]:
     """libpng's grey, which is mixed in linear light if the file states a gamma."""
     gamma = 0.45455 if "srgb" in info else info.get("gamma") or 1
     if abs(gamma - 1) < 0.05:
