@@ -84,12 +84,11 @@ class PhotoRecipe:
     def prepare(self, image: Image) -> tuple[Image, Placement]:
         """The image as it is to be fed, but for its mean, its scale and the order of its channels."""
         own, seen = image.shape[1:], self.shape[1:]
-        size = self._resizer.size(*own, Random(0)) if self._resizer else self.transform.resized(*own)
+        resizer = self._resizer
+        size = resizer.size(own[0], own[1], Random(0)) if resizer else self.transform.resized(*own)
         if max(size) > self.longest:
-            size = tuple(max(round(side * self.longest / max(own)), 1) for side in own)
-            image = resize(image, *size)
-        else:
-            image = self._resizer.apply((image, 0), Random(0), [0])[0] if self._resizer else resize(image, *size)
+            size, resizer = tuple(max(round(side * self.longest / max(own)), 1) for side in own), None
+        image = resizer.apply((image, 0), Random(0), [0])[0] if resizer else resize(image, size[0], size[1])
         sides = image.shape[1:]
         if step := self.size_step:
             seen = tuple(max(side + (least - side) % step, least) for side, least in zip(sides, seen, strict=True))
@@ -98,7 +97,7 @@ class PhotoRecipe:
             seen = sides
         elif any(map(operator.lt, sides, seen)):
             raise DataError(f"it is {shape_text(sides)}, too small for a crop of {shape_text(seen)}")
-        return _centre(image, seen), Placement(own, size, seen)
+        return centre(image, seen), Placement(own, size, seen)
 
     @functools.cached_property
     def _resizer(self) -> Augmentation | None:
@@ -120,7 +119,7 @@ class PhotoRecipe:
         """The image amid the colour that the mean cancels."""
         padded, mean = np.empty((len(image), *sides), np.uint8), np.rint(self.transform.mean_value or [0]).clip(0, 255)
         padded.T[...] = mean[::-1] if self.transform.rgb else mean
-        _centre(padded, image.shape[1:])[...] = image
+        centre(padded, image.shape[1:])[...] = image
         return padded
 
 
@@ -145,7 +144,7 @@ def recipe_for(deployment: Deployment, given: Overrides, card: ModelCard | None 
     if mean is not None and mean.size == len(mean):
         trained, mean = replace(trained, mean_file="", mean_value=tuple(mean.ravel().tolist())), None
     elif mean is not None and trained.warps:
-        mean = _centre(mean, (trained.crop, trained.crop))
+        mean = centre(mean, (trained.crop, trained.crop))
         trained = replace(trained, mean_file="", mean_image=mean)
     size = trained.size if trained.crop or trained.crop_sides or size_blob else sides
     size = given.resize or (size if mean is None else mean.shape[1:])
@@ -178,7 +177,8 @@ def _is_told_size(spec: Message, deployment: Deployment) -> bool:
     return layer.proposes_regions and not layer.problem and spec.bottom[-1] in deployment.inputs
 
 
-def _centre(image: Image, sides: Shape) -> Image:
+def centre(image: Image, sides: Shape) -> Image:
+    """A view of the central part of that height and width."""
     top, left = ((own - side) // 2 for own, side in zip(image.shape[1:], sides, strict=True))
     return image[:, top : top + sides[0], left : left + sides[1]]
 
@@ -245,7 +245,7 @@ class PhotoLayer(ImageSource, abstract=True):
         transform, sides = photos.recipe.transform, photos.recipe.shape[1:]
         mean = transform.read_mean()
         self.images, self._transform = photos, replace(transform, size=sides, crop=0, mean_file="")
-        self.mean = mean if mean is None or transform.mean_value else _centre(mean, sides).copy()
+        self.mean = mean if mean is None or transform.mean_value else centre(mean, sides).copy()
 
     @property
     def transform(self) -> ImageTransform:

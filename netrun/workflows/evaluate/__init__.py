@@ -13,6 +13,7 @@ from netrun.formats import schema
 from netrun.formats.datasets.class_names import read_class_names
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
+from netrun.formats.weights.blobs import Floats
 from netrun.layer_types import type_of
 from netrun.layer_types.data.source import Source, stop_after_one_pass
 from netrun.logs import log
@@ -110,7 +111,7 @@ def evaluate(
     with located(str(model)):
         views = _show_every_view(sources) if multiview else 1
         batches = iterations or stop_after_one_pass(sources)
-    scored, verdicts = 0, []
+    scored, verdicts = 0, list[Floats]()
     for number in range(batches):
         start, votes = sources[0].loader.place.position if sources else 0, []
         for view in range(views):
@@ -128,7 +129,7 @@ def evaluate(
     amount = f"{scored} records of {sources[0].records}" if sources else f"{batches} batches"
     if tally and given and len(given) != tally.classes and not (tally.by_pixel and len(given) == tally.classes + 1):
         raise FileError(f"there are {len(given)} class names, but the net has {tally.classes} classes")
-    quality = of_verdicts(verdicts, ap_version, names) if verdicts else tally and of_tally(tally, names)
+    quality = of_verdicts(verdicts, ap_version, names) if verdicts else of_tally(tally, names) if tally else None
     return Evaluation(_means(scores, net), amount, tally, views, quality, names)
 
 

@@ -106,7 +106,7 @@ class ImageModel:
         if self.recipe.size_blob:
             height, width = net.wiring.of_type(PhotoLayer)[0].loader.peek().arrays[0].shape[2:]
             scale = height / place.own[0] if isinstance(place := photos.loaded[number], Placement) else 1
-            net.blobs[self.recipe.size_blob].data.flat = height, width, scale
+            net.blobs[self.recipe.size_blob].data[...] = height, width, scale
 
     def _batch_size(self) -> int:
         largest = max(math.prod(shape) for shape in self.graph.shapes.values() if shape is not None)

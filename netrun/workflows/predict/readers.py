@@ -15,9 +15,10 @@ from netrun.formats.datasets.class_names import is_label_map, read_class_names
 from netrun.formats.datasets.examples import Kind
 from netrun.formats.files import PathLike
 from netrun.layer_types.forks.detectors.proposal import region_detections
+from netrun.logs import log
 from netrun.net.definition.graph import GraphLayer
 from netrun.plan import ops
-from netrun.workflows.image_files import Placement
+from netrun.workflows.image_files import Placement, centre
 from netrun.workflows.predict.image_model import ImageModel
 
 Values = Sequence[NDArray[Any]]  # of a reader's blobs, for one image
@@ -67,14 +68,13 @@ class MaskReader(Reader):
 
     def read(self, values: Values, place: Placement) -> NDArray[Any]:
         [maps] = values
-        top, left = ((seen - resized) // 2 for resized, seen in zip(place.resized, place.seen, strict=True))
+        (height, width), (rows, columns) = place.own, place.seen
         mask, best = np.zeros(place.own, np.min_scalar_type(self.classes)), np.full(place.own, -np.inf, np.float32)
         # All the maps at once would take too much memory for a large photograph.
         for number, scores in enumerate(maps if len(maps) > 1 else [1 - maps[0], maps[0]]):
-            scores = scores[None]
             if place.resized != place.seen:
-                scores = resize(scores, *place.seen)[:, top : top + place.resized[0], left : left + place.resized[1]]
-            [scores] = resize(scores, *place.own)
+                [scores] = centre(resize(scores[None], rows, columns), place.resized)
+            [scores] = resize(scores[None], height, width)
             np.putmask(mask, scores >= best, number)  # the later class wins a tie, as in Accuracy and ArgMax
             np.maximum(best, scores, out=best)
         return mask
@@ -108,6 +108,8 @@ def reader_for(model: ImageModel, blob: str | None, lowest_score: float, may_gue
         f"{model.path}: {blob!r} is {shape_text(shape)}, which is neither classes nor boxes; --raw prints its values"
         + ", and --draw or --labels takes them for each pixel's classes" * (is_map and shape[1] > 1),
     )
+    if not sure:
+        log.warning("Taking %r, which is %s, for the scores of each pixel's classes", blob, shape_text(shape))
     _show_whole_images(model, blob)
     return MaskReader([blob], max(shape[1], 2), sure)
 
