@@ -100,7 +100,11 @@ def test_flags_preprocess_for_a_deploy_net(photos):
         for at in best
     ]
     shown = run(photos[0], "--mean", "mean.npy", *flags, "--top", "4").stdout
-    assert shown.startswith(f"photos/a.png\n   {want[best[0]]:.4f}  ") and r"\x1b[2J" in shown and "\x1b" not in shown
+    assert (
+        shown.startswith(f"{Path('photos/a.png')}\n   {want[best[0]]:.4f}  ")
+        and r"\x1b[2J" in shown
+        and "\x1b" not in shown
+    )
 
 
 def test_a_bad_image_is_reported_and_spoils_no_other():
@@ -108,9 +112,9 @@ def test_a_bad_image_is_reported_and_spoils_no_other():
     good = json.loads(run("photos", "--json").stdout)
     write("photos/b.png", "not a picture")
     done = run("photos", "--json")
-    good[1] = {"image": "photos/b.png", "error": "its image cannot be decoded"}
+    good[1] = {"image": str(Path("photos/b.png")), "error": "its image cannot be decoded"}
     assert json.loads(done.stdout) == good
-    assert str(done.exception) == "1 of 5 images could not be used" and "photos/b.png" in done.stderr
+    assert str(done.exception) == "1 of 5 images could not be used" and "b.png" in done.stderr
 
 
 def test_a_net_that_assumes_one_sample_gets_one_at_a_time():

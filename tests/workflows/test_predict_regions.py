@@ -53,3 +53,13 @@ def test_a_first_stage_alone_has_only_raw_outputs():
     with_biases(FIRST_STAGE)
     with pytest.raises(NetrunError, match="--raw prints"):
         predict("net.prototxt", "weights", [painted("a.png", np.zeros((6, 8), int))])
+
+
+def test_yolo_counts_its_classes_from_one():
+    options = "num_classes: 2 num_box: 1 mask_group_num: 1 mask: 0 biases: [4, 2] anchors_scale: 8"
+    text = source("data", 1, 3, 8, 8) + ONE_CELL + conv("cell", "grid", 7, "kernel_size: 1")
+    text += layer("Yolov3DetectionOutput", "grid", "found", f"yolov3_detection_output_param {{ {options} }}")
+    with_biases(text, grid=[0, 0, 0, 0, 30, -30, 30])
+    files = [painted("a.png", np.zeros((40, 80), int))] * 2
+    for result in predict("net.prototxt", "weights", files, labels=write("names", "cat\ndog")):
+        assert result.boxes == [(2, "dog", 1, (20, 15, 60, 25))]

@@ -114,7 +114,7 @@ def test_the_commands(net, arguments, title):
         (["heatmap", "--scale", "2"], "are for image files"),
         (["heatmap", "weights"], "weights: its image cannot be decoded"),
         (["heatmap", "a.png", "-o", "a.png"], "a.png is also an input"),
-        (["patches", "-o", "gone/a.png"], "cannot write gone/a.png"),
+        (["patches", "-o", "gone/a.png"], "cannot write gone.a.png"),
     ],
 )
 def test_mistakes_leave_no_picture(net, arguments, message):

@@ -1,5 +1,6 @@
 """Draws boxes, masks and captions over images, for `netrun predict --draw`."""
 
+import colorsys
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -23,7 +24,10 @@ PALETTE = np.array(
     [[sum((n >> 3 * bit + channel & 1) << 7 - bit for bit in range(3)) for channel in range(3)] for n in range(256)],
     np.uint8,
 )
-BRIGHT = np.minimum(PALETTE * 1.75 + 30, 255).astype(np.uint8)  # the same hues, to stand out against a photograph
+# Colours that stand out against a photograph. Hues are a golden angle apart. Class 0, often a background, is black.
+BRIGHT = np.array([colorsys.hsv_to_rgb(n * 0.618, 1 - n // 8 % 2 / 2, 255 * bool(n)) for n in range(256)]).astype(
+    np.uint8
+)
 
 
 class Gallery:
