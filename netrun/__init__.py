@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from netrun.pycaffe.net_spec import params as params
     from netrun.pycaffe.net_spec import to_proto as to_proto
     from netrun.solver import AdamWSolver as AdamWSolver
+    from netrun.workflows.finetune import finetune as finetune
 
 TRAIN, TEST = 0, 1
 
@@ -40,6 +41,7 @@ _EXPORTS = {
     "randomness": "set_random_seed",
     "solver": "AdaDeltaSolver AdaGradSolver AdamSolver AdamWSolver NesterovSolver RMSPropSolver SGDSolver "
     "Solver get_solver",
+    "workflows.finetune": "finetune",
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 

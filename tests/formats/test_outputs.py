@@ -47,6 +47,7 @@ CALLS = {
     "draw": ["net.prototxt -o OUT.dot"],
     "extract_features": ["w.caffemodel net.prototxt scores OUT 1 lmdb"],
     "features": [f"{NET} scores OUT.npy", f"{NET} scores OUT.h5", f"{NET} scores OUT"],
+    "finetune": [f"{NET} photos -o OUT --epochs 1"],
     "gradcheck": ["net.prototxt --layer scores --samples 1"],
     "mean": ["train_lmdb OUT.npy"],
     "models": ["lenet OUT"],
@@ -103,6 +104,9 @@ def inputs(monkeypatch):
     write("old.prototxt", 'input: "x" input_dim: [1, 1, 1, 1] layers { name: "y" type: RELU bottom: "x" top: "y" }')
     write("log.csv", "iteration,loss\n0,1\n"), write("list.txt", "a.png 0\n"), write("names.csv", "a\nb\nc\n")
     write_image("a.png", np.zeros((8, 8, 3), np.uint8))
+    for name in "ab":
+        Path("photos", name).mkdir(parents=True)
+        shutil.copy("a.png", f"photos/{name}/1.png"), shutil.copy("a.png", f"photos/{name}/2.png")
     np.save("mean.npy", np.zeros((3, 8, 8), "f"))
     Path("images").write_bytes(np.array([2051, 1, 1, 1], ">i4").tobytes() + b"a")
     Path("labels").write_bytes(np.array([2049, 1], ">i4").tobytes() + b"\1")
@@ -163,6 +167,7 @@ def test_only_the_policy_moves_or_deletes_files():
     assert not found
 
 
+@pytest.mark.posix
 def test_an_earlier_file_is_kept_once_and_hands_on_its_permissions():
     Path(write("out", "earlier")).chmod(0o600)
     for _ in range(2):
@@ -185,6 +190,7 @@ def test_pipes_and_links_stay_what_they_are():
     assert (Path("file").read_text(), Path("file.previous-1").read_text()) == ("new", "earlier")
 
 
+@pytest.mark.posix
 def test_linked_folders_of_images_are_followed_or_reported():
     for name in "photos/a.png", "store/b.png":
         Path(name).parent.mkdir(), write(name, "")

@@ -39,6 +39,7 @@ def resumed_at():
 
 
 @pytest.mark.parametrize("ranks", ["1", "2"])
+@pytest.mark.posix
 def test_killed_runs_end_with_the_bytes_of_an_unbroken_one(ranks):
     assert "an unbroken run's" in call(sys.executable, ROOT / "tools/kill-check", "--kills", "2", "--ranks", ranks)
 
@@ -127,7 +128,7 @@ def test_a_full_disk_keeps_the_earlier_snapshots_and_says_so(successes, monkeypa
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", fsync)
-    with pytest.raises(NetrunError, match=r"write out/run_iter_4\.\w+: No space left.*earlier snapshots are intact"):
+    with pytest.raises(NetrunError, match=r"write out.run_iter_4\.\w+: No space left.*earlier snapshots are intact"):
         solver.step(2)
     assert contents("out") == before
 

@@ -28,11 +28,12 @@ class Crash(Listener):
 
 def train(settings="max_iter: 20", resume=None, crash=None, tensorboard=False, base=SETTINGS):
     solver = netrun.Solver(project(f"{base} {settings}"), backend=exact())
-    solver.listeners += Metrics(solver, Path("out/run"), tensorboard), Crash(crash)
+    solver.listeners += (metrics := Metrics(solver, Path("out/run"), tensorboard)), Crash(crash)
     try:
         solver.solve(resume and f"out/run_iter_{resume}.solverstate")
     except InterruptedError:
         assert crash
+        metrics._files.close()  # as the end of its process would; Windows renames no open file
 
 
 def kept():

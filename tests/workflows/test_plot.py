@@ -100,10 +100,10 @@ def test_outputs_go_to_the_panel_that_their_names_suggest():
 
 
 def test_runs_are_drawn_together_under_their_names():
-    runs = write("_a$^$<.log", LOG), write("b_metrics.csv", CSV)
+    runs = write("_a$^$&.log", LOG), write("b_metrics.csv", CSV)
     assert CliRunner().invoke(netrun, ["plot", *runs, "-o", "both.svg", "--log-loss"]).output == "Wrote both.svg\n"
     drawn = Path("both.svg").read_text()
-    assert all(f"<!-- {text} -->" in drawn for text in ("_a$^$&lt;: test loss", "b: train", "Learning rate"))
+    assert all(f"<!-- {text} -->" in drawn for text in ("_a$^$&amp;: test loss", "b: train", "Learning rate"))
 
 
 def test_early_iterations_can_be_left_out():

@@ -30,13 +30,8 @@ EFFECT = click.Choice(["stop", "snapshot", "none"])
 @flag("tensorboard", is_flag=True, help="Also write TensorBoard events, in PREFIX_tensorboard/.")
 @flag("sigint_effect", type=EFFECT, default="stop", show_default=True, help="What Ctrl-C does.")
 @flag("sighup_effect", type=EFFECT, default="snapshot", show_default=True, help="What SIGHUP does.")
-@flag("gpu", metavar="NUMBERS", help="Run on these GPUs, such as 0 or 0,1, or on all.")
-@flag(
-    "workers", type=click.IntRange(1, 1024), metavar="N", help="Run in N processes on the CPU, each on its own cores."
-)
+@flags.ranks
 @flag("split_batch", is_flag=True, help="Divide batch_size among the ranks. By default each takes that many.")
-@flags.precision_flag()
-@flags.threads_flag(help="On the CPU, in each rank. Default: its share of the cores allowed.")
 @shape_flag.synthetic
 def train(
     solver_file: str | None,

@@ -113,6 +113,19 @@ def net_layers(command: Any) -> Any:
     return level_flag(default=0)(stage(layer_types_flag(**_applied(_load_layer_types))(command)))
 
 
+def ranks(command: Any) -> Any:
+    """Adds the flags that say where a training runs. The command gets `gpu`, `workers`, `precision` and `threads`."""
+    gpu = flag("gpu", metavar="NUMBERS", help="Run on these GPUs, such as 0 or 0,1, or on all.")
+    workers = flag(
+        "workers",
+        type=click.IntRange(1, 1024),
+        metavar="N",
+        help="Run in N processes on the CPU, each on its own cores.",
+    )
+    each = threads_flag(help="On the CPU, in each rank. Default: its share of the cores allowed.")
+    return gpu(workers(precision_flag()(each(command))))
+
+
 def device(command: Any) -> Any:
     """Adds the flags that say where and how a net runs."""
     gpu = flag("gpu", metavar="NUMBER", help="Run on this GPU.", **_applied(_use_gpu))

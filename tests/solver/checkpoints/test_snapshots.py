@@ -86,7 +86,7 @@ def test_without_a_checksum_a_cut_between_layers_is_still_noticed():
 )
 def test_resume_refuses_another_experiment_and_says_what_differs(change, named):
     trained("max_iter: 2")
-    with pytest.raises(NetrunError, match=f"differs in its {named}. .* --snapshot out/run_iter_2.solverstate"):
+    with pytest.raises(NetrunError, match=f"differs in its {named}. .* --snapshot out.run_iter_2.solverstate"):
         trained(f"max_iter: 4 {change}", resume=True, keep=1)
     options = {"resume": True, "keep": 1, "snapshot": "out/run_iter_2.solverstate"}
     for stop in 4, 6:
@@ -161,7 +161,7 @@ def test_each_snapshot_is_read_a_fixed_number_of_times(monkeypatch):
     [
         ("snapshot_format: HDF5", "/fc1/Gemm", "cannot hold the layer name '/fc1/Gemm'"),
         ("snapshot_format: HDF5", "conv/0", "cannot hold the layer name 'conv/0'"),
-        (f'snapshot_prefix: "{"a" * 240}"', "scores", "File name too long"),
+        (f'snapshot_prefix: "{"a" * 240}"', "scores", "cannot write aaa"),
     ],
 )
 def test_what_would_stop_the_last_save_stops_the_first_iteration(settings, name, message):
@@ -222,5 +222,5 @@ def test_training_and_testing_refuse_databases_that_number_a_class_differently()
         evaluate("net.prototxt", ["w.caffemodel"], labels=write("names", "b\na\nc\n"))
     write("test_lmdb/classes.txt", "b\nc\n")
     for attempt in lambda: netrun.get_solver(path), lambda: evaluate("net.prototxt", ["w.caffemodel"]):
-        with pytest.raises(NetrunError, match=r"'b' is label 1 in train_lmdb/classes\.txt, but label 0 in test_lmdb"):
+        with pytest.raises(NetrunError, match=r"'b' is label 1 in train_lmdb.classes\.txt, but label 0 in test_lmdb"):
             attempt()
