@@ -96,7 +96,6 @@ def write_project(
     outputs.write_output(folder / CLASSES, read_bytes(folder / train.path / CLASSES))
 
     log.info("%d classes; %d images to learn from, and %d held out", len(dataset.classes), train.records, test.records)
-    log.info("To prepare an image: %s", photos.transform)
     frozen = f", with the layers up to {recipe.frozen[-1]!r} frozen" if recipe.frozen else ""
     log.info(
         "%d epochs in batches of %d%s; the new head is %s", recipe.epochs, recipe.batch, frozen, ", ".join(model.heads)
