@@ -12,7 +12,8 @@ _RESPELT = re.compile(
     rf"(?P<kept>{_COMMENT_OR_STRING})|-(?P<gap>(?:\s|#.*+)++)|(?<![\w.+-])(?P<zeros>0[xX]?0*)(?=[0-7](?![\w.]))"
 )
 _LIST = re.compile(r"\s*:\s*\[")
-_LISTED = {"": ("device_id",), "pooling_param": ("kernel_size", "stride", "pad")}  # by the block that they are in
+_SIZES = "kernel_size", "stride", "pad"
+_LISTED = {"": ("device_id",), "pooling_param": _SIZES, "pooling_nd_param": _SIZES}  # by the block that they are in
 _PATH_FIELDS = "class_file|file_name|label_map_file|mean_file|root_folder|snapshot_prefix|source|vocabulary|weights"
 _PATH = re.compile(rf"(?P<field>\b(?:{_PATH_FIELDS}|(?:train_|test_)?net)\s*:\s*)?(?P<text>{_COMMENT_OR_STRING})")
 _PATH_ESCAPE = re.compile(r"""\\(?:[\\'"?]|[23][0-7]{2}|x[89a-fA-F][0-9a-fA-F]|u[0-9a-fA-F]{4})""")

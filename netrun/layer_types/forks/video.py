@@ -17,6 +17,12 @@ class NdPooling(Pooling):
     """Another name for Pooling."""
 
 
+class PoolingND(Pooling):
+    """Another name for Pooling."""
+
+    options = ("pooling_nd_param",)
+
+
 class Convolution3D(Convolution):
     """A Convolution with kernel_depth, temporal_stride and temporal_pad, whose bias is 1 x 1 x 1 x 1 x outputs."""
 

@@ -140,8 +140,8 @@ CASES = {
         x=VIDEO,
     ),
     "pooling with lists": case(
-        "Pooling",
-        "pooling_param { kernel_size: [3, 2, 2] stride: 2 stride: 1 stride: 2 pad: 1 }",
+        "PoolingND",
+        "pooling_nd_param { kernel_size: [3, 2, 2] stride: 2 stride: 1 stride: 2 pad: 1 }",
         lambda x: F.max_pool3d(x, (3, 2, 2), (2, 1, 2), 1, ceil_mode=True),
         x=VIDEO,
     ),
