@@ -50,14 +50,13 @@ def with_lists(text: str) -> str:
     """The text with a plural name for each field that is single in Caffe, but is given as a list, as in a fork."""
     blocks: list[tuple[str, dict[str, list[int]]]] = [("", defaultdict(list))]  # with the ends of their fields' names
     word, plurals = "", list[int]()
-    for match in itertools.chain(_TOKEN.finditer(text), [None]):
-        token = match[0] if match else "}"
-        if token in "{<":
+    for match in _TOKEN.finditer(text + "\n}"):  # that brace ends the outermost block
+        if (token := match[0]) in "{<":
             blocks.append((word, defaultdict(list)))
         elif token in "}>" and blocks:
             for ends in blocks.pop()[1].values():
                 plurals += ends if len(ends) > 1 or _LIST.match(text, ends[0]) else ()
-        elif token.isidentifier() and match and blocks:
+        elif token.isidentifier() and blocks:
             word, (block, fields) = token, blocks[-1]
             if word in _LISTED.get(block, ()):
                 fields[word].append(match.end())

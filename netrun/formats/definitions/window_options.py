@@ -27,7 +27,7 @@ def per_axis(param: Message, field: str, axes: int, default: int | None) -> tupl
         require(axes == 3, f"{temporal[0]} needs three spatial axes, but the bottom has {axes}")
         first = next((given[name][0] for name in _IN_TIME.get(field, ()) if name in given), default)
         require(first is not None, "kernel_depth is missing")
-        values = [first, *_listed(given, field, 2, default)]
+        values = [first or 0, *_listed(given, field, 2, default)]
     else:
         values = _listed(given, field, axes, default)
     least = int(default != 0)

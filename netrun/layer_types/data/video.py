@@ -47,7 +47,7 @@ class VideoData(ImageFiles):
         return replace(given, size=size, sizing=f"resize to {shape_text(size)}" if size else "")
 
     @functools.cached_property
-    def images(self) -> Videos:  # type: ignore[override]
+    def images(self) -> Videos:
         return Videos(self.source, self.param, self.definition.transform_param, self.training)
 
     def mean_of(self, channels: int) -> Floats | None:

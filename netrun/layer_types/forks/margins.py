@@ -45,7 +45,7 @@ class Annealed(Margin, abstract=True):
         return net.feed((1,)) if self.training else net.constant(self.feed((), ())[0])
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
-        return [np.float32([self.setting_at(self.param.iteration + sum(moment))])]
+        return [np.array([self.setting_at(self.param.iteration + sum(moment))], "f")]
 
 
 class MarginInnerProduct(Annealed):

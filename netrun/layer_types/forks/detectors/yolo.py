@@ -32,7 +32,7 @@ class Yolov3DetectionOutput(HostLayer):
         require(each >= p.num_box, f"give {p.num_box} values of mask for each bottom")
         require(2 * max(p.mask) + 1 < len(p.biases), f"biases has no width and height for the mask {max(p.mask)}")
         self.anchors = [  # for each bottom, widths and heights in cells
-            np.float32([p.biases[2 * n : 2 * n + 2] for n in p.mask[grid * each :][: p.num_box]]) / scale
+            np.array([p.biases[2 * n : 2 * n + 2] for n in p.mask[grid * each :][: p.num_box]], "f") / scale
             for grid, scale in enumerate(scales)
         ]
 
