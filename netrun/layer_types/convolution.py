@@ -21,7 +21,7 @@ def _windows(param: Message, sides: Shape) -> ops.Windows:
     padded = [side + 2 * margin for side, margin in zip(sides, pad, strict=True)]
     outputs = tuple((side - span) // step + 1 for side, span, step in zip(padded, spans, stride, strict=True))
     require(
-        min(outputs, default=1) > 0,
+        all(side > 0 for side in outputs),
         f"the kernel spans {shape_text(spans)}, but the bottom, with padding, is only {shape_text(padded)}",
     )
     return ops.Windows(sides, outputs, kernel, stride, pad, dilation)
@@ -76,7 +76,9 @@ class Deconvolution(Convolution):
         grown = tuple(
             step * (n - 1) + span - 2 * margin for n, step, margin, span in zip(sides, stride, pad, spans, strict=True)
         )
-        require(min(*grown, *sides, 1, 1) > 0, f"the padding leaves nothing of a bottom of {shape_text(sides)}")
+        require(
+            all(side > 0 for side in (*grown, *sides)), f"the padding leaves nothing of a bottom of {shape_text(sides)}"
+        )
         op = ops.ConvolutionInputGradient(_windows(p, grown), groups)
         weights = net.parameter((channels, outputs // groups, *op.windows.kernel), p.weight_filler)
         results = [net.apply(op, x, weights) for x in images]

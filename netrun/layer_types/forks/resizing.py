@@ -10,7 +10,7 @@ from netrun.plan.graph import Shape, Value
 
 
 def _unpooled(net: Builder, x: Value, mask: Value, sides: Shape) -> Value:
-    require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
+    require(all(side > 0 for side in sides), f"the top cannot be {shape_text(sides)}")
     y = Value(x.shape[:2] + sides)
     require(mask.shape == x.shape, f"the mask is {shape_text(mask.shape)}, but the bottom is {shape_text(x.shape)}")
     blank = net.apply(ops.Fill(0.0, y.size), shape=(math.prod(y.shape[:2]), math.prod(y.shape[2:])))
@@ -20,7 +20,7 @@ def _unpooled(net: Builder, x: Value, mask: Value, sides: Shape) -> Value:
 
 def _cropped(net: Builder, x: Value, start: int, end: int) -> Value:
     """The image without its first `start` and its last `end` rows and columns."""
-    require(min(x.shape[2:]) > start + end, f"nothing is left of a bottom of {shape_text(x.shape)}")
+    require(all(side > start + end for side in x.shape[2:]), f"nothing is left of a bottom of {shape_text(x.shape)}")
     for axis in (2, 3) if start + end else ():
         x = net.apply(ops.Slice(axis, start, x.shape[axis] - end), x)
     return x
@@ -127,5 +127,5 @@ class Interp(LayerType):
         require_axes(model or x, 4)
         x = _cropped(net, x, -self.param.pad_beg, -self.param.pad_end)
         sides = model.shape[2:] if model else self.sides(x.shape[2:])
-        require(min(sides) > 0, f"the top cannot be {shape_text(sides)}")
+        require(all(side > 0 for side in sides), f"the top cannot be {shape_text(sides)}")
         return net.apply(ops.Resize(sides), x)
