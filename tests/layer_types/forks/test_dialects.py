@@ -9,6 +9,8 @@ import pytest
 from netrun import NetrunError
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.formats.definitions.prototxt import read_net, read_solver
+from netrun.layer_types import LayerType
+from netrun.pycaffe.fields import param_name_dict
 from tests.convert.runners import FORMATS, assert_same, convert, drawn, execute, forward, saved
 from tests.helpers import build, conv, dense, exact, layer, pool, source, write
 
@@ -53,6 +55,11 @@ def test_a_bare_normalize_is_the_face_forks_only_beside_their_layers():
     bare = source("x", 2, 3) + layer("Normalize", "x", "n")
     assert "n" in build(bare).params
     assert "n" not in build(bare + dense("n", "y", 2, "normalize: true")).params
+
+
+def test_a_net_spec_fills_the_options_that_a_type_reads():
+    stems = {name: stem for name, stem in param_name_dict().items() if name in LayerType.types}
+    assert {name for name, stem in stems.items() if f"{stem}_param" not in LayerType.types[name].options} == set()
 
 
 def test_deeplabs_first_syntax():
