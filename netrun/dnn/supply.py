@@ -44,14 +44,18 @@ def _both(theirs: Callable[..., None], ours: Callable[..., None]) -> Callable[..
 
 
 def _model_class(theirs: Any, ours: type[models.Model]) -> type:
+    """Returns a class that makes one of ours for a Caffe model, and else one of theirs. Its subclasses are theirs."""
+
     class Either(type):
         def __call__(cls, *arguments: Any, **named: Any) -> Any:
+            if cls is not either:
+                return super().__call__(*arguments, **named)
             given = *arguments, *named.values()
-            if any(isinstance(one, Net) for one in given) or reading.is_caffe(*given):
-                return ours(*arguments, **named)
-            return theirs(*arguments, **named) if theirs in cls.__bases__ else super().__call__(*arguments, **named)
+            caffe = any(isinstance(one, Net) for one in given) or reading.is_caffe(*given)
+            return (ours if caffe else theirs)(*arguments, **named)
 
         def __instancecheck__(cls, model: object) -> bool:
-            return isinstance(model, ours | theirs) if theirs in cls.__bases__ else super().__instancecheck__(model)
+            return isinstance(model, ours | theirs) if cls is either else super().__instancecheck__(model)
 
-    return Either(ours.__name__, (theirs,), {})
+    either = Either(ours.__name__, (theirs,), {})
+    return either
