@@ -101,7 +101,8 @@ class DenseImageData(MaskSource):
 
     def feed(self, values: Sequence[Value], moment: tuple[int, ...]) -> Sequence[NDArray[Any]]:
         pictures, views, masks, _ = super().feed(values, moment)
-        return pictures, views, resize(masks[:, 0], *self._divided(masks.shape)[2:], "nearest")[:, None]
+        *_, height, width = self._divided(masks.shape)
+        return pictures, views, resize(masks[:, 0], height, width, "nearest")[:, None]
 
     def _divided(self, masks: Shape) -> Shape:
         require(factor := self.param.label_divide_factor, "label_divide_factor must be at least 1")

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,10 +91,9 @@ class ImageSource(Source, abstract=True):
         return ImageBatcher(images, transform.crop, self.training, transform.mirror, shape), PREFETCHED
 
     def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
-        images = self.images
-        return (
-            np.asarray(images.order(seed, epoch)) if isinstance(images, OrderedImages) else super().order(seed, epoch)
-        )
+        if isinstance(self.images, OrderedImages):
+            return np.asarray(self.images.order(seed, epoch))
+        return super().order(seed, epoch)
 
     def record_shapes(self) -> Iterator[Shape]:
         """Yields the shapes of its first images, before they are cropped, or nothing if they cannot be found out."""
@@ -162,7 +161,7 @@ class ImageSource(Source, abstract=True):
 class Data(ImageSource):
     """The records of an LMDB or a LevelDB, in the order of their keys unless they are shuffled."""
 
-    options = ("data_param", "transform_param")
+    options: ClassVar[tuple[str, ...]] = ("data_param", "transform_param")
 
     def setup(self) -> None:
         super().setup()

@@ -10,6 +10,7 @@ from netrun.errors import DataError, FileError, NetrunError, located, shape_text
 from netrun.formats.datasets.annotations import Annotation, coco, voc, yolo
 from netrun.formats.datasets.examples import Dataset, Example
 from netrun.formats.datasets.image_headers import read_header
+from netrun.logs import log
 from netrun.workflows.datasets.listing import (
     Faults,
     ImageFinder,
@@ -49,10 +50,9 @@ def read_boxes(listing: Listing, classes: Sequence[str] | None, faults: Faults) 
         return None
     warn_of_unused(list(map(listing.path, finder.unclaimed())), "with no annotation")
     used = {plain(box.name) for each in read.found for box in each.annotation.boxes}
-    names = (
-        list(dict.fromkeys(map(plain, read.classes))) or sorted(used) if classes is None else list(map(plain, classes))
-    )
-    if not names or names[0] in used or not _is_background(names[0]):
+    own = list(dict.fromkeys(map(plain, read.classes))) or sorted(used)
+    names = own if classes is None else list(map(plain, classes))
+    if not names or not _is_background(names[0]) or names[0] in used.difference(names[1:]):  # no box may have label 0
         names.insert(0, BACKGROUND)
     return Dataset("boxes", names, listing.divide(_examples(listing, read.found, names, faults), "imagesets/main"))
 
@@ -119,7 +119,9 @@ def _yolo(listing: Listing, finder: ImageFinder, faults: Faults, classes: Sequen
                 found.append(Found(file, image, annotation._replace(boxes=boxes), split_of(parent(image))))
         except FileError as error:
             faults.error(error)
-    for image in finder.unclaimed():  # by YOLO's custom, these show nothing
+    if bare := finder.unclaimed():
+        log.info("Images without a text file are taken to show nothing: %d, such as %s", len(bare), bare[0])
+    for image in bare:
         finder.take(image, image)
         found.append(Found(image, image, Annotation("", (1, 1), []), split_of(parent(image))))
     numbers = (int(box.name) for each in found for box in each.annotation.boxes)
@@ -161,10 +163,8 @@ def _rows(
     for name, corners, difficult in annotation.boxes:
         if (name := plain(name)) not in labels:
             raise DataError(f"{place}: the class {name!r} is unknown{suggestion(name, labels)}")
-        (left, right), (top, bottom) = (
-            sorted(x / width for x in corners[::2]),
-            sorted(y / height for y in corners[1::2]),
-        )
+        left, right = sorted(x / width for x in corners[::2])
+        top, bottom = sorted(y / height for y in corners[1::2])
         beyond, empty = max(-left, -top, right - 1, bottom - 1), left == right or top == bottom
         if empty or beyond > SLACK:
             box = f"{place}: the box of {name!r} at ({', '.join(f'{value:g}' for value in corners)})"

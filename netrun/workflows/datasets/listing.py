@@ -58,14 +58,19 @@ def plain(name: str) -> str:
     return unicodedata.normalize("NFC", " ".join(name.replace("\0", "").splitlines()).strip())
 
 
+def _slashed(name: str) -> str:
+    """Lists and annotations that were written on Windows have backslashes."""
+    return name.replace("\\", "/")
+
+
 def stem(path: str) -> str:
     """A file's name without its suffix, in lower case. That of `a.jpg.xml` is `a`."""
-    name = path.replace("\\", "/").rpartition("/")[2]
+    name = _slashed(path).rpartition("/")[2]
     return plain(lists.IMAGE_SUFFIX.sub("", name.rpartition(".")[0] or name)).lower()
 
 
 def parent(path: str) -> str:
-    return path.replace("\\", "/").rpartition("/")[0]
+    return _slashed(path).rpartition("/")[0]
 
 
 @functools.lru_cache(4096)
@@ -135,12 +140,14 @@ class Listing:
             with accessing(real.parent):
                 paths += sorted(path for path in real.parent.iterdir() if _is_legend(path.name))
         found = {path: legend for path in paths if (legend := legends.read(path))}
+        if not found:
+            return None
         alike = {path: legend for path, legend in found.items() if path.name == next(iter(found)).name}
-        longest = max(alike, key=lambda path: len(alike[path].classes), default=None)
+        longest = max(alike, key=lambda path: len(alike[path].classes))
         for path, legend in alike.items():
-            if longest and legend.classes != alike[longest].classes[: len(legend.classes)]:
+            if legend.classes != alike[longest].classes[: len(legend.classes)]:
                 raise FileError(f"{path} and {longest} number the classes differently")
-        return longest and alike[longest]
+        return alike[longest]
 
     def divide(self, examples: Iterable[tuple[str, Example]], lists_in: str) -> dict[str, list[Example]]:
         """Sorts examples, each with the split that its paths tell, into splits.
@@ -202,7 +209,7 @@ class ImageFinder:
 
     def claim(self, file: str, name: str, stated: str = "") -> str:
         """The one image for a file: that with this stem, if any, or else that which it states. None has two."""
-        stated, path = stated.replace("\\", "/"), self._listing.path
+        stated, path = _slashed(stated), self._listing.path
         split = split_of(parent(file) if name else file)
         found = self.beside(file, name) or self.anywhere(name) or self.anywhere(stem(stated))
         if split in self._splits:  # another split's image of the same name is another image

@@ -129,6 +129,12 @@ def test_given_classes_number_the_boxes_and_a_yolo_image_may_show_nothing():
     assert [example.boxes[:, 0].tolist() for example in dataset.splits["train"]] == [[1, 3], []]
 
 
+def test_a_box_that_is_called_background_does_not_get_label_0():
+    dataset = read_folder(folder(photos("a.jpg") | {"a.txt": YOLO, "classes.txt": "background\ndog"}))
+    assert dataset.classes == read_folder("set", dataset.classes).classes == ["background", "background", "dog"]
+    assert dataset.splits["train"][0].boxes[:, 0].tolist() == [2, 1]
+
+
 DEEP = limits.MOST_NESTING + 1
 FAULTS = [
     ({"b.xml": VOC}, r"b.xml: its image is not in set"),

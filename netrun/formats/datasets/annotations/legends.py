@@ -9,7 +9,7 @@ import yaml
 
 from netrun.errors import FileError
 from netrun.formats.datasets.annotations import check_nesting, number, read_limited
-from netrun.formats.datasets.class_names import read_class_names
+from netrun.formats.datasets.class_names import MOST_CLASSES, read_class_names
 from netrun.formats.datasets.lists import read_names
 
 FILE_NAME = re.compile(
@@ -77,14 +77,14 @@ def _read_yaml(path: Path) -> Legend | None:
     if b"names" not in content.replace(b"\0", b""):
         return None
     try:
-        steps = {yaml.CollectionStartEvent: 1, yaml.CollectionEndEvent: -1}
-        check_nesting(path, (steps.get(type(event).__base__, 0) for event in yaml.parse(content, yaml.BaseLoader)))
+        events, start, end = yaml.parse(content, yaml.BaseLoader), yaml.CollectionStartEvent, yaml.CollectionEndEvent
+        check_nesting(path, (isinstance(event, start) - isinstance(event, end) for event in events))
         top: Any = yaml.load(content, yaml.BaseLoader)
     except yaml.YAMLError as error:
         raise FileError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(top, dict) or not isinstance(names := top.get("names"), dict | list):
         return None
-    if isinstance(names, dict) and all(key.isdecimal() and len(key) < 7 for key in names):
+    if isinstance(names, dict) and all(key.isdecimal() and int(key[:8]) < MOST_CLASSES for key in names):
         names = [names.get(str(key), str(key)) for key in range(max(map(int, names), default=-1) + 1)]
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise FileError(f"{path}: `names` must be a list of names, or give each after its number")
