@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -42,13 +43,17 @@ def is_image(name: str) -> bool:
 def read_lines(path: Path) -> Iterator[Line]:
     """Yields a text file's lines that are not blank, of which there must be one."""
     empty = True
-    with accessing(path), path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(map(str.strip, file), 1):
-            if "\0" in line:
-                raise FileError(f"{path} is not UTF-8 text")
-            if line:
-                empty = False
-                yield number, line
+    # Only where file names are bytes can other bytes name a file.
+    with accessing(path), path.open(encoding="utf-8-sig", errors=sys.getfilesystemencodeerrors()) as file:
+        try:
+            for number, line in enumerate(map(str.strip, file), 1):
+                if "\0" in line:
+                    raise UnicodeError
+                if line:
+                    empty = False
+                    yield number, line
+        except UnicodeError:
+            raise FileError(f"{path} is not UTF-8 text") from None
     if empty:
         raise FileError(f"{path} is empty")
 
