@@ -17,8 +17,9 @@ from netrun.plan.ops.objectives.boxes import CLASS, CORNERS, IMAGE, why_no_class
 
 
 class DetectionEvaluate(HostLayer):
-    """Matches DetectionOutput's top with AnnotatedData's boxes. The top is 1 x 1 x n x 5; see `match_detections`.
+    """Matches DetectionOutput's top with AnnotatedData's boxes, for the mAP.
 
+    The top has rows of (-1, class, true boxes, -1, -1) and then of (image, class, score, hit, miss).
     With a name_size_file, which has a line of "name height width" for each image, overlaps count whole pixels.
     """
 

@@ -14,7 +14,7 @@ from netrun.layer_types.on_host.host import Blobs, HostLayer
 from netrun.layer_types.on_host.python import STAND_INS
 from netrun.plan.ops.objectives.boxes import BoxCode
 
-LAST_PIXEL = np.float32([0, 0, 1, 1])  # makes edges of a box's corners, which are pixels that it includes
+LAST_PIXEL = np.array([0, 0, 1, 1], np.float32)  # makes edges of a box's corners, which are pixels that it includes
 
 
 class Proposal(HostLayer):
