@@ -13,6 +13,7 @@ from netrun.plan.graph import REAL, Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.memory import ALIGNMENT
 from netrun.plan.precision import BFLOAT16
+from netrun.plan.symbolic import step
 
 Call = Callable[[], None]
 Arrays = Mapping[Value, Array]
@@ -111,6 +112,7 @@ class Backend:
         """One call that runs the nodes in order."""
         return in_turn([self.bind_definition(node, arrays) for node in nodes])
 
+    @step
     def bind_definition(self, node: Node, arrays: Arrays) -> Call:
         inputs, outputs = ([value and arrays[value] for value in values] for values in (node.inputs, node.outputs))
         epilogue = [(op, [arrays[value] for value in operands]) for op, operands in node.epilogue]
@@ -135,6 +137,7 @@ class Backend:
         return call
 
 
+@step
 def in_turn(calls: Sequence[Call]) -> Call:
     def call() -> None:
         for each in calls:

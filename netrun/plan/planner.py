@@ -10,6 +10,7 @@ from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
 from netrun.plan.graph import Node, Order, Value, read_by, written_by
 from netrun.plan.layout import Demands, Layout, Storage, plain
+from netrun.plan.symbolic import room
 
 
 class BackendRules(Demands, sharing.Sharer, Protocol):
@@ -124,7 +125,7 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
     storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
     within = views | {value: part.whole for value, part in parts.items()}
-    offsets, size = memory.place(nodes, lasting, external, within, lambda v: target.size_of(v, storage[v].dtype))
+    offsets, size = memory.place(nodes, lasting, external, within, lambda v: room(target.size_of(v, storage[v].dtype)))
     return Plan(
         forward,
         backward,

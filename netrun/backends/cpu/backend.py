@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.backends.cpu.binding import Binder, round_up, tuned
+from netrun.backends.cpu.binding import Binder, Lowered, round_up, tuned
 from netrun.backends.cpu.conv import convolution
 from netrun.backends.cpu.jit.machine import LINE, VECTORS
 from netrun.backends.cpu.kernels import (  # noqa: F401 (each registers its ops)
@@ -30,6 +30,7 @@ from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend
 from netrun.plan.graph import Node, Order, Shape
 from netrun.plan.layout import plain
+from netrun.plan.symbolic import apart, live
 from netrun.system import usable_cores
 
 
@@ -58,15 +59,31 @@ class CpuBackend(TunedBackend):
         return isinstance(node.op, packing.PackedConvolution) and len(node.output.shape) == 4 and not dense
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
-        binder = Binder(arrays, self.threads, address(self._workspace))
-        launches = self.lower(nodes, binder)
-        if binder.scratch_size > self._scratch.shape[1]:
-            each = _grown(self._scratch.shape[1], binder.scratch_size)
+        workspace = self._workspace_address()
+        own = ({value: arrays[value] for value in (*node.reads(), *node.writes())} for node in nodes)
+        job = self._job([self._lowered(node, each, workspace) for node, each in zip(nodes, own, strict=True)])
+        return job or self.bind_tuned(nodes, arrays)
+
+    @live
+    def _workspace_address(self) -> int:
+        return address(self._workspace)
+
+    @apart
+    def _lowered(self, node: Node, arrays: Arrays, workspace: int) -> Lowered:
+        binder = Binder(arrays, self.threads, workspace)
+        return binder.lowered(self.lower([node], binder))
+
+    @live
+    def _job(self, nodes: Sequence[Lowered]) -> Job | None:
+        """None if the workspace has had to grow, which outdates the launches."""
+        if (needed := max(node.scratch_size for node in nodes)) > self._scratch.shape[1]:
+            each = _grown(self._scratch.shape[1], needed)
             self._scratch = self._floats(self.threads * each).reshape(self.threads, -1)
-        if binder.workspace_size > self._workspace.size:
-            self._workspace = self._floats(_grown(self._workspace.size, binder.workspace_size))
-            return self.bind_tuned(nodes, arrays)
-        return Job(launches, self._pool, self._scratch, (arrays, binder.kept, self._workspace))
+        if (needed := max(node.workspace_size for node in nodes)) > self._workspace.size:
+            self._workspace = self._floats(_grown(self._workspace.size, needed))
+            return None
+        launches = [launch for node in nodes for launch in node.launches]
+        return Job(launches, self._pool, self._scratch, ([node.owners for node in nodes], self._workspace))
 
     def _floats(self, count: int) -> NDArray[np.float32]:
         return self.allocate(4 * count).view(np.float32)

@@ -1,18 +1,21 @@
 """The addresses, scratch memory and task sizes with which a CPU op's lowering makes its kernel launches."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.backends.cpu.jit.compiler import pack
 from netrun.backends.cpu.jit.machine import LINE
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import Registry, finish_of
 from netrun.plan.graph import Node, Value
+from netrun.plan.symbolic import step
 
 Launches = Iterable[Launch]
 
@@ -20,6 +23,7 @@ TASK_FLOATS = 8192  # the least that a memory-bound task should handle: a micros
 
 
 tuned = Registry()
+gcd = step(math.gcd)
 
 
 def ceil_div(x: int, y: int) -> int:
@@ -28,6 +32,15 @@ def ceil_div(x: int, y: int) -> int:
 
 def round_up(x: int, unit: int) -> int:
     return ceil_div(x, unit) * unit
+
+
+class Lowered(NamedTuple):
+    """A node's launches, whose arguments are packed, and the memory that they need."""
+
+    launches: list[Launch]
+    owners: list[NDArray[Any]]
+    workspace_size: int
+    scratch_size: int
 
 
 class Binder:
@@ -43,6 +56,10 @@ class Binder:
 
     def start(self, node: Node) -> None:
         self.node, self._used = node, 0
+
+    def lowered(self, launches: Launches) -> Lowered:
+        packed = [launch._replace(arguments=pack(launch.arguments)) for launch in launches]
+        return Lowered(packed, [*self.arrays.values(), *self.kept], self.workspace_size, self.scratch_size)
 
     def at(self, value: Value | None) -> int:
         return address(self.arrays[value]) if value else 0
@@ -86,6 +103,11 @@ class Binder:
 
     def share(self, units: int, floats_each: int) -> tuple[int, int]:
         """Split memory-bound work evenly: (units per task, tasks)."""
-        tasks = max(1, min(units, units * floats_each // TASK_FLOATS, 8 * self.threads))
-        each = ceil_div(units, tasks)
-        return each, ceil_div(units, each)
+        return _share(units, floats_each, self.threads)
+
+
+@step
+def _share(units: int, floats_each: int, threads: int) -> tuple[int, int]:
+    tasks = max(1, min(units, units * floats_each // TASK_FLOATS, 8 * threads))
+    each = ceil_div(units, tasks)
+    return each, ceil_div(units, each)

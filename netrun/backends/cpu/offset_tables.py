@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from netrun.backends.cpu.binding import Binder
 from netrun.backends.cpu.jit.compiler import inline
 from netrun.backends.cpu.jit.simd import put_entry
+from netrun.plan import symbolic
 from netrun.plan.graph import Shape
 
 Table = NDArray[np.int64]
@@ -30,7 +31,7 @@ def shared(make: Callable[..., Table]) -> Callable[..., Table]:
             table = tables[arguments] = make(*arguments)
         return table
 
-    return find
+    return symbolic.step(find)
 
 
 @shared
@@ -86,7 +87,7 @@ class Grid(NamedTuple):
         return binder.keep(_points(*self))
 
     def offsets(self, binder: Binder) -> Offsets:
-        table = self.table(binder) if self.points <= MOST_STORED else 0
+        table = 0 if symbolic.varies(*self.sizes, *self.steps) or self.points > MOST_STORED else self.table(binder)
         return Offsets(table, *(1, 1, *self.sizes)[-2:], *(0, 0, *self.steps)[-3:])
 
 

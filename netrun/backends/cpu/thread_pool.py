@@ -38,7 +38,7 @@ FLUSH_DENORMALS = 0x8040  # MXCSR's flush-to-zero and denormals-are-zero bits; A
 
 class Launch(NamedTuple):
     kernel: Kernel
-    arguments: tuple[Any, ...]
+    arguments: Any  # a NamedTuple, or what `pack` makes of one
     tasks: int
 
 

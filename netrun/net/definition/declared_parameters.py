@@ -158,7 +158,7 @@ class DeclaredParameters(Generic[P, B]):
 def checked(value: Value) -> Value:
     """The value, if a blob can have its shape."""
     shape = value.shape
-    if shape and min(shape) < 0:
+    if any(side < 0 for side in shape):
         raise DefinitionError(f"a blob cannot have the shape {shape_text(shape)}")
     if math.prod(shape) > MOST_VALUES:
         raise DefinitionError(f"a blob of {shape_text(shape)} is past the limit of {MOST_VALUES:,} values")

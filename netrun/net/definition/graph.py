@@ -112,7 +112,7 @@ class NetGraph:
         return cls(wiring, given, dry=True)
 
     @property
-    def shapes(self) -> dict[str, Shape | None]:
+    def shapes(self) -> Mapping[str, Shape | None]:
         """The shape that each blob is left with."""
         return {name: value.shape if value else None for name, value in self._values.items() if name != NAMELESS}
 

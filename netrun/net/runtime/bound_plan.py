@@ -87,7 +87,9 @@ class Program:
             self.arrays[value] = backend.view(memory, offset, value, *plan.storage[value])
         for value, (whole, start) in plan.parts.items():
             self.arrays[value] = self.arrays[whole][:, start : start + value.shape[1]]
-        self._blobs, self.hidden, self._kept_elsewhere = blobs, hidden, {parameters.loss, *graph.states}
+        self._blobs = {name: blob for name, blob in blobs.items() if name in graph.versions and name not in hidden}
+        self.size, self.hidden, self._kept_elsewhere = plan.size, hidden, {parameters.loss, *graph.states}
+        self.constants = [(self.arrays[v], values) for v, values in graph.constants.items() if v in self.arrays]
         self._totals = {p.gradient_value for p in graph.used}
         self._checks = _ByLayer(label_checks(graph, self.arrays))
         self._converted = parameters.short.replacing(plan) if parameters.short else {}
@@ -98,9 +100,12 @@ class Program:
         self._backward: dict[tuple[range, bool, Bind | None], Pass] = {}
 
     def load_constants(self) -> None:
-        for value, values in self.graph.constants.items():
-            if value in self.arrays:
-                self.backend.write(self.arrays[value], values)
+        for array, values in self.constants:
+            self.backend.write(array, values)
+
+    def storage(self) -> Collection[Array]:
+        """The arrays that its passes may have left blobs in."""
+        return self.arrays.values()
 
     def feed(self, layers: Iterable[int], moment: tuple[int, ...], fed: Fed) -> None:
         """Have these layers feed their arrays, and note them in `fed`."""

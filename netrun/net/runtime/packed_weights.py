@@ -43,6 +43,7 @@ class Prepared:
     def __init__(self, parameters: StoredParameters) -> None:
         self._parameters, self._backend = parameters, parameters.backend
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self._touched: Recipes = {}
 
     def surplus(self, plan: Plan, recipes: Recipes, alone: bool) -> set[Hashable]:
         """The recipes of what must be dropped before the plan's values are made: all others, if it is `alone`."""
@@ -63,9 +64,10 @@ class Prepared:
 
     def touch(self, recipes: Recipes) -> None:
         """Count these as just used."""
-        for recipe in recipes.values():
+        for recipe in () if recipes is self._touched else recipes.values():
             if recipe in self._entries:
                 self._entries.move_to_end(recipe)
+        self._touched = recipes
 
     def provide(self, plan: Plan, recipes: Recipes, used: Iterable[StoredParameter]) -> dict[Value, Array]:
         """The arrays of the plan's prepared values."""

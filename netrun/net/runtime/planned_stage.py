@@ -1,10 +1,8 @@
-"""A run of layers that is planned as one. It keeps a program for each set of shapes, over one arena."""
+"""A run of layers that is planned as one. It keeps its blobs right as shapes and kinds of pass change."""
 
-from collections import OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-
-import numpy as np
+from typing import Any
 
 from netrun.errors import DefinitionError, NetrunError, require
 from netrun.net.definition.gradient_flow import Flow
@@ -13,18 +11,14 @@ from netrun.net.definition.wiring import Wiring
 from netrun.net.runtime.blob import Blob
 from netrun.net.runtime.bound_plan import Bind, Fed, Program
 from netrun.net.runtime.hidden.blobs import HiddenBlobs
-from netrun.net.runtime.packed_weights import Prepared, recipes_of
+from netrun.net.runtime.packed_weights import Prepared
 from netrun.net.runtime.parameters import StoredParameters
 from netrun.net.runtime.pass_result import Check
 from netrun.net.runtime.plan_request import plan_request
-from netrun.net.runtime.tracer import Key, Traced, Tracer
-from netrun.plan.planner import make_plan
+from netrun.net.runtime.sizes.programs import Programs
+from netrun.net.runtime.tracer import Traced, Tracer
+from netrun.plan.planner import Plan, make_plan
 
-# The least recently used programs are dropped, once there are more than this many of the largest size.
-MOST_PROGRAMS = 32
-MOST_NODES = 4096  # in all; a small net keeps more programs
-MOST_STATES = 64  # batch sizes for which recurrent layers keep a state, before the older ones start afresh
-GROWTH = 1.25  # of an arena on the host, where what is never touched takes no memory
 MOST_CUTS = 6  # each new one takes a new plan, so past this many every layer is cut off
 PATIENCE = 16  # whole passes in a row, after which the cuts are dropped and blobs hidden again; it doubles each time
 
@@ -58,12 +52,12 @@ class Segment:
         self.hidden = HiddenBlobs(parameters, self._blobs, self._blobs if lean else {*stored, *graph.inputs})
         self._learns, self._hiding = learns, not learns
         self._backward_due = self._has_diffs = False
+        self._made = self._remade(layers)
         self._shape_blobs(graph)
         self._traced = self._tracer.label(graph)
         self._cuts: frozenset[int] = frozenset()
         self._whole_passes, self._patience = 0, PATIENCE
-        self._programs: OrderedDict[Key, Program] = OrderedDict()
-        self._memory, self._prepared = self._backend.allocate(0), Prepared(parameters)
+        self._forget()
         self._program: Program | None = None  # the one whose values are in the arena
         self._lacking = set(layers)  # the layers whose forward results are not there
         self.fed: Fed = {}
@@ -123,7 +117,7 @@ class Segment:
         """Go on from the segment that this one is a copy of, once the blobs are as they were there."""
         self.fed = fed
         with suppress(NetrunError):  # the next forward pass reports shapes that do not fit
-            self._switch(self._tracer.choose(self.layers, self._traced, self._known_graph))
+            self._switch(self._tracer.choose(self.layers, self._traced, self._programs.graph))
 
     def unfuse(self) -> None:
         """Let a pass start or stop at any layer."""
@@ -132,19 +126,9 @@ class Segment:
     def program(self) -> Program:
         """The program for the shapes that were last taken up."""
         if self._program is None:
-            key, graph, _ = self._traced
-            program = self._programs.get(key)
-            if program and program.graph is graph:
-                self._prepared.touch(program.recipes)
-            else:
-                program = self._programs[key] = self._plan(graph)
-            self._programs.move_to_end(key)
-            while self._holds_too_many():
-                self._programs.popitem(last=False)
-            if len(self._parameters.states) > MOST_STATES * len(graph.states) > 0:
-                self._drop_idle_states()
+            program = self._programs.get(self._traced, self._plan)
             if self._cuts:  # a partial pass may read what nothing has written
-                self._backend.write(self._memory[: program.plan.size], 0)
+                self._backend.write(self._programs.memory[: program.size], 0)
             program.load_constants()
             self._program = program
         return self._program
@@ -163,9 +147,9 @@ class Segment:
                 self._patience *= 2
             outdated |= backward_follows and not self._has_diffs  # a solver's first iteration
         if outdated:
-            self._vacate(() if self._has_diffs and not backward_follows else self._remade(self.layers))
-            self._forget(packed=False)
+            self._vacate(() if self._has_diffs and not backward_follows else self._made)
             self._cuts, self._hiding = frozenset(), True
+            self._forget(packed=False)
 
     def _show_all(self) -> None:
         """Store every blob, and all that a backward pass reads."""
@@ -181,15 +165,12 @@ class Segment:
 
     def _take_shapes(self, layers: range) -> None:
         """For a forward pass of these layers."""
-        traced = self._tracer.choose(layers, self._traced, self._known_graph)
+        traced = self._tracer.choose(layers, self._traced, self._programs.graph)
         if traced is not self._traced:
             same_shapes = traced.key[1:] == self._traced.key[1:]
-            self._switch(traced, () if same_shapes else self._remade(layers))
+            self._switch(traced, () if same_shapes else self._made if layers == self.layers else self._remade(layers))
         if layers == self.layers and self._shaped is not traced.graph:
             self._shape_blobs(traced.graph)
-
-    def _known_graph(self, key: Key) -> NetGraph | None:
-        return program.graph if (program := self._programs.get(key)) else None
 
     def _switch(self, traced: Traced, remade: Collection[str] = ()) -> None:
         """Every blob keeps its values, unless it is about to be `remade`."""
@@ -207,7 +188,7 @@ class Segment:
         needed = [*traced, *(index for index in layers if flow.runs[index] and wired[index].bottoms)]
         wanted = range(min(needed), max(needed) + 1)
         if wanted != traced or last.generation != self._parameters.generation:
-            wider = self._tracer.choose(wanted, last, self._known_graph)
+            wider = self._tracer.choose(wanted, last, self._programs.graph)
             if not self._tracer.fits(wider, traced):
                 raise DefinitionError(
                     f"{wired[traced.start].place}: its bottoms were reshaped for the forward pass that started here, "
@@ -245,8 +226,8 @@ class Segment:
             homes |= {self._blobs[name].values: old.graph.versions[name][-1].value for name in old.hidden}
             old = self.hidden.stand_in()
         self._vacate()
-        self._forget()
         self._cuts, self._hiding = cuts, False
+        self._forget()
         if old:
             program = self.program()
             program.take_over(old)
@@ -257,51 +238,28 @@ class Segment:
 
     def _forget(self, packed: bool = True) -> None:
         """Drop the programs and their memory; with `packed`, even the weights that the next one could use."""
-        self._programs.clear()
-        self._memory = self._backend.allocate(0)
-        if packed:
-            self._prepared = Prepared(self._parameters)
-
-    def _holds_too_many(self) -> bool:
-        return len(self._programs) > MOST_PROGRAMS and (
-            len(self._programs) * len(self._traced.graph.nodes) > MOST_NODES
-            or sum(program.plan.size for program in self._programs.values()) > MOST_PROGRAMS * self._memory.size
-        )
-
-    def _drop_idle_states(self) -> None:
-        """Those of the shapes that no program has any longer."""
-        states = self._parameters.states
-        used = {id(array) for program in self._programs.values() for array in program.states.values()}
-        for key in [key for key, array in states.items() if key[0] in self.layers and id(array) not in used]:
-            del states[key]
+        prepared = Prepared(self._parameters) if packed else self._programs.prepared
+        resizable = not (self._learns or self._cuts)  # training must not depend on which shapes came before
+        self._programs: Programs = Programs(self._parameters, self._tracer, self.hidden.twins, prepared, resizable)
 
     def _shape_blobs(self, graph: NetGraph) -> None:
+        shapes: Mapping[str, Any] = graph.shapes
         for name, blob in self._blobs.items():
-            blob.values.reshape(graph.versions[name][-1].value.shape)
+            blob.values.reshape(shapes[name])
         self._shaped = graph
 
     def _vacate(self, remade: Collection[str] = ()) -> None:
         self.hidden.vacate(remade)
-        own = set(map(id, self._program.arrays.values())) if self._program else ()
+        own = set(map(id, self._program.storage())) if self._program else ()
         for name, blob in self._blobs.items():
             for tensor in blob.values, blob.gradient:
-                if id(tensor.array) in own:
+                if tensor.array is not None and id(tensor.array) in own:
                     tensor.vacate(keep=tensor.given or name not in remade)
         self._program, self._lacking = None, set(self.layers)
 
-    def _plan(self, graph: NetGraph) -> Program:
-        hidden, alone = self.hidden.of(graph) if self._hiding else frozenset(), not self._programs
-        kept = {n: blob for n, blob in self._blobs.items() if blob.kept and n in graph.versions and n not in hidden}
+    def _plan(self, graph: NetGraph) -> tuple[Plan, frozenset[str]]:
+        hidden = self.hidden.of(graph) if self._hiding else frozenset()
+        kept = [name for name in self.hidden.twins if name in graph.versions and name not in hidden]
         flow = self.flow if self._learns or not hidden else None
-        plan = make_plan(plan_request(graph, kept, self._cuts, flow, not (self._lean or hidden)), self._backend)
-        if plan.size > self._memory.size:
-            size = max(plan.size, int(GROWTH * self._memory.size) * (self._backend.xp is np))
-            self._programs.clear()
-            self._memory = self._backend.allocate(0)  # the old one is freed first
-            self._memory = self._backend.allocate(size)
-        recipes = recipes_of(plan)
-        if surplus := self._prepared.surplus(plan, recipes, alone):
-            for key in [key for key, each in self._programs.items() if not surplus.isdisjoint(each.recipes.values())]:
-                del self._programs[key]
-            self._prepared.drop(surplus)
-        return Program(graph, self._parameters, plan, self._prepared, recipes, self._memory, kept, hidden)
+        request = plan_request(graph, kept, self._cuts, flow, repeatable=not (self._lean or hidden))
+        return make_plan(request, self._backend), hidden

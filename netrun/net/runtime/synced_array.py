@@ -40,6 +40,7 @@ class Tensor:
         self._capacity = math.prod(shape)  # the most values that it has had
         self.writes = 0  # rises whenever the storage is written to, other than by a pass or a solver
         self._pinned = False
+        self._reshaped = False  # by Python, since the last pass; it is likely to be again, so the mirror is kept
         self._edited = False  # whether the mirror may have changed since it entered the storage
         self._entered: NDArray[Any] | None = None  # a copy of a held parameter as it entered, to tell an edit by
         self._loan: Loan = None
@@ -150,8 +151,9 @@ class Tensor:
             self.writes += 1
             self._entered = mirror.copy() if held and self.permanent and not self.volatile else None
         self.array, self.given, self._edited = array, True, held
-        if not (held or self.resident):
+        if not (held or self.resident or self._reshaped):
             self._drop_mirror()
+        self._reshaped = False
 
     def enter_again(self, array: Array) -> None:
         """Put Python's edits of what the forward pass left into `array`, before a backward pass reads it."""
@@ -205,11 +207,19 @@ class Tensor:
         """
         if shape == self.shape:
             return
-        count, same_count = math.prod(shape), math.prod(shape) == math.prod(self.shape)
-        stays = count <= self._capacity if as_caffe else same_count
-        if stays and self.array is not None and (as_caffe or self.given):
+        count = math.prod(shape)
+        if count > self._capacity:
+            stays, self._capacity = False, count
+        elif self.array is None and self._memory is None:
+            self.shape = shape
+            return
+        elif (
+            (stays := as_caffe or count == math.prod(self.shape))
+            and self.array is not None
+            and (as_caffe or self.given)
+        ):
             self._make_mirror()
-        memory, self._capacity = self._memory, max(self._capacity, count)
+        memory, self._reshaped = self._memory, as_caffe
         if memory is None or not stays:
             self.shape, self.array, self.mirror, self._memory, self._loan, self._result = shape, *[None] * 5
             return

@@ -1,6 +1,6 @@
 """Chooses the graph that a segment's next pass runs, from the shapes that its blobs have now."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from netrun.layer_types import LayerType
@@ -38,7 +38,7 @@ class Tracer:
     """
 
     def __init__(self, wiring: Wiring, parameters: StoredParameters, layers: range, blobs: Mapping[str, Blob]) -> None:
-        self._wiring, self._parameters, self._layers, self._blobs = wiring, parameters, layers, blobs
+        self._wiring, self._parameters, self.layers, self._blobs = wiring, parameters, layers, blobs
         entering = wiring.entering(layers)
         self.first = self._build(layers, {name: blobs[name].values.shape for name in entering}, layers.stop)
         self._inputs = list(self.first.inputs)
@@ -52,7 +52,7 @@ class Tracer:
 
     def choose(self, layers: range, last: Traced, known: Callable[[Key], NetGraph | None]) -> Traced:
         """A graph for a forward pass of these layers: the `last` one if it will do, else a `known` or a new one."""
-        if layers != self._layers and self.fits(last, layers):
+        if layers != self.layers and self.fits(last, layers):
             return last
         names, sources = self._given(layers.start)
         key = self._key(layers.start, names, sources)
@@ -61,9 +61,13 @@ class Tracer:
         graph = known(key)
         if not graph or graph.span.stop < layers.stop:
             shapes = dict(zip(names, key[2], strict=True))
-            onward = range(layers.start, self._layers.stop)
+            onward = range(layers.start, self.layers.stop)
             graph = self._build(onward, shapes, needed=layers.stop)
         return Traced(key, graph, dict(zip(sources, key[3], strict=True)))
+
+    def whole(self, shapes: Sequence[Shape]) -> NetGraph:
+        """A new graph of all the layers, for the shapes in a key."""
+        return self._build(self.layers, dict(zip(self._inputs, shapes, strict=True)), self.layers.stop)
 
     def fits(self, traced: Traced, layers: range) -> bool:
         """Whether the graph has these layers, for the shapes that they would be given now."""
@@ -90,10 +94,10 @@ class Tracer:
 
     def _given(self, start: int) -> tuple[list[str], Mapping[int, LayerType]]:
         """The blobs that a graph from this layer on takes as they are, and its sources."""
-        if start == self._layers.start:
+        if start == self.layers.start:
             return self._inputs, self._sources
         later = (name for name, (layer, _) in self.first.inputs.items() if layer >= start)
-        names = [*self._wiring.entering(range(start, self._layers.stop)), *later]
+        names = [*self._wiring.entering(range(start, self.layers.stop)), *later]
         return names, {index: layer for index, layer in self._sources.items() if index >= start}
 
     def _key(self, start: int, names: list[str], sources: Mapping[int, LayerType]) -> Key:

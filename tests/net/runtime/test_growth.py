@@ -5,6 +5,7 @@ import pytest
 
 import netrun
 from netrun.net.runtime import packed_weights, planned_stage
+from netrun.net.runtime.sizes import programs
 from tests.helpers import assert_close, build, conv, exact, in_place, layer, norm, project, source
 
 
@@ -48,7 +49,7 @@ def test_packed_weights_keep_to_their_budget(monkeypatch):
             each.blobs["x"].reshape(*x.shape)
         assert_close(net.forward(x=x), reference.forward(x=x))
         stage = net.executor.stages[0]
-        held = {r: p.arrays[value].nbytes for p in stage._programs.values() for value, r in p.recipes.items()}
+        held = {r: p.arrays[value].nbytes for p in stage._programs._programs.values() for value, r in p.recipes.items()}
         assert sum(held.values()) <= packed_weights.MOST_COPIES * net.parameters.size
         seen |= held
     assert sum(seen.values()) > packed_weights.MOST_COPIES * net.parameters.size
@@ -68,7 +69,7 @@ def test_weights_that_are_held_are_packed_again_only_when_they_change(monkeypatc
 
 def test_recurrent_states_of_old_batch_sizes_are_dropped(monkeypatch):
     for limit in "MOST_STATES", "MOST_PROGRAMS", "MOST_NODES":
-        monkeypatch.setattr(planned_stage, limit, 3)
+        monkeypatch.setattr(programs, limit, 3)
     net = build(
         source("x", 1, 1, 2) + source("c", 1, 1) + layer("LSTM", "x c", "h", "recurrent_param { num_output: 2 }")
     )

@@ -8,7 +8,7 @@ import functools
 import math
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, gcd, round_up
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.winograd_transforms import DATA, FILTER, RESULT, contract, expand
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, specialized, unpack
@@ -25,6 +25,7 @@ from netrun.backends.cpu.matmul.microkernel import (
 )
 from netrun.backends.cpu.offset_tables import multiples
 from netrun.backends.cpu.thread_pool import Launch
+from netrun.plan.symbolic import by_example
 
 TILES = {3: (2, 3, 4, 5, 6), 5: (2, 3, 4)}  # the choices of m, by kernel size
 
@@ -39,6 +40,7 @@ CACHED_FILTERS = 4_500_000  # floats
 GRADIENT_CHANNELS = 256  # of each kind, at most, in one task
 
 
+@by_example
 def best_tile(g: Geometry, packed: bool = False) -> int:
     """The cheapest m, or 0 if the direct method is cheaper or the only one that applies."""
     w = g.windows
@@ -183,7 +185,7 @@ def launch_filtering(
     blocks, output_blocks = ceil_div(tiles, most), 1
     if (g.groups * blocks) % binder.threads and blocks < 4 * binder.threads:
         blocks = max(blocks, min(round_up(blocks, binder.threads), 2 * tiles // most))
-        output_blocks = binder.threads // math.gcd(g.groups * blocks, binder.threads)
+        output_blocks = binder.threads // gcd(g.groups * blocks, binder.threads)
     tile_block = round_up(ceil_div(tiles, blocks), tile_height(outputs))
     output_block = round_up(ceil_div(outputs, output_blocks), PANEL)
     y_step = min(output_block, round_up(outputs, LANES))

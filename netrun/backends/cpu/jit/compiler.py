@@ -24,6 +24,7 @@ from netrun.backends.cpu.jit.kernel_cache import cached_cfunc
 from netrun.formats.files import cache_folder
 from netrun.plan.ops import update
 from netrun.plan.ops.objectives import multibox, scores
+from netrun.plan.symbolic import step
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -80,15 +81,15 @@ def sources_digest(folder: Path) -> str:
 
 
 @functools.cache
-def _packer(kind: Any) -> struct.Struct:
+def _packer(kind: Any) -> Callable[..., bytes]:
     def codes(kind: Any) -> str:
         return {int: "q", float: "d"}.get(kind) or "".join(map(codes, kind.__annotations__.values()))
 
-    return struct.Struct(codes(kind))
+    return step(struct.Struct(codes(kind)).pack)
 
 
-def pack(arguments: tuple[Any, ...]) -> bytes:
-    return _packer(type(arguments)).pack(*_flat(arguments))
+def pack(arguments: tuple[Any, ...] | bytes) -> bytes:
+    return arguments if isinstance(arguments, bytes) else _packer(type(arguments))(*_flat(arguments))
 
 
 def _flat(values: tuple[Any, ...]) -> list[Any]:

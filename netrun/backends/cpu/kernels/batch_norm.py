@@ -7,7 +7,7 @@ A sum over rows is made in parts, one per task, which a second launch adds up in
 import math
 from typing import Any, NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up, tuned
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, gcd, round_up, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, LANES, LINE
 from netrun.backends.cpu.jit.simd import (
@@ -59,7 +59,7 @@ def _matrix(binder: Binder, size: int, channels: int) -> _Matrix:
     pixels = LANES // math.gcd(channels, LANES) if channels < 8 * NARROWEST else 1
     while pixels * channels < NARROWEST:
         pixels *= 2
-    width = math.gcd(pixels, size // channels) * channels
+    width = gcd(pixels, size // channels) * channels
     binder.need_scratch(5 * (width + LANES))
     each = min(max(binder.share(size // width, width)[0], FEWEST_ROWS), MOST_ROWS)
     return _Matrix(channels, width, size // width, each)

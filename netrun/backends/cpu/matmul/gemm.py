@@ -24,6 +24,7 @@ from netrun.backends.cpu.matmul.microkernel import Fetching, fetch_evenly, in_pa
 from netrun.backends.cpu.matmul.sparse import MOST, USUAL, Skipping, is_sparse, panels_at_once, skipping, transpose_left
 from netrun.backends.cpu.offset_tables import Grid, Offsets, look_up, multiples
 from netrun.backends.cpu.thread_pool import Launch
+from netrun.plan import symbolic
 
 # A task's blocks of the three operands together stay in the second-level cache.
 DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
@@ -136,6 +137,7 @@ def _deepest(p: Gemm) -> int:
     return DEPTH_BLOCK if p.a_depth.first_step == 1 else DEPTH_BLOCK // 2  # a strided row takes more cache
 
 
+@symbolic.step
 def _divide(rows: int, depth: int, columns: int, groups: int, threads: int, may_split: bool) -> tuple[int, int, int]:
     """The rows, columns and depth of one task."""
     row_units, panels = ceil_div(rows, ROW_UNIT), ceil_div(columns, PANEL)
@@ -175,6 +177,7 @@ def _columns_in_block(panels: int, blocks: int) -> int:
     return PANEL * (whole if whole * (blocks - 1) < panels else even)
 
 
+@symbolic.step
 def _divide_packed(rows: int, depth: int, columns: int, groups: int, threads: int) -> tuple[int, int]:
     """With nothing to pack, tasks can be small. A thread's tasks read the rows that it wrote in the layer before."""
     panels = ceil_div(columns, PANEL)

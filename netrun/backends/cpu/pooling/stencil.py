@@ -13,11 +13,21 @@ import numpy as np
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, FREE_MASKS, LANES
-from netrun.backends.cpu.jit.simd import Output, entry, splat, store
+from netrun.backends.cpu.jit.simd import Output, entry, put_entry, splat, store
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
-from netrun.backends.cpu.pooling.stencil_code import CORRELATE, LENGTH, PLACE, ROUTE, RUN, SHARES, SUM, emit_run
-from netrun.backends.cpu.thread_pool import Launch
+from netrun.backends.cpu.pooling.stencil_code import (
+    CORRELATE,
+    LENGTH,
+    PLACE,
+    ROUTE,
+    RUN,
+    SHARES,
+    SOURCES,
+    SUM,
+    emit_run,
+)
+from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.plan.ops import Windows
 
 MOST_SUMMED = 512  # runs in a part of a weight gradient: few enough to keep rounding low
@@ -36,28 +46,49 @@ def _links(w: Windows, axis: int, backward: bool, pixel_step: int, tap_step: int
 
     Windows are numbered from the row that `alike_rows` gives.
     """
-    stride, taps = w.stride[axis], np.arange(w.kernel[axis])
-    reach = taps * w.dilation[axis] - w.pad[axis]
-    # A tap is present at the places from its start to before its stop; backward, at every stride-th of them.
-    if backward:
-        count, step, starts, stops = w.inputs[axis], stride, reach, reach + w.outputs[axis] * stride
-    else:
-        count, step, starts, stops = w.outputs[axis], 1, -(reach // stride), -((reach - w.inputs[axis]) // stride)
-    runs = np.array(_runs(count, step, {*starts.tolist(), *stops.tolist()}, _longest_run(w))) if axis else None
-    places = np.arange(count)[:, None] if runs is None else runs[:, :1]
-    sources = windows = (places - reach) // stride if backward else places
-    present = (places >= starts) & (places < stops)
-    if backward:
-        present &= (places - reach) % stride == 0
-    else:
-        sources = places * stride + reach
-    if axis == 0:
-        taps, windows = taps * w.kernel[1], np.maximum(windows - alike_rows(w), 0) * w.outputs[1]
-    table = np.empty((len(places), 1 + len(taps), 3), np.int64)
-    table[:, 0, :1], table[:, 0, 1], table[:, 0, 2] = places, 1 if runs is None else runs[:, 1], present.sum(1)
-    table[:, 1:, 0], table[:, 1:, 1], table[:, 1:, 2] = sources * pixel_step + taps * tap_step, taps, windows
-    table[:, 1:] = table[np.arange(len(places))[:, None], 1 + np.argsort(~present, 1, kind="stable")]
-    return np.ascontiguousarray(table[:, : 1 + max(table[:, 0, 2].max(), 1)]).reshape(len(table), -1)
+    size, stride, pad, dilation = w.kernel[axis], w.stride[axis], w.pad[axis], w.dilation[axis]
+    count, sources = (w.inputs[axis], w.outputs[axis]) if backward else (w.outputs[axis], w.inputs[axis])
+    if axis:  # a run ends where a tap enters or leaves the source
+        edges = [(edge, tap * dilation - pad) for edge in (0, sources) for tap in range(size)]
+        changes = {reach + edge * stride if backward else ceil_div(edge - reach, stride) for edge, reach in edges}
+        places, lengths = zip(*_runs(count, stride if backward else 1, changes, _longest_run(w)), strict=True)
+    table = np.zeros((len(places) if axis else count, 3 * (1 + size)), np.int64)
+    table[:, PLACE], table[:, LENGTH] = (places, lengths) if axis else (np.arange(count), 1)
+    numbering = (1, 0, 1) if axis else (w.kernel[1], alike_rows(w), w.outputs[1])
+    _link.call(
+        address(table), len(table), size, stride, pad, dilation, sources, backward, pixel_step, tap_step, *numbering
+    )
+    return table[:, : 3 * (1 + max(table[:, SOURCES].max(), 1))].copy() if backward else table
+
+
+@Kernel
+def _link(
+    table: int,
+    places: int,
+    size: int,
+    stride: int,
+    pad: int,
+    dilation: int,
+    sources: int,
+    backward: int,
+    pixel_step: int,
+    tap_step: int,
+    tap_unit: int,
+    first_window: int,
+    window_unit: int,
+) -> None:
+    """Fills in the sources of each place."""
+    for row in range(table, table + places * 3 * (1 + size), 3 * (1 + size)):
+        place, at = entry(row + PLACE), row
+        for tap in range(size):
+            reach = tap * dilation - pad
+            source, gap = divmod(place - reach, stride) if backward else (place * stride + reach, 0)
+            if gap == 0 and 0 <= source < sources:
+                at += 3
+                put_entry(at, source * pixel_step + tap * tap_unit * tap_step)
+                put_entry(at + 1, tap * tap_unit)
+                put_entry(at + 2, max((source if backward else place) - first_window, 0) * window_unit)
+        put_entry(row + SOURCES, (at - row) // 3)
 
 
 def _longest_run(w: Windows) -> int:
@@ -135,7 +166,7 @@ def launch_stencil(
     else:
         kernel, limit = _kernel(mode, whole, 0, 0), size if per_tap else 1 if backward else stride
         columns = _links(windows, 1, backward, pixel, tap)
-    rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * len(columns)
+    rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * columns.shape[0]
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
     each, tasks = binder.share(pieces, _longest_run(windows) * channels * windows.taps // 4)
     if mode == CORRELATE:  # each task has sums of its own
@@ -144,7 +175,7 @@ def launch_stencil(
         extra = binder.temporary(tasks * windows.taps * channels)
     arguments = _Arguments(
         *(x, source[0] * source[1] * pixel, x_step, y_step, max(AHEAD, RUN * x_step), limit, extra, bias, y),
-        *(channels, height, width, len(columns), pieces, each, windows.taps * channels),
+        *(channels, height, width, columns.shape[0], pieces, each, windows.taps * channels),
         *(binder.keep(rows), rows.shape[1], binder.keep(columns), columns.shape[1]),
     )
     return Launch(kernel, arguments, tasks)

@@ -22,8 +22,8 @@ class HiddenBlobs:
 
     def __init__(self, parameters: StoredParameters, blobs: Mapping[str, Blob], stored: Collection[str]) -> None:
         self._parameters = parameters
-        self._blobs = {name: Blob(name, blob.values, blob.gradient) for name, blob in blobs.items()}
-        self.names = frozenset(blobs)
+        self.twins = {name: Blob(name, blob.values, blob.gradient) for name, blob in blobs.items() if blob.kept}
+        self.names = frozenset(self.twins)
         self._store(self.names.intersection(stored))
         self._asked: dict[str, bool] = {}  # since the last whole pass: whether there was anything to see
         self._has_run = False
@@ -47,7 +47,7 @@ class HiddenBlobs:
         """Act on `want`, before a whole pass. Returns whether that leaves fewer blobs to hide."""
         if not self._asked:
             return False
-        wanted = [name for name, used in self._asked.items() if used or self._blobs[name].values.is_held()]
+        wanted = [name for name, used in self._asked.items() if used or self.twins[name].values.is_held()]
         self._store(wanted)
         self._asked = {}
         return bool(wanted)
@@ -76,7 +76,7 @@ class HiddenBlobs:
         self._last = PastPass(program, self._weights[1])
         for diff in sides:
             for name in () if diff in self._owed else program.hidden:
-                (self._blobs[name].gradient if diff else self._blobs[name].values).release()
+                (self.twins[name].gradient if diff else self.twins[name].values).release()
             self._owed[diff] = self._last
 
     def stand_in(self) -> Program:
@@ -93,15 +93,15 @@ class HiddenBlobs:
 
     def _store(self, names: Iterable[str]) -> None:
         """Stop hiding these, and the blobs whose memory they are."""
-        tensors = {self._blobs[name].values for name in names}
-        for blob in reversed(self._blobs.values()):
+        tensors = {self.twins[name].values for name in names}
+        for blob in reversed(self.twins.values()):
             if blob.values in tensors and isinstance(blob.values, Alias):
                 tensors.add(blob.values.base)
-        self.names = frozenset(name for name in self.names if self._blobs[name].values not in tensors)
+        self.names = frozenset(name for name in self.names if self.twins[name].values not in tensors)
 
     def _replay(self, past: PastPass, flow: Flow | None, back: bool) -> Program:
-        program, span = past.replay(self._parameters, self._blobs, flow, back), past.graph.span
-        hidden = {t for name in past.hidden for t in (self._blobs[name].values, self._blobs[name].gradient)}
+        program, span = past.replay(self._parameters, self.twins, flow, back), past.graph.span
+        hidden = {t for name in past.hidden for t in (self.twins[name].values, self.twins[name].gradient)}
         for diff in (False, True)[: 1 + back]:
             if self._owed.get(diff) is past:
                 for tensor, array in (program.backward(span, True) if diff else program.forward(span)).exits:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from netrun.net.runtime.parameters import StoredParameter, StoredParameters
 from netrun.net.runtime.synced_array import Tensor
 from netrun.plan import ops
-from netrun.plan.graph import Array, Node, Value
+from netrun.plan.graph import Array, Node, Order, Value
 
 
 class PastWeights:
@@ -20,12 +20,12 @@ class PastWeights:
         self._arrays: dict[Value, Array] = {}
         self._fixed: dict[Value, Tensor] = {}
         self._saved: dict[Tensor, NDArray[Any]] = {}
-        nodes, flat = [], {}
+        nodes, flat = [], dict[Value, Array]()
         for p in used:
             if p.values.volatile:
                 self._arrays[p.value] = copy = parameters.new_array(p.value, p.order)
                 x, y = Value((p.value.size,)), Value((p.value.size,))
-                flat |= {v: array.transpose(p.order).reshape(-1) for v, array in ((x, p.values.array), (y, copy))}
+                flat[x], flat[y] = (_flat(array, p.order) for array in (p.values.array, copy))
                 nodes.append(Node(ops.Copy(), (x,), (y,)))
             else:
                 self._arrays[p.value], self._fixed[p.value] = p.values.array, p.values
@@ -45,3 +45,7 @@ class PastWeights:
         """The remembered weights, to look at now."""
         saved = {value: self._saved[tensor] for value, tensor in self._fixed.items() if tensor in self._saved}
         return {value: saved[value] if value in saved else self._backend.read(a) for value, a in self._arrays.items()}
+
+
+def _flat(array: Array, order: Order) -> Array:
+    return array.transpose(order).reshape(-1)

@@ -30,7 +30,7 @@ class PastPass:
 
     def __init__(self, program: Program, weights: PastWeights) -> None:
         self.graph, self.hidden, self._backend = program.graph, program.hidden, program.backend
-        self._arrays, self._seeds, self._weights = program.arrays, program.plan.seeds, weights
+        self._program, self._weights = program, weights
         self._copies: Givens | None = None
 
     def detach(self) -> None:
@@ -63,7 +63,7 @@ class PastPass:
     def _givens(self) -> Givens:
         if self._copies:
             return self._copies
-        read, arrays, graph = self._backend.read, self._arrays, self.graph
+        read, arrays, graph = self._backend.read, self._program.arrays, self.graph
         taken = [value for _, value in graph.inputs.values()] + [v for fed in graph.feeds.values() for v in fed]
         values = {value: read(arrays[value]) for value in taken} | self._weights.read()
-        return Givens(values, {value: read(arrays[seed]) for value, seed in self._seeds.items()})
+        return Givens(values, {value: read(arrays[seed]) for value, seed in self._program.plan.seeds.items()})

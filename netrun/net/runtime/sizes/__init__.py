@@ -1,0 +1,1 @@
+"""The programs that a segment has for the shapes that it meets."""
