@@ -38,7 +38,6 @@ class VideoData(ImageFiles):
         require(all(0 < ratio <= 1 for ratio in t.scale_ratios), "scale_ratios must be above 0 and at most 1")
         require(t.max_distort >= 0, "max_distort cannot be negative")
         require(not self.augmentation.active, "of the augmentations, it takes only its own fork's")
-        self.channels = p.num_segments * p.new_length * (2 if p.modality == p.FLOW else 1 if p.grayscale else 3)
 
     @property
     def transform(self) -> ImageTransform:
@@ -60,7 +59,8 @@ class VideoData(ImageFiles):
         return ImageBatcher(videos, t.crop, self.training, t.mirror and not videos.mirrors, shape), PREFETCHED
 
     def top_shapes(self) -> list[Shape | Guess | None]:
-        batch, t = self.param.batch_size, self.transform
+        p, batch, t = self.param, self.param.batch_size, self.transform
+        channels = p.num_segments * p.new_length * (2 if p.modality == p.FLOW else 1 if p.grayscale else 3)
         if sides := (t.crop, t.crop) if t.crop else t.size:
-            return [(batch, self.channels, *sides), (batch,)]
+            return [(batch, channels, *sides), (batch,)]
         return [next(iter(Source.top_shapes(self)), None), (batch,)]
