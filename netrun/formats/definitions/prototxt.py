@@ -75,14 +75,14 @@ def read_net(path: PathLike | bytes) -> NetDefinition:
 
 
 def read_net_loosely(path: PathLike) -> tuple[NetDefinition, str]:
-    """Returns the net without any fields that netrun does not know, and the file's text."""
+    """Returns the net as OpenCV reads it, without unknown fields or the forks' meanings, and the file's text."""
     message, text = _read(path, schema.NetParameter, allow_unknown=True)
-    return _written_net(message, text, path), text
+    return _written_net(message, text, path, know_forks=False), text
 
 
-def _written_net(message: Message, text: str, path: PathLike) -> NetDefinition:
+def _written_net(message: Message, text: str, path: PathLike, know_forks: bool = True) -> NetDefinition:
     lines = [line for keys, line, opens in outline(text) if opens and keys in (("layer",), ("layers",))]
-    return _net_definition(message, Path(path), lines)
+    return _net_definition(message, Path(path), lines, know_forks)
 
 
 def read_solver(path: PathLike | bytes) -> SolverDefinition:
@@ -106,9 +106,9 @@ def read_as_written(path: PathLike) -> Message:
     return _read(path, schema.SolverParameter if first in solver else schema.NetParameter)[0]
 
 
-def _net_definition(message: Message, path: Path, lines: list[int]) -> NetDefinition:
+def _net_definition(message: Message, path: Path, lines: list[int], know_forks: bool = True) -> NetDefinition:
     with located(str(path)):
-        upgraded, origins = upgrade_net(message)
+        upgraded, origins = upgrade_net(message, know_forks)
     return NetDefinition(upgraded, path, {i: lines[origin] for i, origin in enumerate(origins) if origin is not None})
 
 

@@ -31,7 +31,7 @@ TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
 _SOLVER_TYPES = {name.upper(): name for name in ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")}
 
 
-def upgrade_net(old: Message) -> tuple[Message, list[int | None]]:
+def upgrade_net(old: Message, know_forks: bool = True) -> tuple[Message, list[int | None]]:
     """The net in today's syntax and, for each of its layers, the index of the written layer that it came from."""
     require(not (old.layer and old.layers), "the net mixes `layer` with the old `layers`; use only one of them")
     net = schema.NetParameter()
@@ -49,7 +49,8 @@ def upgrade_net(old: Message) -> tuple[Message, list[int | None]]:
     for origin, layer in layers:
         net.layer.add().CopyFrom(layer)
         origins.append(origin)
-    settle_meanings(net.layer)
+    if know_forks:
+        settle_meanings(net.layer)
     return net, origins
 
 
