@@ -36,6 +36,8 @@ CUDA_DRIVER = "nvcuda.dll" if WINDOWS else "libcuda.so.1"
 CUDNN_PART = "cudnn_{}64_9.dll" if WINDOWS else "libcudnn_{}.so.9"
 CHANGE_FOLDER = "pushd" if WINDOWS else "cd"  # the `cd` of cmd.exe stays on its drive
 SCRIPT_SUFFIXES = (".bat",) if WINDOWS else ("", ".bin")  # under which a `launch_script` answers to a program's name
+# Of a folder that files are moved out of. On Windows they would take its privacy with them.
+DRAFTS_MODE = 0o777 if WINDOWS else 0o700
 
 _KERNEL = Path("/")  # where Linux has proc/ and sys/
 _AFFINITY_CORES = 64  # the most that an affinity of Windows' can name

@@ -86,8 +86,10 @@ def check(paths: Iterable[PathLike], inputs: Iterable[PathLike] = ()) -> None:
 def drafting(paths: Sequence[Path]) -> Iterator[list[Path]]:
     """Gives places with the outputs' own names, in a hidden folder that is then removed with whatever it holds."""
     with accessing(paths[0], "write"):
-        home = None if _is_stream(paths[0]) else Path(os.path.realpath(paths[0])).parent
-        folder = Path(tempfile.mkdtemp(".partial", f".{paths[0].name[:NAME_SHOWN]}.", home))
+        home = Path(tempfile.gettempdir()) if _is_stream(paths[0]) else Path(os.path.realpath(paths[0])).parent
+        name = paths[0].name[:NAME_SHOWN] * (home.suffix != ".partial")  # Windows' paths end at 260 characters
+        folder = home / f".{name}.{os.urandom(4).hex()}.partial"
+        folder.mkdir(system.DRAFTS_MODE)
         try:
             yield [folder / (path.name or "output") for path in paths]
         except FileError as error:
@@ -123,6 +125,8 @@ def publish(places: Sequence[Path], paths: Sequence[Path], earlier: Earlier) -> 
                 set_aside(target if path.is_symlink() else path)
             elif place.is_dir() and target.is_file():  # which is empty
                 target.unlink()
+            elif place.is_dir() and target.is_dir():  # likewise; Windows replaces no folder
+                target.rmdir()
             place.replace(target)
 
 

@@ -11,6 +11,7 @@ from tests.helpers import data, dense, layer, project, write
 
 ROOT = Path(__file__).parents[2]
 NETRUN = [sys.executable, "-m", "netrun"]
+OPEN_MPI = Path(sys.executable).with_name("ompi_info").exists()
 
 
 def environment():
@@ -22,7 +23,7 @@ def mpiexec(ranks):
     """The launcher in this environment, which is MPICH's or Open MPI's."""
     pytest.importorskip("mpi4py")
     program = Path(sys.executable).with_name("mpiexec")
-    if program.with_name("ompi_info").exists():
+    if OPEN_MPI:
         return [program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]
     return [program, "-hosts", "127.0.0.1", "-n", str(ranks)]
 

@@ -17,7 +17,7 @@ from netrun.parallel import signals
 from netrun.parallel.run import Devices, on_ranks
 from netrun.parallel.team import Team
 from tests.helpers import project, write
-from tests.parallel.support import NETRUN, call, environment, mpiexec, training, with_layer
+from tests.parallel.support import NETRUN, OPEN_MPI, call, environment, mpiexec, training, with_layer
 
 
 def troubled(trouble="", snapshot=5):
@@ -79,7 +79,13 @@ def assert_stops_with_one_snapshot(process):
 
 @pytest.mark.posix
 @pytest.mark.parametrize(
-    ("how", "name", "group"), [("workers", "SIGINT", True), ("workers", "SIGTERM", False), ("mpi", "SIGUSR1", False)]
+    ("how", "name", "group"),
+    [
+        ("workers", "SIGINT", True),
+        ("workers", "SIGTERM", False),
+        ("mpi", "SIGUSR1", False),
+        pytest.param("mpi", "SIGINT", True, marks=pytest.mark.skipif(OPEN_MPI, reason="its launcher kills the ranks")),
+    ],
 )
 def test_a_signal_gives_one_snapshot(how, name, group):
     with under_way(how) as process:
