@@ -183,7 +183,7 @@ def test_synthetic_training_has_its_own_snapshots():
     nets = synthetic_nets(solver, {})
     assert [each.type for each in nets[0].definition.message.layer[:2]] == ["SyntheticData", "Data"]
     assert [each.type for each in nets[1].definition.message.layer[:2]] == ["Data", "SyntheticData"]
-    assert solver.message.snapshot_prefix == "out/run_synthetic"
+    assert solver.message.snapshot_prefix == str(Path("out/run_synthetic"))
 
 
 @pytest.mark.parametrize(
