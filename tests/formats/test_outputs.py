@@ -70,7 +70,7 @@ CALLS = {
 }
 DESTRUCTIVE = re.compile(
     r"(\.(unlink|rmtree|rmdir)|os\.(remove|replace|rename)\w*|shutil\.move|"
-    r"(path|place|partial|file|folder)\.(rename|replace))\((?!\S+, )"  # str.replace takes two arguments
+    r"(path|place|partial|file|folder)\.(rename|replace(?!\(\S+, )))\("  # str.replace takes two arguments
 )
 
 

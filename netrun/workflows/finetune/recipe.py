@@ -12,6 +12,7 @@ from netrun.formats.schema import Message
 from netrun.workflows.finetune.heads import Adapted, size_of, unused_name
 from netrun.workflows.image_files import PhotoRecipe
 
+NAME = "finetuned"
 RATE = 1e-4  # for weights of USUAL_SIZE
 USUAL_SIZE = 0.05
 HEAD_FACTOR = 10
@@ -72,11 +73,13 @@ class Recipe:
     def deploy_net(self) -> Message:
         model, name = self._model, unused_name("prob", self._model.layers)
         softmax = schema.LayerParameter(name=name, type="Softmax", bottom=model.predictions, top=[name])
-        return schema.NetParameter(layer=[*model.layers, *(model.detecting or [softmax])])
+        return schema.NetParameter(name=NAME, layer=[*model.layers, *(model.detecting or [softmax])])
 
     def training_net(self) -> Message:
         body = [spec for spec in self._layers if spec is not self._input()]
-        net = schema.NetParameter(layer=[self._data_layer(schema.TRAIN), self._data_layer(schema.TEST), *body])
+        net = schema.NetParameter(
+            name=NAME, layer=[self._data_layer(schema.TRAIN), self._data_layer(schema.TEST), *body]
+        )
         judged = [*self._model.predictions, self._label]
         loss = net.layer.add(name=self._loss, type="SoftmaxWithLoss", bottom=judged, top=[self._loss])
         first_tested = len(net.layer)
