@@ -1,10 +1,12 @@
 """Reads a trained model, and gives it a head for other classes."""
 
 import copy
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -24,6 +26,7 @@ from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.wiring import NetChoice
 from netrun.plan import ops
 from netrun.plan.graph import Shape, read_by
+from netrun.workflows.evaluate.examples import LOWEST_SCORE
 
 KINDS = {"classes": "a classifier", "boxes": "an SSD", "masks": "a segmenter"}  # by the data that each learns from
 
@@ -34,6 +37,14 @@ class Trained:
 
     deployment: Deployment
     weights: dict[str, list[Floats]]
+
+    @functools.cached_property
+    def graph(self) -> NetGraph:
+        return NetGraph.of(NetChoice(self.deployment.definition)).check()
+
+    @functools.cached_property
+    def ending(self) -> "Ending":
+        return _ending_of(self.graph)
 
 
 def read_model(net: Path, weights: Path | None, input_shapes: InputShapes | None = None) -> Trained:
@@ -63,51 +74,59 @@ class Adapted:
     heads: dict[str, float]  # the layers that start afresh, each with the size of the weights that it had
 
 
+class Ending(NamedTuple):
+    """Where a net's predictions are."""
+
+    kind: Kind
+    classes: int
+    predictions: dict[str, GraphLayer]  # the blobs that a loss reads, and the layers that leave them
+    counting: GraphLayer  # the last layer that is kept and whose top counts the classes
+
+
+def _ending_of(graph: NetGraph) -> Ending:
+    last = _last_layer(graph)
+    if not last.wired.layer.gives_boxes:
+        scorer = _scoring_layer(graph, last, boxes=False)
+        require(len(shape := _shape(scorer)) > 1, f"{scorer.wired.place}: its top has no axis of classes")
+        kind: Kind = "masks" if math.prod(shape[2:]) > 1 else "classes"
+        return Ending(kind, shape[1], {scorer.spec.top[0]: scorer}, scorer)
+    classes = last.spec.detection_output_param.num_classes
+    require(classes and len(last.inputs) == 3, f"{last.wired.place}: of detectors, only an SSD can be fine-tuned")
+    offsets, confidences, priors = (_maker(graph, last, slot) for slot in range(3))
+    makers = offsets, _scoring_layer(graph, confidences, boxes=True), priors
+    return Ending("boxes", classes, {maker.spec.top[0]: maker for maker in makers}, confidences)
+
+
 def with_new_head(model: Trained, classes: int) -> Adapted:
     """Returns the model for this many classes. Each layer of its head gives them all the same score at first."""
-    definition = copy.deepcopy(model.deployment.definition)
-    graph, specs = NetGraph.of(NetChoice(definition)).check(), definition.message.layer
-    last = _last_layer(graph)
-    if boxes := last.wired.layer.gives_boxes:
-        scorer, before = (
-            _scoring_layer(graph, _maker(graph, last, 1), True),
-            last.spec.detection_output_param.num_classes,
-        )
-        wanted = [_maker(graph, last, 0), scorer, _maker(graph, last, 2)]
-        predictions = [last.spec.bottom[0], scorer.spec.top[0], last.spec.bottom[2]]
-    else:
-        scorer = _scoring_layer(graph, last, False)
-        before, wanted, predictions = (*_shape(scorer), 0, 0)[1], [scorer], scorer.spec.top[:1]
-    needed, heads = _ancestors(graph, wanted), list[GraphLayer]()
-    for layer in _head_layers(graph, _maker(graph, last, 1) if boxes else scorer, before, heads):
-        _recount(specs[graph.layers.index(layer)], layer, before, classes)
-    specs[graph.layers.index(last)].MergeFrom(
-        schema.LayerParameter(detection_output_param={"num_classes": classes} if boxes else None)
-    )
-    changed = NetGraph.of(NetChoice(definition)).layers
-    kept = [index for index, layer in enumerate(graph.layers) if boxes or layer in needed]
-    shape = changed[graph.layers.index(scorer)].tops[0] or ()
+    graph, ending, definition = model.graph, model.ending, copy.deepcopy(model.deployment.definition)
+    specs = dict(zip(graph.layers, definition.message.layer, strict=True))
+    counting, heads = _head_layers(graph, ending)
+    for layer in counting:
+        _recount(specs[layer], layer, ending.classes, classes)
+    needed = _ancestors(graph, list(ending.predictions.values()))
+    layers = [spec for layer, spec in specs.items() if layer in needed]
+    detecting = [spec for layer, spec in specs.items() if layer not in needed and ending.kind == "boxes"]
+    for spec in detecting:
+        if (output := spec.detection_output_param).num_classes:
+            output.num_classes, output.confidence_threshold = classes, LOWEST_SCORE
+            output.ClearField("save_output_param")
+    net = schema.NetParameter(layer=[*layers, *detecting])
+    changed = NetGraph.of(NetChoice(NetDefinition(net, definition.path))).check()
+    predictions = list(ending.predictions)
+    shape = changed.shapes[predictions[0]] or ()
     require(
-        heads and not any(changed[index].problem for index in kept) and (boxes or shape[1:2] == (classes,)),
-        f"{scorer.wired.place}: no layer before it can be resized to give {classes} classes in place of {before}",
+        heads and (detecting or shape[1] == classes),
+        f"{ending.counting.wired.place}: no layer can be resized to give {classes} classes, not {ending.classes}",
     )
-    weights = {
-        layer.spec.name: _resized(model.weights[layer.spec.name], changed[index].blobs or [], layer in heads)
-        for index in kept
-        if (layer := graph.layers[index]).blobs
-    }
-    layers = [specs[index] for index in kept if graph.layers[index] in needed]
-    kind: Kind = "boxes" if boxes else "masks" if math.prod(shape[2:]) > 1 else "classes"
-    if kind == "masks" and shape[2:] != (size := next(iter(model.deployment.inputs.values()))[2:]):
-        sizes = {"height": size[0], "width": size[-1]}
-        name = unused_name(f"{predictions[0]}_resized", layers)
-        layers.append(
-            schema.LayerParameter(name=name, type="Interp", bottom=predictions, top=[name], interp_param=sizes)
-        )
+    if ending.kind == "masks" and shape[2:] != (size := next(iter(model.deployment.inputs.values()))[2:]):
+        name, sides = unused_name(f"{predictions[0]}_resized", layers), {"height": size[0], "width": size[-1]}
+        layers.append(net.layer.add(name=name, type="Interp", bottom=predictions, top=[name], interp_param=sides))
         predictions = [name]
-    detecting = [specs[index] for index in kept if graph.layers[index] not in needed]
     sizes = {layer.spec.name: size_of(model.weights[layer.spec.name][0]) for layer in heads}
-    return Adapted(kind, layers, detecting, predictions, weights, sizes)
+    shapes = {layer.spec.name: layer.blobs for layer in changed.layers if layer.blobs}
+    weights = {name: _resized(model.weights[name], blobs, name in sizes) for name, blobs in shapes.items()}
+    return Adapted(ending.kind, layers, detecting, predictions, weights, sizes)
 
 
 def size_of(weights: Floats) -> float:
@@ -128,23 +147,19 @@ def _shape(layer: GraphLayer) -> Shape:
 
 
 def _last_layer(graph: NetGraph) -> GraphLayer:
-    """Returns the layer that gives the boxes, or else the output with the longest way from the input."""
+    """Returns the layer that gives the boxes, or else the output. One that skips much of the net is auxiliary."""
     ends = [
         layer
         for index, layer in enumerate(graph.layers)
         if layer.wired.bottoms and any(graph.wiring.is_output(top, index) for top in layer.wired.tops)
     ]
     require(ends, f"{graph.path}: the net has no output")
-    ranks = [(layer.wired.layer.gives_boxes, len(_ancestors(graph, [layer]))) for layer in ends]
-    best = [layer for layer, rank in zip(ends, ranks, strict=True) if rank >= (max(ranks)[0], max(ranks)[1] * 0.9)]
+    depths = {layer: len(_ancestors(graph, [layer])) for layer in ends}
+    best = [layer for layer in ends if layer.wired.layer.gives_boxes]
+    best = best or [layer for layer in ends if depths[layer] >= 0.9 * max(depths.values())]
     names = ", ".join(repr(layer.wired.tops[0]) for layer in best)
     require(len(best) == 1, f"{graph.path}: a classifier, an SSD or a segmenter has one output, but this has {names}")
-    last = best[0]
-    require(
-        not last.wired.layer.gives_boxes or last.spec.detection_output_param.num_classes,
-        f"{last.wired.place}: of detectors, only an SSD can be fine-tuned",
-    )
-    return last
+    return best[0]
 
 
 def _maker(graph: NetGraph, layer: GraphLayer, slot: int) -> GraphLayer:
@@ -176,18 +191,18 @@ def _scoring_layer(graph: NetGraph, layer: GraphLayer, boxes: bool) -> GraphLaye
     return scorer
 
 
-def _head_layers(graph: NetGraph, last: GraphLayer, classes: int, heads: list[GraphLayer]) -> list[GraphLayer]:
-    """Returns the layers whose tops count the classes. Adds to `heads` those that make such a top from features."""
-    found = [last]
+def _head_layers(graph: NetGraph, ending: Ending) -> tuple[list[GraphLayer], list[GraphLayer]]:
+    """Returns the layers whose tops count the classes, and those of them that make such a top from features."""
+    found, heads = [ending.counting], []
     for layer in found:
         upsamples = any(isinstance(node.op, ops.ConvolutionInputGradient) for node in layer.nodes)
-        if _outputs(layer) and not (upsamples and layer.inputs[0].shape[1] == classes):
+        if _outputs(layer) and not (upsamples and layer.inputs[0].shape[1] == ending.classes):
             heads.append(layer)
             continue
         read = read_by(layer.nodes)  # a Crop takes only a shape from its second bottom
         makers = [_maker(graph, layer, slot) for slot, x in enumerate(layer.inputs) if slot == 0 or x in read]
         found += (maker for maker in dict.fromkeys(makers) if maker not in found)
-    return found
+    return found, heads
 
 
 def _outputs(layer: GraphLayer) -> int:

@@ -73,7 +73,7 @@ def write_project(
     require(not folder.resolve().is_relative_to(images.resolve()), f"{folder} must lie outside the images' folder")
     outputs.check([folder / name for name in (TRAINING_NET, DEPLOY_NET, SOLVER, CLASSES, BEST)], paths)
     trained = read_model(net, weights, input_shapes)
-    kind = with_new_head(trained, 2).kind
+    kind = trained.ending.kind
     photos = _preprocessing(trained, kind, overrides, read_card(weights) if weights else ModelCard())
     # Asked for classes, it would take any folders for those, even "images" and "labels".
     dataset = read_folder(

@@ -169,7 +169,8 @@ class Recipe:
         if training and (photo if self._asked.mirror is None else self._asked.mirror):
             t.mirror = True
         if training and kind == "classes":
-            t.crop_size, t.crop_h, t.crop_w = 0, height, width
+            t.ClearField("crop_size")
+            t.crop_h, t.crop_w = height, width
             t.random_aspect_ratio_param.min_area_ratio = 0.35 if photo else 0.8
             t.random_aspect_ratio_param.aspect_ratio_change = 0.75 if photo else 0.9
         else:
