@@ -100,7 +100,7 @@ class Recipe:
     def solver(self) -> Message:
         """Returns it without its net, weights and seed."""
         train, test = self._parts
-        interval = max(self.epochs // TESTS, 1)
+        interval = max(self.epochs // TESTS, 1) * train.records / self.batch
         return schema.SolverParameter(
             type="AdamW",
             base_lr=self._asked.lr or RATE,
@@ -110,7 +110,7 @@ class Recipe:
             rampup_epochs=self.epochs / 8,
             rampup_power=1,
             test_iter=[test.records // self._test_batch],
-            test_interval_epochs=interval,
+            test_interval=math.ceil(interval),  # rounded down, it would put a test just before the last
             test_initialization=False,
             best_output=self._score,
             display=max(self.epochs * train.records // self.batch // 50, 1),
