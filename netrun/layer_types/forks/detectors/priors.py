@@ -11,6 +11,7 @@ from netrun.formats.schema import Message
 from netrun.layer_types.base import Builder, LayerType, require_axes
 from netrun.plan import ops
 from netrun.plan.graph import Shape, Value
+from netrun.plan.symbolic import step
 
 MOST_PRIORS = 1 << 22  # of one layer; SSD512 has 24,564 in all
 
@@ -66,6 +67,7 @@ class PriorBox(LayerType):
             sizes += square, *between, *others
         return sizes
 
+    @step
     def priors(self, sides: Shape, image: Shape) -> NDArray[np.float64]:
         """The top, for the heights and widths of the two bottoms."""
         count, (height, width) = math.prod(sides) * len(self.sizes) * len(self.offsets), self.image or image
