@@ -1,7 +1,9 @@
 """Runs a Caffe net beside its counterpart in another format, and compares them layer by layer."""
 
-from collections.abc import Callable, Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +23,30 @@ GOLDEN = (5**0.5 - 1) / 2
 
 class MismatchError(NetrunError):
     """A conversion does not compute what its source does."""
+
+
+class Strain(NamedTuple):
+    """A kind of input to check on."""
+
+    words: str
+    gain: float  # times values from the normal distribution
+    tolerance: float
+
+
+USUAL = Strain("", 1, TOLERANCE)
+# These look for gross faults, such as an overflow. Zeros can leave a blob nothing but rounding errors.
+STRAINS = Strain(" on large inputs", 100, 1e-2), Strain(" on inputs of zero", 0, 1e30)
+
+
+class Difference(NamedTuple):
+    largest: float
+    share: float  # of the blob's largest value
+
+    def within(self, tolerance: float) -> bool:
+        return self.share <= tolerance or self.largest <= FLOOR
+
+
+UNLIKE = Difference(np.inf, np.inf)
 
 
 @dataclass(frozen=True)
@@ -46,23 +72,19 @@ def worst(agreements: Iterable[Agreement]) -> Agreement:
     return max(agreements, key=lambda agreement: agreement.share)
 
 
-def _difference(want: Floats, got: Floats) -> tuple[float, float]:
-    """The largest difference, and its share of the largest value. Values that are not finite must be the same."""
+def difference(want: Floats, got: Floats) -> Difference:
+    """How far apart two arrays are. Their shapes, and their values that are not finite, must be the same."""
     if want.shape != got.shape:
-        return np.inf, np.inf
+        return UNLIKE
     if np.array_equal(want, got, equal_nan=True):
-        return 0, 0
+        return Difference(0, 0)
     finite = np.isfinite(want)
     if not finite.all():
         if not np.array_equal(want[~finite], got[~finite], equal_nan=True):
-            return np.inf, np.inf
+            return UNLIKE
         want, got = want[finite], got[finite]
-    difference = float(np.nan_to_num(np.abs(want - got).max(), nan=np.inf, posinf=np.inf))
-    return difference, difference / max(float(np.abs(want).max()), FLOOR)
-
-
-def _agrees(difference: float, share: float) -> bool:
-    return share <= TOLERANCE or difference <= FLOOR
+    largest = float(np.nan_to_num(np.abs(want - got).max(), nan=np.inf, posinf=np.inf))
+    return Difference(largest, largest / max(float(np.abs(want).max()), FLOOR))
 
 
 def _sample(values: Floats) -> Floats:
@@ -73,15 +95,19 @@ def _sample(values: Floats) -> Floats:
 
 
 class Expected:
-    """What a model gives: its outputs, and a sample of each other top. It holds no weights."""
+    """What a model gives: its outputs, and a sample of each other top. It holds no weights.
 
-    def __init__(self, model: Model, inputs: Arrays) -> None:
+    The model is the conversion's source, unless it was `imported`.
+    """
+
+    def __init__(self, model: Model, inputs: Arrays, strain: Strain = USUAL, imported: bool = False) -> None:
+        self.strain, self._imported = strain, imported
         self.inputs, self._outputs = inputs, {top: name for name, top in model.outputs.items()}
         self._tops: dict[Top, tuple[Shape, Floats]] = {}
         overflow = None
         for top, values in model.run(inputs):
             self._tops[top] = values.shape, np.array(self._part(top, values))  # a copy, as it may be a weight
-            if not (finite := np.isfinite(self._tops[top][1])).all():
+            if strain is USUAL and not (finite := np.isfinite(self._tops[top][1])).all():
                 overflow = overflow or model.layers[top[0]].place
                 if top in self._outputs and not finite.any():
                     raise MismatchError(f"{overflow}: its values are not finite, so no conversion can be checked")
@@ -98,31 +124,45 @@ class Expected:
         That tells a wrong layer from rounding errors that a steep Softmax, an ArgMax or a threshold has magnified.
         """
         differences = {
-            top: _difference(want, self._part(top, seen[top])) if shape == seen[top].shape else (np.inf, np.inf)
+            top: difference(want, self._part(top, seen[top])) if shape == seen[top].shape else UNLIKE
             for top, (shape, want) in self._tops.items()
             if top in seen or top in self._outputs
         }
-        if not all(_agrees(*pair) for pair in differences.values()):
-            _judge_layers(model(), self.inputs, seen)
+        if not all(each.within(self.strain.tolerance) for each in differences.values()):
+            self._judge_layers(model(), seen)
         return worst(Agreement(*differences.get(top, (0, 0)), name) for top, name in self._outputs.items())
 
+    def _judge_layers(self, model: Model, seen: Mapping[Top, Floats]) -> None:
+        for top, want in model.run(self.inputs, seen):
+            wired, got = model.layers[top[0]], seen.get(top, want)
+            picks = wired.layer.gives_boxes or wired.layer.proposes_regions  # among scores that a strain makes equal
+            if self.strain is not USUAL and (picks or not np.isfinite(got if self._imported else want).all()):
+                return
+            if not (found := difference(want, got)).within(self.strain.tolerance):
+                what = f"differs by {found.largest:.3g}, which is {found.share:.2g} of its largest value"
+                if want.shape != got.shape:
+                    what = f"is {shape_text(want.shape)} in Caffe's form but {shape_text(got.shape)} in the other"
+                first = f"{wired.place} is the first that differs{self.strain.words}"
+                raise MismatchError(f"{first}: {wired.tops[top[1]]!r} {what}; nothing was written")
 
-def _judge_layers(model: Model, inputs: Arrays, seen: Mapping[Top, Floats]) -> None:
-    for top, want in model.run(inputs, seen):
-        if top in seen and not _agrees(*(pair := _difference(want, seen[top]))):
-            wired, got = model.layers[top[0]], seen[top]
-            what = f"differs by {pair[0]:.3g}, which is {pair[1]:.2g} of its largest value"
-            if want.shape != got.shape:
-                what = f"is {shape_text(want.shape)} in Caffe's form but {shape_text(got.shape)} in the other"
-            raise MismatchError(
-                f"{wired.place} is the first that differs: {wired.tops[top[1]]!r} {what}; nothing was written"
-            )
+
+def trials(model: Model, shapes: Sequence[Shapes]) -> list[Expected]:
+    """What the model gives for usual inputs of each of these shapes, and under each strain for the first."""
+    cases = [*((each, USUAL) for each in shapes), *((shapes[0], strain) for strain in STRAINS)]
+    return [Expected(model, sample_inputs(model, each, strain.gain), strain) for each, strain in cases]
 
 
-def sample_inputs(model: Model, shapes: Shapes) -> dict[str, Floats]:
+def verdict(trials: Sequence[Expected], seen: Iterable[Mapping[Top, Floats]], load: Callable[[], Model]) -> Agreement:
+    """How well a counterpart agrees on the usual inputs; an error if a layer differs on any."""
+    load = functools.cache(load)
+    found = [(trial.strain, trial.compare(each, load)) for trial, each in zip(trials, seen, strict=True)]
+    return worst(agreement for strain, agreement in found if strain is USUAL)
+
+
+def sample_inputs(model: Model, shapes: Shapes, gain: float = 1) -> dict[str, Floats]:
     """Random values, of the kind that the layers which read them need."""
     random, steps = np.random.default_rng(0), model.steps(shapes)
-    inputs = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    inputs = {name: random.standard_normal(shape, np.float32) * gain for name, shape in shapes.items()}
     origins = {name: name for name in shapes}  # of the blobs that hold nothing but an input's values
     for step in steps:
         for slot, name in enumerate(step.wired.bottoms):

@@ -12,7 +12,8 @@ from numpy.typing import ArrayLike
 
 from netrun.backends import Backend
 from netrun.errors import located, require
-from netrun.formats.weights.blobs import Floats
+from netrun.formats.weights.blobs import Floats, StoredArray
+from netrun.formats.weights.named_arrays import Weights
 from netrun.layer_types import Role
 from netrun.layer_types.on_host.host import HostLayer
 from netrun.net import Blob
@@ -115,7 +116,8 @@ def _blob(values: Floats) -> Blob:
 
 def _compute(node: Node, arrays: dict[Value, Any]) -> None:
     arrays.update((value, np.empty(value.shape, _BACKEND.dtype(value))) for value in node.writes())
-    _BACKEND.bind_definition(node, arrays)()
+    with np.errstate(all="ignore"):  # the check looks for values that are not finite
+        _BACKEND.bind_definition(node, arrays)()
 
 
 def require_convertible(problems: Iterable[str]) -> None:
@@ -143,6 +145,11 @@ class Model:
         self.weights = [
             [self._weights[p].reshaped(blob.shape) for p, blob in graph.parameters.of(wired)] for wired in self.layers
         ]
+
+    def arrays(self) -> Weights:
+        """The weights, as files hold them."""
+        pairs = zip(self.layers, self.weights, strict=True)
+        return {wired.layer.name: [StoredArray(w.values, False) for w in own] for wired, own in pairs if own}
 
     def steps(self, inputs: Shapes) -> list[LayerStep]:
         """The layers, for inputs of these shapes. Raises a DefinitionError if the net cannot take them."""

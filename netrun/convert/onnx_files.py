@@ -1,22 +1,10 @@
-"""Writes and runs ONNX files."""
+"""Runs ONNX files."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from numpy.typing import NDArray
-
 from netrun.extras import extra
-from netrun.formats.weights.wire import field, raw, write_pieces
-
-
-def write_model(path: Path, model: Any, graph: Any, initializers: Mapping[str, NDArray[Any]]) -> None:
-    onnx, pieces = extra("onnx"), [graph.SerializeToString()]
-    for name, array in initializers.items():
-        kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
-        tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=kind)
-        pieces += field(graph, "initializer", [tensor.SerializeToString(), *field(tensor, "raw_data", [raw(array)])])
-    write_pieces(path, [model.SerializeToString(), *field(model, "graph", pieces)])
 
 
 def more_outputs(names: Iterable[str]) -> bytes:

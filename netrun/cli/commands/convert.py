@@ -30,6 +30,8 @@ FORMATS = (
 @input_shape
 @flag("fixed_shape", is_flag=True, help="Leave no size of the inputs free.")
 @flag("fold", is_flag=True, help="Fold BatchNorm and Scale into the layers before them; writes a prototxt too.")
+@flag("opset", type=click.IntRange(11), help="ONNX's version of the operators; by default the oldest that will do.")
+@flag("forks", is_flag=True, help="From ONNX, also write the layers that only Caffe's forks have.")
 @flags.allow_unfilled
 @flag("random_weights", is_flag=True, help="Make up the weights, to try or time a net.")
 @flag("iteration", type=click.IntRange(0, 2**31 - 1), help="That of a Minerva snapshot, for its solverstate.")

@@ -24,7 +24,7 @@ _FUNCTIONS: dict[type[Op], Callable[..., Term]] = {  # of the target, the op and
     ops.Power: lambda g, op, x: (x * op.scale + op.shift) ** op.power,
     ops.Product: lambda g, op, *factors: functools.reduce(operator.mul, factors),
     ops.Sigmoid: lambda g, op, x: g.call("Sigmoid", x),
-    ops.Softmax: lambda g, op, x: g.call("Softmax", x, axis=op.axis),
+    ops.Softmax: lambda g, op, x: g.softmax(x, op.axis),
     ops.Softplus: lambda g, op, x: g.call("Softplus", x),
     ops.Sum: lambda g, op, *terms: functools.reduce(operator.add, map(operator.mul, terms, op.coefficients)),
     ops.Swish: lambda g, op, x: x * g.call("Sigmoid", x * op.beta),

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.convert.model import Affine, Top, Weight
-from netrun.convert.onnx_files import more_outputs, open_session, write_model
+from netrun.convert.onnx_files import more_outputs, open_session
+from netrun.convert.targets.onnx_writer import beside, write_model
 from netrun.convert.targets.vocabulary import (
     Body,
     Learned,
@@ -24,15 +25,17 @@ from netrun.convert.targets.vocabulary import (
     Target,
     Term,
 )
+from netrun.errors import require
 from netrun.extras import extra
 from netrun.plan import ops
 from netrun.plan.graph import Shape
 
-OPSET, IR_VERSION = 21, 10
+OLDEST_OPSET = 11  # which expresses every net
 FLOAT, INT64 = 1, 7  # TensorProto's types
 END = 2**63 - 1  # of any axis
 
 _ARITHMETIC = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "//": "Div", "**": "Pow", "@": "MatMul"}
+_AXES_AS_INPUT = {"ReduceMax": 18, "ReduceMean": 18, "ReduceSum": 13, "Unsqueeze": 13}  # from these opsets on
 
 
 class _Node(NamedTuple):
@@ -52,14 +55,20 @@ class _Graph(NamedTuple):
 class OnnxTarget(Target):
     """A size is a vector of one integer."""
 
+    def __init__(self, opset: int = OLDEST_OPSET, metadata: Mapping[str, str] | None = None) -> None:
+        self._onnx, self._opset, self._metadata = extra("onnx"), opset, metadata or {}
+        newest = self._onnx.defs.onnx_opset_version()
+        require(OLDEST_OPSET <= opset <= newest, f"the opset must be from {OLDEST_OPSET} to {newest}, not {opset}")
+
     def begin(self, name: str, inputs: Mapping[str, Sequence[int | str]], outputs: Iterable[str]) -> dict[str, Term]:
-        self._onnx, self._name, self._inputs = extra("onnx"), name, inputs
+        self._name, self._inputs = name, inputs
         self._names, self._node_names = Names(["", *inputs, *outputs]), Names([""])
         self._nodes: list[_Node] = []
         self._arrays: dict[str, NDArray[Any]] = {}
         self._known: dict[Any, Term] = {}  # weights and constants
+        self._sizes: dict[str, tuple[str, int]] = {}  # the value and the axis that each was read from
         self._unnamed: set[str] = set()
-        self._renamed: dict[str, str] = {}
+        self._blobs: dict[str, str] = {}  # the last value of each, which gets its name
         self._tops: dict[Top, str] = {}
         return {name: Term(self, name) for name in inputs}
 
@@ -67,18 +76,20 @@ class OnnxTarget(Target):
         for top, (blob, term) in tops.items():
             if term.text in self._unnamed:
                 self._unnamed.remove(term.text)
-                self._renamed[term.text] = self._names.new(blob)
+                self._blobs[blob] = term.text
             self._tops[top] = term.text
         self._unnamed.clear()
         return [term for _, term in tops.values()]
 
     def finish(self, outputs: Mapping[str, tuple[Top, Term, Sequence[int | str | None]]]) -> None:
         self._outputs: dict[str, Sequence[int | str | None]] = {}
+        self._renamed = {text: self._names.new(blob) for blob, text in self._blobs.items() if blob not in outputs}
         for blob, (top, term, shape) in outputs.items():
-            if term.text not in self._renamed or self._final(term.text) in self._outputs:
+            if term.text not in self._blobs.values() or self._final(term.text) in self._outputs:
                 term = self._node("Identity", term)
             name = self._names.new(blob) if blob in self._inputs or not blob else blob
             self._renamed[term.text], self._tops[top], self._outputs[name] = name, term.text, shape
+        self._nodes = self._needed()
 
     def _final(self, name: str) -> str:
         return self._renamed.get(name, name)
@@ -111,13 +122,16 @@ class OnnxTarget(Target):
         self._arrays = {name: array for name, array in self._arrays.items() if name in wanted}
         return nodes[::-1]
 
+    def beside(self, path: Path) -> list[Path]:
+        return beside(path, self._arrays)
+
     def write(self, path: Path) -> None:
-        whole = _Graph(self._needed(), list(self._inputs), list(self._outputs))
-        model = self._onnx.ModelProto(ir_version=IR_VERSION, producer_name="netrun")
-        model.opset_import.add(domain="", version=OPSET)
-        write_model(
-            path, model, self._graph(self._name or "net", whole, {**self._inputs, **self._outputs}), self._arrays
-        )
+        helper, whole = self._onnx.helper, _Graph(self._nodes, list(self._inputs), list(self._outputs))
+        graph = self._graph(self._name or "net", whole, {**self._inputs, **self._outputs})
+        opsets = [helper.make_opsetid("", self._opset)]
+        model = helper.make_model_gen_version(graph, opset_imports=opsets, producer_name="netrun")
+        helper.set_model_props(model, self._metadata)
+        write_model(path, model, self._arrays, *self.beside(path))
         self._arrays, self._known = {}, {}
 
     @contextmanager
@@ -161,6 +175,11 @@ class OnnxTarget(Target):
     def _node(self, kind: str, *inputs: Operand | None, whole: bool = False, **attributes: Any) -> Term:
         return Term(self, self._results(kind, 1, *inputs, **attributes)[0].text, whole)
 
+    def _along(self, kind: str, x: Term, axes: Iterable[int], **attributes: Any) -> Term:
+        if self._opset < _AXES_AS_INPUT[kind]:
+            return self._node(kind, x, axes=list(axes), **attributes)
+        return self._node(kind, x, self._integers(axes), **attributes)
+
     def _whole(self, x: Term) -> Term:
         return x if x.whole else self._node("Cast", x, to=INT64, whole=True)
 
@@ -171,7 +190,9 @@ class OnnxTarget(Target):
         return self._stored(weight, f"{self.layer}.{role}", weight.values)
 
     def size(self, x: Term, axis: int) -> Term:
-        return self._node("Shape", x, start=axis, end=axis + 1, whole=True)
+        size = self._node("Gather", self._node("Shape", x), self._integers([axis]), axis=0, whole=True)
+        self._sizes[size.text] = x.text, axis
+        return size
 
     def real(self, x: Size) -> Any:
         return self._node("Cast", x, to=FLOAT) if isinstance(x, Term) else x
@@ -184,17 +205,28 @@ class OnnxTarget(Target):
     def call(self, function: str, *arguments: Operand, **attributes: Any) -> Term:
         return self._node(function, *arguments, **attributes)
 
+    def softmax(self, x: Term, axis: int) -> Term:
+        """Before opset 13, the operator joins the axis with all those after it."""
+        last = x.rank - 1
+        if self._opset >= 13 or not (any(x.depends[axis + 1 :]) or set(x.shape[axis + 1 :]) - {1}):
+            return self._node("Softmax", x, axis=axis)
+        order = [*range(axis), *range(axis + 1, x.rank), axis]
+        y = self._node("Softmax", self._node("Transpose", x, perm=order), axis=last)
+        return self._node("Transpose", y, perm=np.argsort(order).tolist())
+
     def exceeds(self, x: Term, threshold: float) -> Term:
         return self.real(self._node("Greater", x, threshold))
 
     def reduce(self, function: str, x: Term, axes: Sequence[int], keep: bool = True) -> Term:
-        return self._node(f"Reduce{function.title()}", x, self._integers(axes), keepdims=int(keep))
+        return self._along(f"Reduce{function.title()}", x, axes, keepdims=int(keep))
 
     def largest(self, x: Term, axis: int, k: int) -> tuple[Term, Term]:
-        if k == 1:
+        if k > 1:
+            values, places = self._results("TopK", 2, self.reverse(x, axis), self._integers([k]), axis=axis)
+        elif self._opset < 12:
+            values, places = self.reduce("max", x, [axis]), self._node("ArgMax", self.reverse(x, axis), axis=axis)
+        else:
             return self.real(self._node("ArgMax", x, axis=axis, select_last_index=1)), self.reduce("max", x, [axis])
-        backwards = self._node("Slice", x, *(self._integers([n]) for n in (-1, -END, axis, -1)))
-        values, places = self._results("TopK", 2, backwards, self._integers([k]), axis=axis)
         return self.real(self.size(x, axis) - 1 - places), values
 
     def zeros(self, shape: Sequence[Size], like: Term) -> Term:
@@ -208,12 +240,9 @@ class OnnxTarget(Target):
 
     def reshape(self, x: Term, shape: Sequence[Size]) -> Term:
         # A size that stays in its place is written as 0, so that most shapes are constants, as compilers like them.
-        own = {
-            node.outputs[0]: node.attributes["start"]
-            for node in self._nodes[-2 * len(shape) :]
-            if node.kind == "Shape" and node.inputs == [x.text]
-        }
-        sizes = [0 if isinstance(n, Term) and own.get(n.text) == axis else n for axis, n in enumerate(shape)]
+        sizes = [
+            0 if isinstance(n, Term) and self._sizes.get(n.text) == (x.text, i) else n for i, n in enumerate(shape)
+        ]
         return self._node("Reshape", x, self._integers(sizes), whole=x.whole)
 
     def flatten(self, x: Term, first: int, last: int) -> Term:
@@ -222,7 +251,9 @@ class OnnxTarget(Target):
         return super().flatten(x, first, last)
 
     def unsqueeze(self, x: Term, count: int) -> Term:
-        return self._node("Unsqueeze", x, self._integers(range(-count, 0))) if count else x
+        if count and (array := self._arrays.get(x.text)) is not None:
+            return self._stored((x.text, count), x.text, array.reshape(array.shape + (1,) * count))
+        return self._along("Unsqueeze", x, range(-count, 0)) if count else x
 
     def concat(self, parts: Sequence[Term], axis: int) -> Term:
         return self._node("Concat", *parts, axis=axis, whole=parts[0].whole) if len(parts) > 1 else parts[0]
@@ -263,6 +294,8 @@ class OnnxTarget(Target):
         matrix, shift = self._operands(weight, bias)
         if rank == 2:
             return self._node("Gemm", x, matrix, shift, transB=1)
+        if isinstance(weight, Weight):
+            return x @ self._stored((weight, "T"), f"{self.layer}.matrix", weight.values.T) + (shift or 0)
         return x @ self._node("Transpose", matrix) + (shift or 0)
 
     def batch_norm(self, x: Term, affine: Affine, decay: float) -> Term:
@@ -290,20 +323,25 @@ class OnnxTarget(Target):
         return [y, *(self.real(self._node("Mod", each, self.size(x, 2) * self.size(x, 3))) for each in where)]
 
     def average_pool(self, x: Term, pool: PoolWindows) -> Term:
-        if any(pool.pad) and any(pool.overhang):
+        """Padding that counts as area is a node of its own, as OpenCV 4 ignores count_include_pad."""
+        if any(pool.pad):
             x, pool = self._node("Pad", x, self._integers([0, 0, *pool.pad] * 2)), pool._replace(pad=(0, 0))
-        return self._node("AveragePool", x, count_include_pad=int(any(pool.pad)), **self._windows(pool))
+        return self._node("AveragePool", x, **self._windows(pool))
 
     def global_pool(self, function: str, x: Term) -> Term:
         return self._node("GlobalMaxPool" if function == "max" else "GlobalAveragePool", x)
 
     def repeat_pixels(self, x: Term, factors: Sequence[int]) -> Term:
-        scales = self._constant([1, 1, *factors])
-        return self._node("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+        how: Any = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return self._node("Resize", x, self._omitted(), self._constant([1, 1, *factors]), **how)
+
+    def _omitted(self) -> Term | None:
+        """An input that Resize does not use, which must be there before opset 13."""
+        return self._constant([]) if self._opset < 13 else None
 
     def interpolate(self, x: Term, sides: Sequence[Size]) -> Term:
-        sizes = self._integers([self.size(x, 0), self.size(x, 1), *sides])
-        return self._node("Resize", x, None, None, sizes, mode="linear", coordinate_transformation_mode="align_corners")
+        inputs = x, self._omitted(), self._omitted(), self._integers([*x.sizes(0, 2), *sides])
+        return self._node("Resize", *inputs, mode="linear", coordinate_transformation_mode="align_corners")
 
     def roi_pool(self, x: Term, regions: Term, sides: Shape, scale: float) -> Term:
         return self._node("MaxRoiPool", x, regions, pooled_shape=sides, spatial_scale=scale)
@@ -313,7 +351,7 @@ class OnnxTarget(Target):
 
     def _best(self, scores: Term, count: int, axis: int) -> Term:
         """Minus infinity for all but the `count` largest along the axis."""
-        k = self._node("Min", self._integers([count]), self.size(scores, axis))
+        k = self._whole(self._node("Min", count, self.real(self.size(scores, axis))))  # opset 11 has none for integers
         values, places = self._results("TopK", 2, scores, k, axis=axis)
         return self._node("ScatterElements", self._lowest(scores), places, values, axis=axis)
 
@@ -342,7 +380,7 @@ class OnnxTarget(Target):
         # If nothing is found, each image has a row of its index and then -1.
         images = self.size(scores, 0) * (1 - node("Sign", self.size(rows, 0), whole=True))
         blanks = node("Pad", self.unsqueeze(self.count(images, scores), 1), self._integers([0, 0, 0, 6]), -1)
-        return node("Unsqueeze", self.concat([rows, blanks], 0), self._integers([0, 1]))
+        return self._along("Unsqueeze", self.concat([rows, blanks], 0), [0, 1])
 
     def scan(self, body: Body, state: Sequence[Term], sequences: Sequence[Term]) -> tuple[Term, Sequence[Term]]:
         outer, self._nodes = self._nodes, []

@@ -173,6 +173,9 @@ class TorchTarget(Target):
             body=block(lines),
         )
 
+    def beside(self, path: Path) -> list[Path]:
+        return [path.with_suffix(".safetensors")]
+
     def write(self, path: Path) -> None:
         path.write_text(self._source(self._lines), "utf-8")
         save_arrays(path.with_suffix(".safetensors"), self._arrays)

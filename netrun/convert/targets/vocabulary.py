@@ -149,8 +149,12 @@ class Target(ABC):
     def finish(self, outputs: Mapping[str, tuple[Top, Term, Sequence[int | str | None]]]) -> None: ...
 
     @abstractmethod
+    def beside(self, path: Path) -> list[Path]:
+        """The other files that `write` makes."""
+
+    @abstractmethod
     def write(self, path: Path) -> None:
-        """Also any files beside it. The target then no longer holds the weights."""
+        """Write the files. The target then no longer holds the weights."""
 
     @abstractmethod
     def opened(self, path: Path) -> AbstractContextManager[Runner]:
@@ -179,6 +183,9 @@ class Target(ABC):
     @abstractmethod
     def call(self, function: str, *arguments: Operand, **attributes: float | Sequence[int]) -> Term:
         """An ONNX operator that PyTorch has a plain equivalent of."""
+
+    def softmax(self, x: Term, axis: int) -> Term:
+        return self.call("Softmax", x, axis=axis)
 
     @abstractmethod
     def exceeds(self, x: Term, threshold: float) -> Term:

@@ -33,6 +33,8 @@ class Options:
     level: int = 0
     stages: Sequence[str] = ()
     fold: bool = False
+    opset: int | None = None
+    forks: bool = False
     fixed_shape: bool = False
     allow_unfilled: bool = False
     random_weights: bool = False
@@ -57,9 +59,13 @@ class ConversionJob:
         )
         require(output.name not in ("", ".."), f"give the output a name of its own, not {output}")
 
-    def staged(self, *suffixes: str) -> AbstractContextManager[list[Path]]:
-        """Gives places for the output and the files beside it, which appear once they are all written and checked."""
-        self.result.files = [self.output, *map(self.output.with_suffix, suffixes)]
+    def staged(self, *others: str | Path) -> AbstractContextManager[list[Path]]:
+        """Gives places for the output and the files beside it, which appear once they are all written and checked.
+
+        Each of those others is a path, or a suffix.
+        """
+        named = (self.output.with_suffix(other) if isinstance(other, str) else other for other in others)
+        self.result.files = [self.output, *named]
         if len(set(self.result.files)) < len(self.result.files):
             beside = f"a {self.output.suffix} file beside {self.output}"
             raise FileError(f"this conversion writes {beside}; choose another suffix")

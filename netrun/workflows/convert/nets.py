@@ -1,23 +1,23 @@
 """The conversions that write a net: to ONNX or PyTorch, from ONNX, to a deploy net, and with BatchNorm folded."""
 
 import functools
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 
 from google.protobuf import text_format
 
 from netrun.convert import (
+    check,
     loading,
     rules,  # noqa: F401 (the rules register themselves)
 )
-from netrun.convert.check import Expected, MismatchError, sample_inputs, worst
+from netrun.convert.check import Expected, MismatchError, sample_inputs
 from netrun.convert.export import export, objection
 from netrun.convert.fold import fold
 from netrun.convert.free_axes import Axes
 from netrun.convert.from_onnx import Importer
 from netrun.convert.model import Model
-from netrun.convert.targets.to_onnx import OnnxTarget
+from netrun.convert.targets.to_onnx import OLDEST_OPSET, OnnxTarget
 from netrun.convert.targets.to_torch import TorchTarget
 from netrun.convert.targets.vocabulary import Target
 from netrun.formats.definitions.prototxt import read_net
@@ -28,24 +28,22 @@ from netrun.workflows.convert.job import ConversionJob
 
 
 def export_net(job: ConversionJob) -> None:
-    new_target, beside = (OnnxTarget, []) if job.to == "onnx" else (TorchTarget, [".safetensors"])
+    new_target = functools.partial(OnnxTarget, job.options.opset or OLDEST_OPSET) if job.to == "onnx" else TorchTarget
     load = functools.partial(job.model, job.deployment().definition, objection)
-    with job.staged(*beside) as (path, *_):
-        target, trials = _write_target(job, load(), new_target, path)  # which frees the source's weights
+    target, trials = _exported(job, load(), new_target)
+    with job.staged(*target.beside(job.output)) as (path, *_):
+        target.write(path)  # which frees the source's weights
         with target.opened(path) as run:
             results = [run(trial.inputs) for trial in trials]
-        job.result.check = str(worst(map(Expected.compare, trials, results, itertools.repeat(functools.cache(load)))))
+        job.result.check = str(check.verdict(trials, results, load))
 
 
-def _write_target(
-    job: ConversionJob, model: Model, new_target: Callable[[], Target], path: Path
-) -> tuple[Target, list[Expected]]:
+def _exported(job: ConversionJob, model: Model, new_target: Callable[[], Target]) -> tuple[Target, list[Expected]]:
     axes = Axes(model)
     target, free = export(model, axes, new_target, job.options.fixed_shape)
-    target.write(path)
     shapes = {name: " x ".join(map(str, sizes)) or "a scalar" for name, sizes in axes.declared(free).items()}
     job.result.notes[:0] = (f"The input {name!r} is {text}" for name, text in shapes.items())
-    return target, [Expected(model, sample_inputs(model, shapes)) for shapes in axes.trials(free)]
+    return target, check.trials(model, axes.trials(free))
 
 
 def write_deploy(job: ConversionJob) -> None:
@@ -73,9 +71,9 @@ def import_onnx(job: ConversionJob) -> None:
         net_path, weights_path = paths if job.to == "prototxt" else paths[::-1]
         importer = Importer(job.files["onnx"], job.options.input_shapes)
         _write_pair(net_path, weights_path, importer.net, importer.weights)
-        check = importer.checker()
+        checker = importer.checker()
         del importer
-        job.result.check = str(check(_load_pair(net_path, weights_path)))
+        job.result.check = str(checker(_load_pair(net_path, weights_path)))
 
 
 def _write_net(path: Path, net: Message) -> None:
