@@ -48,7 +48,7 @@ def error(want, got):
 def recorded(path):
     """The inputs and the outputs."""
     with np.load(path) as arrays:
-        return ({n.removeprefix(end): arrays[n] for n in arrays if n.startswith(end)} for end in ("in:", "out:"))
+        return [{n.removeprefix(end): arrays[n] for n in arrays if n.startswith(end)} for end in ("in:", "out:")]
 
 
 def report(runtime, path, result):

@@ -7,7 +7,7 @@ from netrun import __version__
 SECTIONS = {
     "Main commands": ("finetune", "train", "test", "convert"),
     "Use a net": ("demo", "predict", "features", "python"),
-    "Look inside": ("summary", "draw", "plot", "visualize", "time", "gradcheck"),
+    "Look inside": ("summary", "draw", "plot", "visualize", "time", "compare", "gradcheck"),
     "Data": ("dataset", "mean"),
 }
 

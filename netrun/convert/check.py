@@ -55,14 +55,18 @@ class Agreement:
     share: float  # of that output's largest value
     output: str
 
+    @property
+    def size(self) -> str:
+        return (
+            f"the largest difference is {self.difference:.2g} in {self.output!r}, {self.share:.2g} of its largest value"
+        )
+
     def __str__(self) -> str:
         if self.difference == np.inf:
             return (
                 f"every layer agrees when given the same bottoms, but rounding errors change what is in {self.output!r}"
             )
-        text = (
-            f"the largest difference is {self.difference:.2g} in {self.output!r}, {self.share:.2g} of its largest value"
-        )
+        text = self.size
         if self.share > TOLERANCE and self.difference > FLOOR:
             text += "; every layer agrees when given the same bottoms, so the net itself magnifies rounding errors"
         return text
@@ -159,10 +163,10 @@ def verdict(trials: Sequence[Expected], seen: Iterable[Mapping[Top, Floats]], lo
     return worst(agreement for strain, agreement in found if strain is USUAL)
 
 
-def sample_inputs(model: Model, shapes: Shapes, gain: float = 1) -> dict[str, Floats]:
-    """Random values, of the kind that the layers which read them need."""
-    random, steps = np.random.default_rng(0), model.steps(shapes)
-    inputs = {name: random.standard_normal(shape, np.float32) * gain for name, shape in shapes.items()}
+def sample_inputs(model: Model | None, shapes: Shapes, gain: float = 1) -> dict[str, Floats]:
+    """Random values, of the kind that the model's layers need."""
+    random, steps = np.random.default_rng(0), model.steps(shapes) if model else []
+    inputs = {name: np.asarray(random.standard_normal(shape, np.float32) * gain) for name, shape in shapes.items()}
     origins = {name: name for name in shapes}  # of the blobs that hold nothing but an input's values
     for step in steps:
         for slot, name in enumerate(step.wired.bottoms):

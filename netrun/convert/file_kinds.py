@@ -20,7 +20,8 @@ SUFFIXES = {
 WEIGHTS = ("caffemodel", "safetensors", "npz", "minerva")
 
 
-def _kind(path: Path) -> str:
+def kind_of(path: Path) -> str:
+    """Returns the file's format, by its suffix or else its content."""
     with accessing(path):
         if path.is_dir():
             if not any(path.glob("*.dat")):
@@ -38,7 +39,7 @@ def by_kind(paths: Sequence[PathLike]) -> dict[str, Path]:
     """Returns the files, which may come in any order, by their kinds."""
     found: dict[str, Path] = {}
     for path in map(Path, paths):
-        kind = _kind(path)
+        kind = kind_of(path)
         for other, earlier in found.items():
             if other == kind or {other, kind} <= set(WEIGHTS):
                 raise FileError(

@@ -13,25 +13,30 @@ from netrun.formats.weights.blobs import Floats, StoredArray
 from netrun.formats.weights.named_arrays import Weights
 from netrun.plan import ops
 
+Origins = dict[Top, Top]  # the source's top that each of a folded net's equals
+
 
 class Folded(NamedTuple):
     net: Message
     weights: Weights
-    origins: dict[Top, Top]  # the source's top that each of its own equals
+    origins: Origins
 
 
-def fold(model: Model) -> Folded:
-    """A run of them that follows no Convolution, Deconvolution or InnerProduct becomes one Scale."""
+def fold(model: Model, runs: bool = True) -> Folded:
+    """The net and its weights, apart, and with the `runs` of those layers folded.
+
+    A run that follows no Convolution, Deconvolution or InnerProduct becomes one Scale.
+    """
     steps, taken = model.steps(model.inputs), set[int]()
     users = Counter(spec.name for wired in model.layers for spec in wired.layer.definition.param if spec.name)
-    net, weights, origins = schema.NetParameter(name=model.name or None), {}, dict[Top, Top]()
+    net, weights, origins = schema.NetParameter(name=model.name or None), {}, Origins()
     for index, step in enumerate(steps):
         if index in taken:
             continue
         spec, arrays, last = copy.deepcopy(step.layer.definition), [w.values for w in step.weights], index
-        own = step.affine()
+        own = step.affine() if runs else None
         chain = [own] if own else []
-        if (own or _is_linear(step)) and all(users[param.name] < 2 for param in spec.param):
+        if (own or (runs and _is_linear(step))) and all(users[param.name] < 2 for param in spec.param):
             while (reader := model.sole_reader(last)) and (affine := steps[reader].affine()):
                 chain.append(affine)
                 taken.add(last := reader)

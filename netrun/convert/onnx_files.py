@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from netrun import system
 from netrun.extras import extra
 
 
@@ -14,8 +15,11 @@ def more_outputs(names: Iterable[str]) -> bytes:
     return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
 
 
-def open_session(model: Path | bytes) -> Any:
-    """Returns a session that runs the graph as written, and makes no second copy of the weights."""
+def open_session(model: Path | bytes, folder: Path | None = None) -> Any:
+    """Returns a session that runs the graph as written, and makes no second copy of the weights.
+
+    The external data of a model that is given as bytes is in `folder`.
+    """
     runtime = extra("onnxruntime")
     runtime.disable_telemetry_events()  # for a runtime that the caller's own code loaded earlier
     options = runtime.SessionOptions()
@@ -23,4 +27,7 @@ def open_session(model: Path | bytes) -> Any:
     options.enable_cpu_mem_arena, options.log_severity_level = False, 4
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    options.intra_op_num_threads = system.usable_cores()  # else it pins threads to cores that are not ours
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(folder))
     return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])

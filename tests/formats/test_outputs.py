@@ -29,6 +29,7 @@ NET = "net.prototxt w.caffemodel"
 CALLS = {
     "caffe-root": ["OUT"],
     "classification": [],  # it only prints
+    "compare": [],  # it only prints
     "compute_image_mean": ["train_lmdb OUT.binaryproto"],
     "convert": [
         "net.prototxt -o OUT.prototxt",

@@ -1,11 +1,11 @@
-"""The commands that rewrite a model in another format or syntax: `netrun convert` and `netrun upgrade`."""
+"""The commands that rewrite a model, `netrun convert` and `netrun upgrade`, and `netrun compare`."""
 
 from typing import Any
 
 import click
 
 from netrun.cli.group import netrun
-from netrun.cli.options import flags
+from netrun.cli.options import flags, image_flags
 from netrun.cli.options.flags import flag
 from netrun.cli.options.shape_flag import input_shape
 
@@ -23,13 +23,23 @@ FORMATS = (
 )
 
 
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
 @netrun.command()
 @click.argument("files", nargs=-1, required=True)
 @flag("output", "-o", required=True, metavar="OUT", help="Its suffix picks the format.")
 @flag("to", type=click.Choice(FORMATS), metavar="FORMAT", help=f"Whatever the suffix: {', '.join(FORMATS)}.")
 @input_shape
 @flag("fixed_shape", is_flag=True, help="Leave no size of the inputs free.")
-@flag("fold", is_flag=True, help="Fold BatchNorm and Scale into the layers before them; writes a prototxt too.")
+@flag("fold", is_flag=True, help="Fold BatchNorm and Scale into the layers before them.")
+@flag("outputs", type=_names, default="", metavar="BLOB,...", help="Cut the net at these blobs.")
+@flag("preprocess", is_flag=True, help="Build in the mean, the scale and the order of the channels.")
+@image_flags.preprocessing
+@flag("half", is_flag=True, help="Write ONNX that computes in float16.")
+@flag("int8", is_flag=True, help="Write quantised ONNX, calibrated on the net's test data or on --images.")
+@flag("images", metavar="FOLDER", help="To calibrate and score --half and --int8 on.")
 @flag("opset", type=click.IntRange(11), help="ONNX's version of the operators; by default the oldest that will do.")
 @flag("forks", is_flag=True, help="From ONNX, also write the layers that only Caffe's forks have.")
 @flags.allow_unfilled
@@ -49,6 +59,33 @@ def convert(files: list[str], output: str, **options: Any) -> None:
 
     result = convert(files, output, Options(**options))
     print(f"Wrote {' and '.join(map(str, result.files))}", *result.notes, f"Checked: {result.check}", sep="\n")
+    if result.narrowing:
+        print(result.narrowing)
+
+
+@netrun.command()
+@click.argument("files", metavar="A B", nargs=-1, required=True)
+@flag("images", multiple=True, metavar="PATH", help="An image or a folder, in place of random inputs; may be repeated.")
+@flag("tolerance", type=click.FloatRange(0), default=1e-4, show_default=True, help="Of a blob's largest value.")
+@image_flags.preprocessing
+@input_shape
+@flags.allow_unfilled
+@flags.net_layers
+def compare(files: list[str], images: list[str], tolerance: float, **options: Any) -> None:
+    """Run two models, Caffe or ONNX, on the same inputs, and show where they part. If they do, exit with 1.
+
+    \b
+    netrun compare deploy.prototxt weights.caffemodel model.onnx
+    netrun compare deploy.prototxt old.caffemodel new.caffemodel
+    netrun compare model.onnx int8.onnx --images photos
+    """
+    from netrun.workflows.convert import Options
+    from netrun.workflows.convert.compare import compare
+
+    result = compare(files, images, Options(**options), tolerance)
+    print(result)
+    if result.first is not None:
+        raise SystemExit(1)
 
 
 @netrun.command()

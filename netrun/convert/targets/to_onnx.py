@@ -253,7 +253,9 @@ class OnnxTarget(Target):
     def unsqueeze(self, x: Term, count: int) -> Term:
         if count and (array := self._arrays.get(x.text)) is not None:
             return self._stored((x.text, count), x.text, array.reshape(array.shape + (1,) * count))
-        return self._along("Unsqueeze", x, range(-count, 0)) if count else x
+        for _ in range(count):  # OpenCV 4 takes one axis at a time
+            x = self._along("Unsqueeze", x, [-1])
+        return x
 
     def concat(self, parts: Sequence[Term], axis: int) -> Term:
         return self._node("Concat", *parts, axis=axis, whole=parts[0].whole) if len(parts) > 1 else parts[0]

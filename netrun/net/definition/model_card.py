@@ -59,29 +59,31 @@ class ModelCard:
                 blobs.store(card.mean_image, transform.mean_image)
         return card.SerializeToString()
 
+    @classmethod
+    def unpacked(cls, content: bytes, path: PathLike) -> "ModelCard":
+        """The card in these bytes, which are from the file at `path`."""
+        try:
+            card = schema.StoredCard.FromString(content)
+        except DecodeError:
+            raise FileError(f"{path} is damaged: its preprocessing and class names cannot be read") from None
+        with located(str(path)):
+            transform = replace(
+                ImageTransform.of(card.transform, Path()),
+                color=schema.optional(card, "color"),
+                size=tuple(card.size.dim) if card.HasField("size") else None,
+                sizing=card.sizing,
+                warps=card.warps,
+                mean_file="",
+                mean_image=blobs.to_array(card.mean_image).values if card.HasField("mean_image") else None,
+            )
+        classes, ignored = tuple(map(os.fsdecode, card.classes)), schema.optional(card, "ignore_label")
+        return cls(transform if card.HasField("transform") else None, classes, ignored)
+
 
 def read_card(*weights: PathLike) -> ModelCard:
     """The card in the last of these caffemodels that has one, as those do that netrun saved from a net with data."""
-    cards = [(path, content) for path in weights if (content := read_extra(path, "card"))]
-    if not cards:
-        return ModelCard()
-    path, content = cards[-1]
-    try:
-        card = schema.StoredCard.FromString(content)
-    except DecodeError:
-        raise FileError(f"{path} is damaged: its preprocessing and class names cannot be read") from None
-    with located(str(path)):
-        transform = replace(
-            ImageTransform.of(card.transform, Path()),
-            color=schema.optional(card, "color"),
-            size=tuple(card.size.dim) if card.HasField("size") else None,
-            sizing=card.sizing,
-            warps=card.warps,
-            mean_file="",
-            mean_image=blobs.to_array(card.mean_image).values if card.HasField("mean_image") else None,
-        )
-    classes, ignored = tuple(map(os.fsdecode, card.classes)), schema.optional(card, "ignore_label")
-    return ModelCard(transform if card.HasField("transform") else None, classes, ignored)
+    cards = [(content, path) for path in weights if (content := read_extra(path, "card"))]
+    return ModelCard.unpacked(*cards[-1]) if cards else ModelCard()
 
 
 def card_of(wiring: Wiring, choice: NetChoice) -> ModelCard:

@@ -17,9 +17,7 @@ from netrun.workflows.convert.job import ConversionJob
 
 def _fitted_weights(job: ConversionJob) -> Weights:
     if job.options.random_weights:
-        model = job.model(job.deployment().definition)
-        pairs = zip(model.layers, model.weights, strict=True)
-        return {wired.layer.name: [blobs.StoredArray(w.values, False) for w in own] for wired, own in pairs if own}
+        return job.model(job.deployment.definition).arrays()
     require(job.weights_kind, "give the net's weights too, or --random-weights")
     arrays = job.read_weights()
     if not arrays:

@@ -47,10 +47,24 @@ def evaluate_folder(
     Its classes are matched with the model's by name or, if those have none, by their order.
     """
     trained = ImageModel(model, weights, overrides, input_shapes, level, stages, allow_unfilled)
+    return evaluate_images(trained, folder, labels, blob, ap_version, needs_classes, progress)
+
+
+def evaluate_images(
+    trained: ImageModel,
+    folder: PathLike,
+    labels: PathLike | None = None,
+    blob: str | None = None,
+    ap_version: str = AP_VERSION,
+    needs_classes: bool = False,
+    progress: Progress = silent,
+) -> Evaluation:
+    """As `evaluate_folder`, for a model that is loaded."""
     reader = reader_for(trained, blob, LOWEST_SCORE, may_guess=True)
     names = class_names(trained, reader, labels)
     require(
-        not (needs_classes and isinstance(reader, BoxReader)), f"{model} finds boxes, which have no confusion matrix"
+        not (needs_classes and isinstance(reader, BoxReader)),
+        f"{trained.path} finds boxes, which have no confusion matrix",
     )
     numbers = _numbers(reader)
     wanted = [names[number] if number >= 0 else "background" for number in numbers] if any(names) else None

@@ -14,7 +14,7 @@ from netrun.formats.files import PathLike
 from netrun.layer_types.data.source import stop_after_one_pass
 from netrun.logs import log
 from netrun.net import Net
-from netrun.net.definition.deploy import deploy_net
+from netrun.net.definition.deploy import Deployment, deploy_net
 from netrun.net.definition.graph import GraphLayer, NetGraph
 from netrun.net.definition.input_shapes import InputShapes
 from netrun.net.definition.model_card import ModelCard, ignored_label, listed_classes, read_card
@@ -48,13 +48,17 @@ class ImageModel:
     ) -> None:
         self.path, self._weights, self._allow_unfilled = model, weights, allow_unfilled
         choice = NetChoice(read_net(model), schema.TEST, level, stages)
-        self.deployment = deploy_net(choice.definition, input_shapes, level, stages)
+        deployment = deploy_net(choice.definition, input_shapes, level, stages)
         card, ignored = read_card(*weights), ignored_label(choice)
-        self.card = ModelCard(
+        card = ModelCard(
             card.transform, card.classes or listed_classes(choice), card.ignore_label if ignored is None else ignored
         )
-        with located(str(model)):
-            self.recipe = recipe_for(self.deployment, overrides or Overrides(), self.card)
+        self._describe(deployment, card, overrides or Overrides())
+
+    def _describe(self, deployment: Deployment, card: ModelCard, overrides: Overrides) -> None:
+        self.deployment, self.card = deployment, card
+        with located(str(self.path)):
+            self.recipe = recipe_for(deployment, overrides, card)
         self.graph = self.graph_for((1, *self.recipe.shape)).check()
 
     def graph_for(self, shape: Shape) -> NetGraph:
@@ -81,7 +85,7 @@ class ImageModel:
                 net.run_batch()
                 count = min(batch, len(paths) - start)
                 arrays = (net.blobs[blob].values.read() for blob in blobs)
-                split = [_by_image(array, count, rows) for array, rows in zip(arrays, detections, strict=True)]
+                split = [by_image(array, count, rows) for array, rows in zip(arrays, detections, strict=True)]
                 for number, values in enumerate(zip(*split, strict=True), start):
                     yield Outputs(values, photos.loaded.pop(number))
 
@@ -127,7 +131,8 @@ class ImageModel:
         return True
 
 
-def _by_image(values: NDArray[Any], count: int, detections: bool) -> Sequence[NDArray[Any]]:
+def by_image(values: NDArray[Any], count: int, detections: bool) -> Sequence[NDArray[Any]]:
+    """Each image's part of a blob, which holds `count` images' values or rows of detections."""
     if detections:
         rows = values.reshape(-1, 7)
         return [rows[(rows[:, 0] == image) & (rows[:, 1] >= 0), 1:] for image in range(count)]
