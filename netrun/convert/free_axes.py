@@ -12,6 +12,7 @@ from netrun.layer_types.recurrent import Recurrent
 from netrun.plan.graph import Shape, Value
 
 GROWTH = 768  # enough to change every later size, and a multiple of the usual total strides
+STEPS = (1, 2, 3, 4, 5, 6, 8, 12, 16, 24, 32, 64, 128, 256)  # growths, of which some change any rounding
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Axes:
         # What each step, node, value and computed weight becomes at another size of the axis.
         self.counterparts: dict[Axis, dict[Any, Any]] = {}
         self._tried: dict[Axis, tuple[int, int]] = {}  # the declared size, and that other one
+        self._near: dict[tuple[Axis, int], dict[Any, Any]] = {}  # counterparts too, by the growth
         for axis in itertools.chain(self._candidates(), self.found):
             if not any(set(axis.places) & set(known.places) for known in self.free):
                 size = axis.size(self._shapes)
@@ -69,6 +71,17 @@ class Axes:
         """The axes that change what `read` gives for a step, a node, a value or a weight."""
         trials = self.counterparts.items()
         return frozenset(axis for axis, trial in trials if item in trial and read(trial[item]) != read(item))
+
+    def is_steady(self, item: Any, read: Callable[[Any], Any], axes: Collection[Axis]) -> bool:
+        """Whether `read` gives the same for a node at many sizes of these axes, whatever the strides round."""
+        nearby = (self._nearby(axis, more) for axis in axes for more in STEPS)
+        return not self.varying(item, read) and all(read(trial.get(item, item)) == read(item) for trial in nearby)
+
+    def _nearby(self, axis: Axis, more: int) -> dict[Any, Any]:
+        if (axis, more) not in self._near:
+            others = self._attempt({axis: axis.size(self._shapes) + more})
+            self._near[axis, more] = dict(_pairs(self.steps, others)) if others else {}
+        return self._near[axis, more]
 
     def depends(self, value: Value, axis: int) -> frozenset[Axis]:
         """The axes that change this size."""

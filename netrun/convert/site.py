@@ -122,6 +122,10 @@ class Site:
         if axes := self.varying(item, read):
             raise ShapeNeeded(axes)
 
+    def is_steady(self, item: Any, read: Callable[[Any], Any], axes: Collection[Axis]) -> bool:
+        """Whether `read` gives one result, although it looks at sizes that follow these axes."""
+        return self._axes.is_steady(item, read, axes)
+
     def size(self, item: Any, read: Callable[[Any], int]) -> Size:
         """A size that `read` finds in a node or a value: a constant, or else computed as the layer computed it.
 

@@ -292,7 +292,7 @@ def test_a_forks_fields_need_the_prototxt():
     ("files", "output", "options", "message"),
     [
         (BOTH, "model.tflite", {}, "names no format"),
-        (BOTH, "model.onnx", {"fold": True}, "--fold"),
+        (BOTH, "model.solverstate", {"fold": True}, "--fold"),
         (BOTH, "model.npy", {}, "cannot become npy"),
         (BOTH, "model.safetensors", {"to": "pytorch"}, "choose another suffix"),
         (BOTH, "model.onnx", {"random_weights": True}, "takes a prototxt alone"),

@@ -38,6 +38,11 @@ def _concat(site: Site, node: Any, *parts: Term) -> Term:
     return site.target.concat(parts, node.op.axis)
 
 
+def _margin(node: Any) -> Any:
+    """How much a Slice cuts from the far end."""
+    return node.inputs[0].shape[node.op.axis] - node.op.stop
+
+
 @exports(ops.Slice, sized=True)
 def _slice(site: Site, node: Any, x: Term) -> Term:
     """A run of cuts along different axes is written as one."""
@@ -46,8 +51,9 @@ def _slice(site: Site, node: Any, x: Term) -> Term:
         op, side = node.op, node.inputs[0].shape[node.op.axis]
         start, stop = site.size(node, lambda each: each.op.start), None
         to_end = op.stop is side if x.depends[op.axis] else op.stop == side
-        if not to_end or site.varying(node, lambda each: each.inputs[0].shape[each.op.axis] - each.op.stop):
-            stop = site.size(node, lambda each: each.op.stop)
+        if not to_end or site.varying(node, _margin):
+            steady = _margin(node) and x.depends[op.axis] and site.is_steady(node, _margin, x.depends[op.axis])
+            stop = -int(_margin(node)) if steady else site.size(node, lambda each: each.op.stop)
         spans[op.axis] = start, stop
         node = site.absorb(node, lambda after: isinstance(after.op, ops.Slice) and after.op.axis not in spans)
     return site.target.slice(x, spans)

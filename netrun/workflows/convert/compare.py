@@ -1,5 +1,6 @@
 """Runs two models, Caffe or ONNX, on the same inputs and measures how each blob differs, for `netrun compare`."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -118,11 +119,15 @@ def _grouped(files: Sequence[PathLike]) -> list[Path | list[Path]]:
 
 
 def _shapes(a: OnnxFile | _Caffe, b: OnnxFile | _Caffe, order: Sequence[str], options: Options) -> Shapes:
-    """By a's names: those that are given, else the sizes that an ONNX file fixes, else Caffe's. A free batch is 1."""
+    """By a's names: those that are given, else the sizes that an ONNX file fixes, else Caffe's, else the crop."""
     shapes = by_name(options.input_shapes, [schema.LayerParameter(type="Input", top=a.inputs)])
+    recorded = [
+        t.crop_sides or ((t.crop,) * 2 if t.crop else t.size) for t in (a.card.transform, b.card.transform) if t
+    ]
     for name, other in zip(a.inputs, order, strict=True):
         stated = [a.inputs[name], b.inputs[other]][:: 1 if isinstance(a, OnnxFile) else -1]
-        sizes = (first or second or int(not i) for i, (first, second) in enumerate(zip(*stated, strict=False)))
+        stated += [(1, 0, *sides) for sides in recorded if sides and len(sides) == 2] + [(1,)]
+        sizes = [next(filter(None, axis), 0) for axis in itertools.zip_longest(*stated)][: len(stated[0])]
         require(all(shapes.setdefault(name, tuple(sizes))), unknown_shape(name))
     return {name: shapes[name] for name in a.inputs}
 

@@ -60,7 +60,7 @@ def _exported(job: ConversionJob, source: Model) -> tuple[Target, list[Expected]
     for wired in (wired for wired in model.layers if wired.layer.gives_boxes and job.to == "onnx"):
         job.result.notes.append(
             f"OpenCV 4 and many compilers lack the operators for {wired.layer.name!r}; to cut the net before it, "
-            f"give --outputs {','.join(wired.bottoms)}"
+            f"give --fixed-shape --outputs {','.join(wired.bottoms)}"
         )
     return target, check.trials(source, axes.trials(free)), origins
 
