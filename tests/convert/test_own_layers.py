@@ -131,7 +131,12 @@ def test_a_layer_of_ops_exports_unaided(emit, sizes, suffix, monkeypatch):
 
 def test_few_layers_have_rules_of_their_own():
     recurrent, detecting = {"LSTM", "Lstm", "PeepholeLSTM", "RNN"}, {"DetectionOutput", "PriorBox", "ROIPooling"}
-    assert LAYER_RULES.keys() == recurrent | detecting | {"Dropout", "Yolov3DetectionOutput"}
+    assert LAYER_RULES.keys() == recurrent | detecting | {
+        "Dropout",
+        "Proposal",
+        "PSROIPooling",
+        "Yolov3DetectionOutput",
+    }
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from netrun.convert import file_kinds
 from netrun.convert.check import TOLERANCE, Difference, difference, sample_inputs
 from netrun.convert.model import Arrays, Shapes
@@ -46,6 +48,14 @@ class Comparison:
         return f"{table(rows, left=1)}\n{self.first!r} is the first that departs"
 
 
+class _Onnx(OnnxFile):
+    def __call__(self, inputs: Arrays) -> dict[str, Any]:
+        """Each blob. One that ONNX Runtime's quantiser has been at is taken as later nodes read it."""
+        values = super().__call__(inputs)
+        blobs = (name for name in values if name not in self.steps and isinstance(values[name], np.ndarray))
+        return {name: values.get(f"{name}_DequantizeLinear_Output", values[name]) for name in blobs}
+
+
 class _Caffe:
     def __init__(self, files: Sequence[Path], options: Options) -> None:
         job = ConversionJob(file_kinds.by_kind(files), Path("unused.prototxt"), options)
@@ -74,7 +84,7 @@ def compare(
     """Compare the two models in these files, on images or else on random inputs. Two Caffe models may share a file."""
     o = options or Options()
     for_caffe = replace(o, overrides=Overrides())
-    a, b = (OnnxFile(g, inner=True) if isinstance(g, Path) else _Caffe(g, for_caffe) for g in _grouped(files))
+    a, b = (_Onnx(g, inner=True) if isinstance(g, Path) else _Caffe(g, for_caffe) for g in _grouped(files))
     caffe = next((each for each in (a, b) if isinstance(each, _Caffe)), None)
     require(len(a.inputs) == len(b.inputs), f"the models have {len(a.inputs)} and {len(b.inputs)} inputs")
     order = list(a.inputs if a.inputs.keys() == b.inputs.keys() else b.inputs)  # b's names for a's inputs
@@ -88,8 +98,6 @@ def compare(
     for mine, theirs in pairs:
         given = {a: dict(zip(a.inputs, mine.values(), strict=True)), b: dict(zip(order, theirs.values(), strict=True))}
         got = {each: each(inputs) for each, inputs in given.items()}
-        for values in got.values():  # ONNX Runtime's quantiser has this name for what later nodes read
-            values |= {name: values.get(f"{name}_DequantizeLinear_Output", array) for name, array in values.items()}
         _note(result.blobs, got[a], got[b])
         if caffe:
             other = got[b if caffe is a else a]
@@ -118,14 +126,14 @@ def _grouped(files: Sequence[PathLike]) -> list[Path | list[Path]]:
     return [*exported, *caffe] if kinds[0][1] == "onnx" else [*caffe, *exported]
 
 
-def _shapes(a: OnnxFile | _Caffe, b: OnnxFile | _Caffe, order: Sequence[str], options: Options) -> Shapes:
+def _shapes(a: _Onnx | _Caffe, b: _Onnx | _Caffe, order: Sequence[str], options: Options) -> Shapes:
     """By a's names: those that are given, else the sizes that an ONNX file fixes, else Caffe's, else the crop."""
     shapes = by_name(options.input_shapes, [schema.LayerParameter(type="Input", top=a.inputs)])
     recorded = [
         t.crop_sides or ((t.crop,) * 2 if t.crop else t.size) for t in (a.card.transform, b.card.transform) if t
     ]
     for name, other in zip(a.inputs, order, strict=True):
-        stated = [a.inputs[name], b.inputs[other]][:: 1 if isinstance(a, OnnxFile) else -1]
+        stated = [a.inputs[name], b.inputs[other]][:: 1 if isinstance(a, _Onnx) else -1]
         stated += [(1, 0, *sides) for sides in recorded if sides and len(sides) == 2] + [(1,)]
         sizes = [next(filter(None, axis), 0) for axis in itertools.zip_longest(*stated)][: len(stated[0])]
         require(all(shapes.setdefault(name, tuple(sizes))), unknown_shape(name))

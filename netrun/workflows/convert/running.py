@@ -31,6 +31,7 @@ class OnnxFile:
         model = self._attempt(extra("onnx").ModelProto.FromString, content)
         self.outputs = [value.name for value in model.graph.output]
         self.names = [name for node in model.graph.node for name in node.output if name] if inner else self.outputs
+        self.steps = {f"{node.name}/{node.op_type}" for node in model.graph.node}  # netrun's names for what is no blob
         self.card = read_onnx_card(path)
         content += more_outputs(set(self.names).difference(self.outputs))
         self._session = self._attempt(open_session, content, path.parent)
