@@ -98,22 +98,22 @@ class Executor:
         self.moment = moment[0], moment[1] + 1
         if self.wiring.staged:
             self.backend.upload(self.parameters.loss_array, 0)
-
-        def run(stage: Stage, piece: range) -> None:
-            if isinstance(stage, HostStage):
-                stage.forward()
-            else:
-                at_once = backward_follows and stage is self.stages[-1] and not any(self.backward_hooks)
-                checks.extend(stage.forward(piece, moment, at_once))
-
-        if self.is_plain(self.forward_hooks) and layers:
-            run(self.stages[0], layers)
+        last = self.stages[-1] if backward_follows and not any(self.backward_hooks) else None
+        if self.is_plain(self.forward_hooks) and layers and isinstance(only := self.stages[0], Segment):
+            checks += only.forward(layers, moment, only is last)
         else:
+
+            def run(stage: Stage, piece: range) -> None:
+                if isinstance(stage, HostStage):
+                    stage.forward()
+                else:
+                    checks.extend(stage.forward(piece, moment, stage is last))
+
             self._run(layers, self._pieces(layers, self.forward_hooks), self.forward_hooks, run)
         batches = [
             GivenBatch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
             for index, wired in self._sources
-            if index in layers and wired.layer.name_sample
+            if wired.layer.name_sample and index in layers
         ]
         return Report(self.backend, self.parameters.loss_array, checks, batches)
 

@@ -58,7 +58,7 @@ class Report:
     ) -> None:
         self._batches = batches
         self._checks = [(check, check.source.name_sample if check.source else None) for check in checks]
-        self._collect = backend.download([loss, *(check.fault for check in checks)])
+        self._collect = backend.download([loss, *[check.fault for check in checks]])
 
     def records(self) -> list[list[str]]:
         """For each data layer that knows, where each sample of the pass came from, in the words of a message."""

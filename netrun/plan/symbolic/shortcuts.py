@@ -4,9 +4,8 @@ Outside a recording, each mark does nothing. A marked function takes its symbols
 """
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeVar, cast
 
 from netrun.errors import NetrunError
@@ -70,8 +69,7 @@ class Shortcuts:
         """Call it with these arguments as usual first, so that no cache on its way is filled with symbols."""
         self.recorded, self._misses, recording = self.recorded + 1, 0, Recording(self._parts)
         try:
-            with _recording_into(recording):
-                result = function(*map(recording.parameter, arguments))
+            result = _within(recording, function, *map(recording.parameter, arguments))
             found = recording.function(recording.parameters, recording.term(result), guarded=True)
             self._functions = [found, *self._functions[: MOST_RECORDINGS - 1]]
         except Exception as error:  # some code takes nothing but a true int; it goes on being called as usual
@@ -143,16 +141,15 @@ def _marked(function: Function, recorded: Callable[..., Any]) -> Function:
     def marked(*arguments: Any, **options: Any) -> Any:
         if (recording := _current.get()) is None:
             return function(*arguments, **options)
-        with _recording_into(None):
-            return recorded(recording, functools.partial(function, **options) if options else function, *arguments)
+        return _within(
+            None, recorded, recording, functools.partial(function, **options) if options else function, *arguments
+        )
 
     return cast(Function, marked)
 
 
-@contextmanager
-def _recording_into(recording: Recording | None) -> Iterator[None]:
-    token = _current.set(recording)
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def _within(recording: Recording | None, function: Callable[..., T], *arguments: Any) -> T:
+    """Calls the function with this recording as the current one. No interrupt can leave it so."""
+    context = copy_context()
+    context.run(_current.set, recording)
+    return context.run(function, *arguments)

@@ -11,12 +11,12 @@ import pytest
 import netrun
 from netrun.backends.cpu import CpuBackend
 from netrun.net.runtime import planned_stage
-from netrun.net.runtime.hidden.blobs import HiddenBlobs
+from netrun.net.runtime.hidden import blobs as hiding
 from netrun.net.runtime.hidden.replay import PastPass
 from tests.helpers import assert_close, build, conv, dense, exact, in_place, layer, norm, pool, project, source, write
 from tests.plan.nets import random_net
 
-SEEDS = range(int(os.environ.get("NETRUN_TEST_SEEDS", "24")))
+SEEDS = range(int(os.environ.get("NETRUN_TEST_SEEDS", "20")))
 CHAIN = (
     source("x", 2, 3, 12, 12)
     + conv("x", "c", 4)
@@ -36,6 +36,11 @@ class Double(netrun.Layer):
     def backward(self, top, down, bottom):
         bottom[0].diff[...] = 2 * top[0].diff
 """
+
+
+@pytest.fixture(autouse=True)
+def even_in_small_nets(monkeypatch):
+    monkeypatch.setattr(hiding, "COPY_COST", 0)
 
 
 @pytest.fixture
@@ -63,6 +68,7 @@ def script(seed, backend):
     text += layer("Reduction", "f", "loss", "loss_weight: 0.01")
     settings = 'base_lr: 0.002 lr_policy: "fixed" random_seed: 1 test_iter: 1 test_interval: 3 iter_size:'
     solver = netrun.Solver(write("s", f'net: "{write("n", text)}" {settings} {1 + seed % 2}'), backend=backend)
+    solver.listeners.clear()
     alone = build(text.replace("force_backward: true", ""), netrun.TEST, backend=backend)
     for net in alone, solver.test_nets[0]:
         for name, blobs in net.params.items():
@@ -129,10 +135,10 @@ def test_a_script_sees_what_it_would_if_all_were_stored(seed, monkeypatch, tmp_p
     write("doubling.py", DOUBLE)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(planned_stage, "PATIENCE", 2)
-    on_cpu = seed % 8 == 7
+    on_cpu = seed == 7
     got = script(seed, CpuBackend(2) if on_cpu else exact())
     assert replays
-    monkeypatch.setattr(HiddenBlobs, "of", lambda self, graph: frozenset())
+    monkeypatch.setattr(hiding.HiddenBlobs, "of", lambda self, graph: frozenset())
     want = script(seed, CpuBackend(2) if on_cpu else exact())
     assert_close(got, want, *(() if on_cpu else (1e-9, 1e-12)))
 

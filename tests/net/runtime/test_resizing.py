@@ -1,6 +1,7 @@
 """Programs that a recording makes for a new size give what a fresh plan gives."""
 
 import gc
+import itertools
 import os
 import weakref
 
@@ -14,6 +15,7 @@ from netrun.net.runtime.sizes import programs
 from netrun.net.runtime.sizes.resized import ResizedProgram
 from tests.backends import cases
 from tests.helpers import Poisoned, assert_close, build, conv, exact, in_place, layer, pool, source
+from tests.net.runtime.test_safety import interrupted
 from tests.plan.nets import random_net
 
 SEEDS = range(int(os.environ.get("NETRUN_TEST_SEEDS", "6")))
@@ -143,6 +145,19 @@ def test_new_weights_reach_a_recordings_programs():
 def test_a_size_that_does_not_fit_is_still_refused(resized):
     with pytest.raises(DefinitionError, match="layer 'b'"):
         forward(resized[0], (1, 3, 5, 100))
+
+
+def test_an_interrupt_at_any_point_of_a_recording_leaves_the_net_usable():
+    text, backend = source("x", 1, 2, 4, 4) + conv("x", "a", 2) + layer("TanH", "a", "y"), exact()
+    for point in itertools.count(0, 613):
+        net = build(text, netrun.TEST, backend=backend)
+        for side in 5, 6:
+            forward(net, (1, 2, side, side))
+        if not interrupted(lambda net=net: [forward(net, (1, 2, side, side)) for side in (7, 8)], point):
+            break
+        for shape in (1, 2, 8, 8), (1, 2, 9, 9):
+            assert_close(forward(net, shape), fresh_from(text, net, shape, backend).forward())
+    assert point > 5000 and is_resized(net)
 
 
 def test_recordings_end_with_their_net():

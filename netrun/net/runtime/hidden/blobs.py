@@ -11,6 +11,8 @@ from netrun.net.runtime.hidden.past_weights import PastWeights
 from netrun.net.runtime.hidden.replay import PastPass
 from netrun.net.runtime.parameters import StoredParameters
 
+COPY_COST = 2**14  # of the call that copies the weights, in values
+
 
 class HiddenBlobs:
     """Those of a segment's blobs that are not `stored`, and that Python has had no use for.
@@ -56,7 +58,7 @@ class HiddenBlobs:
         """The blobs to hide in a graph's passes: none, if to remember how each pass began would cost more."""
         saved = sum(graph.versions[name][-1].value.size for name in self.names)
         copied = sum(p.value.size for p in graph.used if p.values.volatile)
-        return self.names if saved > copied and not graph.states else frozenset()
+        return self.names if saved > copied + COPY_COST * bool(copied) and not graph.states else frozenset()
 
     def protect_diffs(self) -> None:
         """A forward pass is coming, after which the diffs must still be those of the last backward one."""
@@ -65,16 +67,15 @@ class HiddenBlobs:
 
     def before_pass(self, program: Program, backward: bool) -> None:
         """Note a whole forward pass that is about to run, and whether the `backward` one follows at once."""
-        self._has_run, sides = True, (False, True)[: 1 + backward]
-        if not program.hidden:
+        self._has_run = True
+        if not program.hidden:  # nothing is owed, as the last program has been vacated
             self._weights = None
-            self._owed = {diff: past for diff, past in self._owed.items() if diff not in sides}
             return
         if not self._weights or self._weights[0] != self._parameters.generation:
             self._weights = self._parameters.generation, PastWeights(self._parameters, program.graph.used)
         self._weights[1].note()
         self._last = PastPass(program, self._weights[1])
-        for diff in sides:
+        for diff in (False, True) if backward else (False,):
             for name in () if diff in self._owed else program.hidden:
                 (self.twins[name].gradient if diff else self.twins[name].values).release()
             self._owed[diff] = self._last
@@ -100,7 +101,8 @@ class HiddenBlobs:
         self.names = frozenset(name for name in self.names if self.twins[name].values not in tensors)
 
     def _replay(self, past: PastPass, flow: Flow | None, back: bool) -> Program:
-        program, span = past.replay(self._parameters, self.twins, flow, back), past.graph.span
+        program = past.replay(self._parameters, self.twins, flow, back)
+        span = program.graph.span
         hidden = {t for name in past.hidden for t in (self.twins[name].values, self.twins[name].gradient)}
         for diff in (False, True)[: 1 + back]:
             if self._owed.get(diff) is past:

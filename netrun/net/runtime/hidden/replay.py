@@ -29,8 +29,7 @@ class PastPass:
     """A whole pass that did not store the `hidden` blobs. It depends on the net's memory until it is detached."""
 
     def __init__(self, program: Program, weights: PastWeights) -> None:
-        self.graph, self.hidden, self._backend = program.graph, program.hidden, program.backend
-        self._program, self._weights = program, weights
+        self.hidden, self._program, self._weights = program.hidden, program, weights
         self._copies: Givens | None = None
 
     def detach(self) -> None:
@@ -39,7 +38,7 @@ class PastPass:
 
     def replay(self, parameters: StoredParameters, blobs: Mapping[str, Blob], flow: Flow | None, back: bool) -> Program:
         """A program that has run it forward and, if asked, `back`. Given a flow, it holds what going back reads."""
-        backend, graph, givens = self._backend, self.graph, self._givens()
+        backend, graph, givens = parameters.backend, self._program.graph, self._givens()
         request = plan_request(graph, blobs, frozenset(), flow, repeatable=not back)
         request.fixed = []  # packed weights follow the present ones
         if back:  # the parameters' diffs stay as they are
@@ -63,7 +62,7 @@ class PastPass:
     def _givens(self) -> Givens:
         if self._copies:
             return self._copies
-        read, arrays, graph = self._backend.read, self._program.arrays, self.graph
+        read, arrays, graph = self._program.backend.read, self._program.arrays, self._program.graph
         taken = [value for _, value in graph.inputs.values()] + [v for fed in graph.feeds.values() for v in fed]
         values = {value: read(arrays[value]) for value in taken} | self._weights.read()
         return Givens(values, {value: read(arrays[seed]) for value, seed in self._program.plan.seeds.items()})
