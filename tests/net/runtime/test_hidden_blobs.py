@@ -10,6 +10,7 @@ import pytest
 
 import netrun
 from netrun.backends.cpu import CpuBackend
+from netrun.backends.cuda.backend import CudaBackend
 from netrun.net.runtime import planned_stage
 from netrun.net.runtime.hidden import blobs as hiding
 from netrun.net.runtime.hidden.replay import PastPass
@@ -204,3 +205,19 @@ def test_the_norm_of_a_past_batch_is_not_that_of_newer_statistics():
     trained.forward(x=5 * x + 3)
     assert hidden(tested) == {"c"}
     np.testing.assert_allclose(tested.blobs["c"].data.clip(0), y, atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-3), ("bfloat16", 0.05)])
+def test_a_gpu_computes_hidden_blobs_from_the_weights_before_the_update(gpu, replays, precision, tolerance):
+    text = source("x", 4, 8, 6, 6) + conv("x", "c", 8) + layer("TanH", "c", "t") + conv("t", "d", 8, "kernel_size: 1")
+    text += layer("Reduction", "d", "loss", "loss_weight: 0.05 reduction_param { operation: SUMSQ }")
+    path, seen = write("s", f'net: "{write("n", text)}" base_lr: 0.1 lr_policy: "fixed" random_seed: 1'), []
+    for backend in CudaBackend(0, precision), exact():
+        solver = netrun.Solver(path, backend=backend)
+        solver.net.blobs["x"].data[...] = np.random.default_rng(0).standard_normal((4, 8, 6, 6))
+        solver.step(2)
+        seen.append(
+            {(name, side): getattr(solver.net.blobs[name], side) for name in "ctd" for side in ("diff", "data")}
+        )
+    assert len(replays) == 2
+    assert_close(*seen, tolerance)

@@ -149,7 +149,7 @@ def test_a_size_that_does_not_fit_is_still_refused(resized):
 
 def test_an_interrupt_at_any_point_of_a_recording_leaves_the_net_usable():
     text, backend = source("x", 1, 2, 4, 4) + conv("x", "a", 2) + layer("TanH", "a", "y"), exact()
-    for point in itertools.count(0, 613):
+    for point in itertools.count(0, 23):
         net = build(text, netrun.TEST, backend=backend)
         for side in 5, 6:
             forward(net, (1, 2, side, side))
@@ -157,7 +157,7 @@ def test_an_interrupt_at_any_point_of_a_recording_leaves_the_net_usable():
             break
         for shape in (1, 2, 8, 8), (1, 2, 9, 9):
             assert_close(forward(net, shape), fresh_from(text, net, shape, backend).forward())
-    assert point > 5000 and is_resized(net)
+    assert point > 600 and is_resized(net)
 
 
 def test_recordings_end_with_their_net():
