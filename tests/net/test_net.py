@@ -161,7 +161,10 @@ def test_shared_weights_are_the_same_storage():
         (lambda net: net.forward(end="a_relu"), "no layer 'a_relu'; did you mean 'a_ReLU'"),
         (lambda net: net.forward(blobs=["q"]), "no blob 'q'"),
         (lambda net: net.params["y"][0].reshape(1) or net.forward(), "has been made 1, but the definition needs 3 x 4"),
-        (lambda net: net.save("nowhere/w.caffemodel"), "cannot write nowhere/w.caffemodel: No such file"),
+        (
+            lambda net: net.save("nowhere/w.caffemodel"),
+            "cannot write nowhere.w.caffemodel: (No such file|Path not found)",
+        ),
     ],
 )
 def test_misuse(call, message):
