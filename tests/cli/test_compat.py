@@ -95,7 +95,7 @@ def test_the_users_own_sitecustomize_still_runs():
     [
         ("print 'loss', 1", True),
         ("if True: print 'loss %f' % x.y[0],", True),
-        ("try: pass\nexcept OSError, error: pass", True),
+        *[("try: pass\nexcept OSError, error: pass", True)] * (sys.version_info < (3, 14)),  # which takes it again
         ("raise ValueError, 'bad'", True),
         ("import sys; print >> sys.stderr, 'bad'", True),
         ("xrange(3)", True),
