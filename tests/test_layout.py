@@ -10,7 +10,7 @@ PACKAGE = Path(netrun.__file__).parent
 MOST_MODULES = 16
 TREES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
-        path.read_text()
+        path.read_text("utf-8")
     )
     for path in PACKAGE.rglob("*.py")
 }
