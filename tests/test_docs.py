@@ -19,11 +19,11 @@ every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.re
 
 
 def examples(page, language="python"):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text("utf-8"), re.DOTALL)
 
 
 def prose(page):
-    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    return re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
 
 
 def links(page):
@@ -50,7 +50,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_pages_that_the_code_names_exist():
     files = [*ROOT.glob("netrun/**/*.py"), *ROOT.glob("proto/*.proto"), *filter(Path.is_file, ROOT.glob("tools/*"))]
-    named = [(file, page) for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())]
+    named = [(file, page) for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text("utf-8"))]
     assert [(file, page) for file, page in named if not (ROOT / page).exists()] == []
 
 
@@ -72,7 +72,7 @@ def test_the_commands_shown_have_their_flags(page):
 
 def test_the_layer_table_is_current():
     subprocess.run([sys.executable, ROOT / "tools/build-layer-table", "fresh"], check=True)
-    assert Path("fresh").read_text() == (ROOT / "docs/layers.md").read_text()
+    assert Path("fresh").read_text("utf-8") == (ROOT / "docs/layers.md").read_text("utf-8")
 
 
 def test_the_python_examples(monkeypatch):
@@ -99,7 +99,7 @@ def test_the_examples_without_a_prototxt(monkeypatch):
 def test_the_example_of_a_net_spec():
     pytest.importorskip("pydot")
     exec(examples("reference/python.md")[-1], {})
-    assert "conv" in Path("net.dot").read_text()
+    assert "conv" in Path("net.dot").read_text("utf-8")
 
 
 def test_the_guides_images_and_changes_for_fine_tuning(monkeypatch):
@@ -108,7 +108,7 @@ def test_the_guides_images_and_changes_for_fine_tuning(monkeypatch):
     shoes = [file.parts[1] for name in ("boot", "sandal", "sneaker") for file in Path().glob(f"images/*/{name}/*.png")]
     assert (shoes.count("train"), shoes.count("val")) == (54, 223)
     replaced = re.findall(r"^-(.*)", examples("guides/fine-tune.md", "diff")[0], re.MULTILINE)
-    assert set(replaced) <= set(Path("net.prototxt").read_text().splitlines())
+    assert set(replaced) <= set(Path("net.prototxt").read_text("utf-8").splitlines())
 
 
 def test_the_example_of_a_new_layer(monkeypatch):

@@ -101,6 +101,7 @@ def test_paths_are_found_beside_the_file_that_names_them():
     assert netrun.Net(write("a project/net.prototxt", data("db", 2)), netrun.TEST).forward()["label"].tolist() == [0, 1]
 
 
+@pytest.mark.posix
 def test_a_database_made_again_is_read_anew():
     old = build(data(database("db", IMAGES, range(7)), 1))
     shutil.rmtree("db")

@@ -62,7 +62,7 @@ def test_a_write_that_was_interrupted_is_left_out(folder):
         ("*.ldb", lambda path: path.write_bytes(b"\xff" * 900 + path.read_bytes()[900:]), r"\.ldb is damaged"),
         ("*.log", lambda path: path.write_bytes(b"\xff" * 900), r"\.log is damaged"),
         ("MANIFEST*", lambda path: os.truncate(path, 0), r"MANIFEST-\d+ is damaged"),
-        ("MANIFEST*", Path.unlink, "cannot read db/MANIFEST"),
+        ("MANIFEST*", Path.unlink, "cannot read db.MANIFEST"),
     ],
 )
 def test_damage_is_named(folder, pattern, damage, message):

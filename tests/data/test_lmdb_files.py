@@ -16,7 +16,10 @@ from netrun.formats import hdf5_files
 from netrun.formats.datasets import datum, leveldb
 from tests.helpers import build, data, layer, write
 
-ENGINES = [{}, {"lib_version": 1}] if int(lmdb.__version__.split(".")[0]) >= 3 else [{}]
+# LMDB 1.0 does not open a database under Wine.
+ENGINES = [{}, pytest.param({"lib_version": 1}, marks=pytest.mark.posix)][
+    : 1 + (int(lmdb.__version__.split(".")[0]) >= 3)
+]
 
 
 def put(environment, records):
@@ -59,6 +62,8 @@ def test_random_databases_read_as_the_library_reads_them(seed, engine):
 def test_each_zeroed_garbled_or_missing_page_gives_an_error_or_every_key(size):
     with environment() as written:
         put(written, want := counted(0, 60000 // size, size))
+        used = (written.info()["last_pgno"] + 1) * written.stat()["psize"]
+    os.truncate("db/data.mdb", used)  # on Windows it is as long as its map
     whole, random, errors = Path("db/data.mdb").read_bytes(), np.random.default_rng(0), 0
     for at in range(0, len(whole), 4096):
         rest = whole[at + 4096 :]

@@ -164,7 +164,7 @@ def set_any_option(random, message, numbers):
         return set_any_option(random, held.add() if hasattr(held, "add") else held, numbers)
     if field.type == field.TYPE_FLOAT and random.random() < 0.5:
         value = random.choice([0.5, 1e-40, 1e38, np.inf, -np.inf, np.nan])
-    with contextlib.suppress(TypeError, ValueError):  # the field cannot hold it
+    with contextlib.suppress(TypeError, ValueError, OverflowError):  # the field cannot hold it
         held.append(value) if hasattr(held, "append") else setattr(message, field.name, value)
 
 
