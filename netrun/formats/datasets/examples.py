@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,8 @@ from numpy.typing import NDArray
 
 from netrun.errors import DataError, located
 from netrun.formats.datasets import images
+from netrun.formats.datasets.annotations import labelme
+from netrun.formats.datasets.image_headers import read_header
 from netrun.formats.datasets.images import Image
 
 Kind = Literal["classes", "boxes", "masks"]
@@ -22,6 +25,7 @@ class MaskCoding:
     colors: tuple[int, ...] = ()  # of each class, as 0xRRGGBB
     black_and_white: bool = False  # bright pixels are class 1
     renumbered: Mapping[int, int] = field(default_factory=dict)  # what then becomes of some numbers
+    drawn: Mapping[str, int] | None = None  # the class for each name, where the mask is a file of LabelMe's
 
     def read(self, path: str) -> Image:
         with located(f"the mask {path!r}"):
@@ -63,7 +67,12 @@ class Example(NamedTuple):
 
     def read_mask(self) -> Image:
         """The class of each pixel, as 1 x height x width."""
-        return self.coding.read(self.mask)
+        if self.coding.drawn is None:
+            return self.coding.read(self.mask)
+        with located(f"the mask {self.mask!r}"):
+            if not ((drawing := labelme.read(Path(self.mask))) and (header := read_header(self.image))):
+                raise DataError("it or its image cannot be read")
+            return drawing.mask(self.coding.drawn, header.size)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.errors import DataError, FileError, NetrunError, located, shape_text, suggestion
+from netrun.errors import DataError, FileError, NetrunError, located, shape_text
 from netrun.formats.datasets.annotations import Annotation, coco, voc, yolo
 from netrun.formats.datasets.examples import Dataset, Example
 from netrun.formats.datasets.image_headers import read_header
@@ -15,6 +15,7 @@ from netrun.workflows.datasets.listing import (
     Faults,
     ImageFinder,
     Listing,
+    label_of,
     parent,
     plain,
     split_of,
@@ -24,6 +25,7 @@ from netrun.workflows.datasets.listing import (
 
 BACKGROUND = "background"
 SLACK = 0.02  # of a side: a box that reaches no further beyond its image is clipped without a word
+LEFTOVERS = 0.05  # the share of YOLO's files that may have no image, as 2 of 128 in its own sample have none
 
 _BACKGROUNDS = BACKGROUND, "bg", "none_of_the_above", ""
 
@@ -48,13 +50,23 @@ def read_boxes(listing: Listing, classes: Sequence[str] | None, faults: Faults) 
     read = _voc(listing, finder, faults) or _coco(listing, finder, faults) or _yolo(listing, finder, faults, classes)
     if not read:
         return None
-    warn_of_unused(list(map(listing.path, finder.unclaimed())), "with no annotation")
+    finder.warn_of_unclaimed("with no annotation")
+    return dataset_of_boxes(listing, read, classes, faults)
+
+
+def dataset_of_boxes(listing: Listing, read: Annotations, classes: Sequence[str] | None, faults: Faults) -> Dataset:
+    names = with_background(read, classes)
+    return Dataset("boxes", names, listing.divide(_examples(listing, read.found, names, faults), "imagesets/main"))
+
+
+def with_background(read: Annotations, classes: Sequence[str] | None) -> list[str]:
+    """The given classes, or else the folder's, or else those that are used. The first is the background."""
     used = {plain(box.name) for each in read.found for box in each.annotation.boxes}
     own = list(dict.fromkeys(map(plain, read.classes))) or sorted(used)
     names = own if classes is None else list(map(plain, classes))
     if not names or not _is_background(names[0]) or names[0] in used.difference(names[1:]):  # no box may have label 0
         names.insert(0, BACKGROUND)
-    return Dataset("boxes", names, listing.divide(_examples(listing, read.found, names, faults), "imagesets/main"))
+    return names
 
 
 def _is_background(name: str) -> bool:
@@ -86,7 +98,9 @@ def _coco(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations 
     files = [file for file in files if stem(file).startswith("instances_")] or files  # and not captions or keypoints
     read = {file: content for file in files if (content := coco.read(listing.folder / file))}
     found, classes = [], []
-    for file in list(filter(split_of, read)) or read:  # and not also the file that they were split from
+    chosen = list(filter(split_of, read)) or list(read)  # and not also the file that they were split from
+    warn_of_unused([listing.path(file) for file in read if file not in chosen], "in none of train, val and test")
+    for file in chosen:
         classes += read[file].classes
         for annotation in read[file].images:
             try:
@@ -105,18 +119,20 @@ def _yolo(listing: Listing, finder: ImageFinder, faults: Faults, classes: Sequen
     legend, folders, found = listing.legend(), set(map(parent, paired)), []
     given = [name for number, name in enumerate(classes or ()) if number or not _is_background(name)]
     names = {str(number): name for number, name in enumerate(legend.classes if legend else given)}
-    for file in texts:
+    lone = [f for f in texts if f not in paired and parent(f) in folders and yolo.has_boxes(listing.folder / f)]
+    if len(lone) <= LEFTOVERS * len(paired):
+        for file in lone:
+            faults.warn(f"Leaving out {listing.path(file)!r}, whose image is not in {listing.folder}")
+        lone = []
+    for file in sorted([*paired, *lone]):
         try:
-            if file in paired or (parent(file) in folders and yolo.has_boxes(listing.folder / file)):
-                image = finder.claim(file, stem(file))
-                annotation = yolo.read(listing.folder / file, bool(legend and legend.keypoints))
-                for box in annotation.boxes:
-                    if names and box.name not in names:
-                        raise FileError(
-                            f"{listing.path(file)} has the class {box.name}, but only {len(names)} have names"
-                        )
-                boxes = [box._replace(name=names.get(box.name, box.name)) for box in annotation.boxes]
-                found.append(Found(file, image, annotation._replace(boxes=boxes), split_of(parent(image))))
+            image = finder.claim(file, stem(file))
+            annotation = yolo.read(listing.folder / file, bool(legend and legend.keypoints))
+            for box in annotation.boxes:
+                if names and box.name not in names:
+                    raise FileError(f"{listing.path(file)} has the class {box.name}, but only {len(names)} have names")
+            boxes = [box._replace(name=names.get(box.name, box.name)) for box in annotation.boxes]
+            found.append(Found(file, image, annotation._replace(boxes=boxes), split_of(parent(image))))
         except FileError as error:
             faults.error(error)
     if bare := finder.unclaimed():
@@ -161,8 +177,7 @@ def _rows(
 ) -> NDArray[np.float32]:
     rows, (height, width) = [], size
     for name, corners, difficult in annotation.boxes:
-        if (name := plain(name)) not in labels:
-            raise DataError(f"{place}: the class {name!r} is unknown{suggestion(name, labels)}")
+        label = label_of(plain(name), labels, place)
         left, right = sorted(x / width for x in corners[::2])
         top, bottom = sorted(y / height for y in corners[1::2])
         beyond, empty = max(-left, -top, right - 1, bottom - 1), left == right or top == bottom
@@ -173,5 +188,5 @@ def _rows(
                 raise DataError(f"{box} is outside {image}")
             faults.warn(f"{box} has no area, and is left out" if empty else f"{box} is clipped to {image}")
         if not empty:
-            rows.append((labels[name], max(left, 0), max(top, 0), min(right, 1), min(bottom, 1), difficult))
+            rows.append((label, max(left, 0), max(top, 0), min(right, 1), min(bottom, 1), difficult))
     return np.array(rows, np.float32).reshape(-1, 6)

@@ -112,9 +112,8 @@ def _parts(
 ) -> Sequence[list[Example]]:
     """The examples for each of one or two databases."""
     chosen = ["train", "val"] if split == "trainval" else [split or min(dataset.splits, key=SPLITS.index)]
-    for name in chosen:
-        require(name in dataset.splits, f"{source} has no split {name!r}, but only {', '.join(sorted(dataset.splits))}")
-    examples = [example for name in chosen for example in dataset.splits[name]]
+    examples = [example for name in chosen for example in dataset.split(name)]
+    require(examples, f"{source} has no split {split!r}, but only {', '.join(sorted(dataset.splits))}")
     if count == 1:
         if not split and len(dataset.splits) > 1:
             log.info("Taking the split %r of %s; --split takes another", chosen[0], source)

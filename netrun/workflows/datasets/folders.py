@@ -5,16 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from netrun import randomness
-from netrun.errors import FileError, require, suggestion
+from netrun.errors import FileError, require
 from netrun.formats.datasets.examples import SPLITS, Dataset, Example, Kind
 from netrun.formats.files import PathLike, accessing
 from netrun.logs import log
 from netrun.workflows.datasets.box_folders import read_boxes
+from netrun.workflows.datasets.labelme_folders import read_drawings
 from netrun.workflows.datasets.listing import (
     Faults,
     Listing,
     branch,
     is_shown,
+    label_of,
     parent,
     plain,
     role_of,
@@ -24,7 +26,11 @@ from netrun.workflows.datasets.listing import (
 from netrun.workflows.datasets.mask_folders import read_masks
 
 HELD_OUT = 0.2
-_SOUGHT = {"classes": "class folders", "boxes": "boxes in Pascal VOC's, COCO's or YOLO's files", "masks": "masks"}
+_SOUGHT = {
+    "classes": "class folders",
+    "boxes": "boxes in Pascal VOC's, COCO's, YOLO's or LabelMe's files",
+    "masks": "masks",
+}
 _UNDECODED = ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".jxl", ".psd"
 
 
@@ -47,6 +53,8 @@ def read_folder(
         dataset = read_boxes(listing, classes, faults)
     if kind in (None, "masks") and not dataset:
         dataset = read_masks(listing, classes, ignore_label, faults, sure=bool(kind))
+    if kind != "classes" and not dataset:
+        dataset = read_drawings(listing, classes, kind, faults)
     if kind in (None, "classes") and not dataset:
         dataset = _read_classes(listing, classes, sure=bool(kind))
     if not dataset:
@@ -72,8 +80,8 @@ def _read_classes(listing: Listing, classes: Sequence[str] | None, sure: bool) -
         )
     names = sorted(found) if classes is None else list(map(plain, classes))
     labels = {name: label for label, name in enumerate(names)}
-    for name in sorted(found.keys() - labels.keys()):
-        raise FileError(f"{listing.path(found[name])}: the class {name!r} is unknown{suggestion(name, labels)}")
+    for name in sorted(found):
+        label_of(name, labels, listing.path(found[name]))
     splits, loose = dict[str, list[Example]](), []
     for image in listing.images:
         home = next(filter(image.startswith, homes), None)

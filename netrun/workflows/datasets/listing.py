@@ -4,10 +4,10 @@ import functools
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from netrun.errors import FileError
+from netrun.errors import FileError, suggestion
 from netrun.formats.datasets import lists
 from netrun.formats.datasets.annotations import legends
 from netrun.formats.datasets.annotations.legends import Legend
@@ -23,6 +23,7 @@ _IMAGES = r"(?:jpeg|png|left)?(?:images?|imgs?)(?:8bit)?"
 _TARGETS = r"segmentation_?class(?:aug|png)?|ground_?truths?|trimaps?|annot(?:ation)?s?|labels?|masks?|segs?|ann|gts?"
 _ROLE = re.compile(rf"(?:^|[\W_]|train|val|test)(?:({_IMAGES})|{_TARGETS})(?![a-z])")
 _ROLE_WORDS = re.compile(rf"{_TARGETS}|{_IMAGES}|xmls?|dir|[\W_]")
+_LIST_EXTRAS = re.compile(r"^autosplit_|[-_]?(?:list|20\d\d)$")  # in the name of a list such as train.txt
 _SPLIT = re.compile(r"(?<![a-z])(trainval|train|val|dev|test)(?:ing|id|idation|annot|set)?(?![a-z])")
 
 
@@ -56,6 +57,12 @@ def is_shown(name: str) -> bool:
 def plain(name: str) -> str:
     """A name in one spelling: macOS writes an accent apart from its letter."""
     return unicodedata.normalize("NFC", " ".join(name.replace("\0", "").splitlines()).strip())
+
+
+def label_of(name: str, labels: Mapping[str, int], place: str) -> int:
+    if name not in labels:
+        raise FileError(f"{place}: the class {name!r} is unknown{suggestion(name, labels)}")
+    return labels[name]
 
 
 def _slashed(name: str) -> str:
@@ -169,13 +176,14 @@ class Listing:
     def _listed_splits(self, lists_in: str) -> dict[str, list[tuple[str, str]]]:
         """For each stem, the folders that it is listed with, and in which splits."""
         names = "trainval", "train", "test", "validation", "valid", "val"  # of an image's lists, the last counts
-        files = [file for file in self.ending(".txt") if stem(file) in names and (self.folder / file).stat().st_size]
+        titles = {file: _LIST_EXTRAS.sub("", stem(file)) for file in self.ending(".txt")}
+        files = [file for file, title in titles.items() if title in names and (self.folder / file).stat().st_size]
         files = [file for file in files if parent(file).lower().endswith(lists_in)] or files
         listed: dict[str, list[tuple[str, str]]] = {}
-        for file in sorted(files, key=lambda file: names.index(stem(file))):
+        for file in sorted(files, key=lambda file: names.index(titles[file])):
             for name, rest, _ in lists.read_pairs(self.folder / file):
                 name = name if is_image(name) else f"{name} {rest}".strip() + ".jpg"
-                listed.setdefault(stem(name), []).append((parent(name), split_of(stem(file))))
+                listed.setdefault(stem(name), []).append((parent(name), split_of(titles[file])))
         return listed
 
 
@@ -240,3 +248,9 @@ class ImageFinder:
         folders = set(map(parent, self._claims))
         every = (image for images in self._by_stem.values() for image in images)
         return sorted(image for image in every if image not in self._claims and parent(image) in folders)
+
+    def warn_of_unclaimed(self, why: str) -> None:
+        """Names those, and the images of any split in which none is claimed."""
+        bare = self._splits - {split_of(parent(image)) for image in self._claims}
+        others = [image for images in self._by_stem.values() for image in images if split_of(parent(image)) in bare]
+        warn_of_unused(list(map(self._listing.path, self.unclaimed() + others)), why)

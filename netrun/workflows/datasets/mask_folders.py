@@ -15,12 +15,12 @@ from netrun.workflows.datasets.listing import (
     Faults,
     ImageFinder,
     Listing,
+    label_of,
     parent,
     plain,
     role_of,
     split_of,
     stem,
-    warn_of_unused,
 )
 
 _ENDING = re.compile(r"[-_. ](?:masks?|labels?|gt|seg|segmentation)$")  # of a mask's stem, wherever it lies
@@ -48,7 +48,7 @@ def read_masks(
                 examples.append(Example(listing.path(image), mask=listing.path(file), name=image))
         except FileError as error:
             faults.error(error)
-    warn_of_unused(list(map(listing.path, finder.unclaimed())), "with no mask")
+    finder.warn_of_unclaimed("with no mask")
     names, examples = decode_classes(examples, listing.legend(), classes, ignore_label, faults)
     told = ((split_of(parent(example.name)), example) for example in examples)
     return Dataset("masks", names, listing.divide(told, "imagesets/segmentation"))
@@ -63,7 +63,8 @@ def decode_classes(
 ) -> tuple[list[str], list[Example]]:
     """The classes' names, and the examples with the coding that their masks turn out to have.
 
-    Masks that are JPEGs, or have only 0 and 255, are black and white. Classes that nothing names are called by number.
+    Masks that are JPEGs, or have only 0 and 255 and any soft edges, are black and white. Classes that nothing names are
+    called by number.
     """
     require(ignore_label is None or 0 <= ignore_label < 2**16, "the label to ignore must be from 0 to 65,535")
     own = list(map(plain, legend.classes)) if legend else []
@@ -74,16 +75,25 @@ def decode_classes(
         values = {0, IGNORED}
     elif len(names) <= 2:
         values, examples = _values(examples, coding, faults)
-    if IGNORED in values and values <= {0, IGNORED} and ignore_label != IGNORED:
+    soft = len(values.intersection(range(224, IGNORED))) > 2  # the greys along blurred edges
+    if max(values, default=0) == IGNORED and (soft or values <= {0, IGNORED}) and ignore_label != IGNORED:
         coding = MaskCoding(black_and_white=True)
         names, own = (each if len(each) != 1 else ["background", *each] for each in (names, own))
         names = names or ["background", "foreground"]
-    renumbered = dict(enumerate(map(names.index, own))) if own != names and set(own) <= set(names) else {}
+    renumbered = _renumbering(own, names)
     if ignore_label is not None:
         renumbered[ignore_label] = IGNORED
     names = names or list(map(str, range(max(values - {IGNORED, ignore_label}, default=0) + 1)))
     coding = replace(coding, renumbered=renumbered)
     return names, [example._replace(coding=coding) for example in examples]
+
+
+def _renumbering(own: list[str], names: list[str]) -> dict[int, int]:
+    """The label for each of the masks' numbers. They stay as they are if the classes with known names agree."""
+    labels = {name: label for label, name in enumerate(names)}
+    if own == names or all(labels.get(name, number) == number for number, name in enumerate(own)):
+        return {}
+    return {number: label_of(name, labels, "the masks' file of names") for number, name in enumerate(own)}
 
 
 def _values(examples: list[Example], coding: MaskCoding, faults: Faults) -> tuple[set[int], list[Example]]:

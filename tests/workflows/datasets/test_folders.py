@@ -42,6 +42,14 @@ def coco(name="a.jpg", **changes):
     return json.dumps(content)
 
 
+def labelme(*shapes):
+    shapes = [dict(zip(("label", "shape_type", "points", "group_id"), shape, strict=False)) for shape in shapes]
+    return json.dumps({"shapes": shapes, "imagePath": "..\\a.jpg", "imageHeight": 20, "imageWidth": 40})
+
+
+DOG, CAFE = ("dog", "rectangle", [[20, 15], [4, 5]]), ("café", None, [[20, 0], [40, 0], [40, 10]])
+
+
 def folder(files):
     for name, content in files.items():
         (path := Path("set", name)).parent.mkdir(parents=True, exist_ok=True)
@@ -81,6 +89,12 @@ SAME_BOXES = {
     "coco": {"labels.json": coco(), "settings.json": "{broken"},
     "coco with text for numbers": {"labels.json": coco("photos\\a.jpg", image_id="1").replace("16,", '"16",')},
     "coco in utf-16": {"labels.json": coco().encode("utf-16")},
+    "labelme": {"a.json": labelme(DOG, CAFE, ("__ignore__", "circle", [[1, 1], [2, 2]]))},
+    "labelme with parts and a line": {
+        "a.json": labelme(
+            ("dog", "circle", [[9, 10], [12, 14]], 0), (*DOG[:2], [[9, 9], [20, 12]], 0), CAFE, ("dog", "line", DOG[2])
+        )
+    },
     "yolo": {"a.txt": YOLO, "classes.txt": NAMES},
     "yolo from windows": {"a.txt": "\ufeff" + YOLO.replace("\n", " \r\n\r\n").replace(" ", "\t"), "obj.names": NAMES},
     "yolo with decimal commas": {"a.txt": YOLO.replace(".", ","), "data.yaml": "names: [café, dog]"},
@@ -110,6 +124,9 @@ LAYOUTS = {
     "roboflow": photos("train/a.jpg", "valid/a.jpg") | {"train/_a.coco.json": coco(), "valid/_a.coco.json": coco()},
     "ultralytics": photos("images/train/a.jpg", "images/val/a.jpg", "preview.jpg")
     | {"labels/train/a.txt": YOLO, "labels/val/a.txt": YOLO},
+    "autosplit": photos("images/a.jpg", "images/b.jpg")
+    | {"labels/a.txt": YOLO, "labels/b.txt": YOLO}
+    | {"autosplit_train.txt": "./images/a.jpg", "autosplit_val.txt": "./images/b.jpg"},
     "darknet": photos("obj/a.jpg", "obj/b.jpg")
     | {"obj/a.txt": YOLO, "obj/b.txt": YOLO, "train.txt": "data/obj/a.jpg", "valid.txt": "C:\\data\\obj\\b.jpg"},
 }
@@ -154,6 +171,10 @@ FAULTS = [
     ({"c.json": coco(bbox=[1, 2, 3])}, "annotation 1 has no bbox of four numbers"),
     ({"c.json": coco()[:-9]}, "c.json is not valid JSON"),
     ({"c.json": coco(notes="]" * 99, x=json.loads("[" * DEEP + "]" * DEEP))}, "c.json is nested past the limit"),
+    ({"a.json": labelme(("dog", "circle", [[1, 2]]))}, "a.json: shape 1 has too few points for a circle"),
+    ({"a.json": labelme(("dog", "polygon", [1, 2]))}, "a.json: shape 1 has no list of points"),
+    ({"a.json": labelme(DOG), "b.json": labelme(DOG).replace("a.jpg", "b.jpg")}, "b.json: its image '../b.jpg' is not"),
+    ({"a.txt": YOLO, "b.txt": YOLO}, "b.txt: its image is not in set"),
     ({"a.txt": YOLO + "0 0.5 0.5"}, "a.txt:3: expected a class"),
     ({"a.txt": "0 12 10 8 10"}, r"a.txt: the box of '0' at \(8, 5, 16, 15\) is outside"),
     ({"a.txt": YOLO, "classes.txt": "café"}, "a.txt has the class 1, but only 1 have names"),
@@ -309,3 +330,54 @@ def test_the_same_share_of_each_class_is_held_out_but_never_its_last_image():
     assert sorted(hold_out(examples[::-1], 0.25)[1]) == sorted(held) != sorted(hold_out(examples, 0.25, seed=1)[1])
     build_dataset("set", "db", val_target="val_db", hold_out=0.5)
     assert (len(stored("db")), len(stored("val_db"))) == (12, 11)
+
+
+def grey(*values):
+    return encoded(np.resize(np.uint8(values), (20, 40)), ".png")
+
+
+def test_a_few_yolo_files_without_images_are_named_and_left_out(caplog):
+    files = photos(*(f"images/{n}.jpg" for n in range(20))) | {f"labels/{n}.txt": YOLO for n in range(21)}
+    assert len(read_folder(folder(files)).splits["train"]) == 20
+    assert "'set/labels/20.txt', whose image is not in set" in caplog.text
+
+
+def test_a_split_or_a_coco_file_that_is_left_out_is_named(caplog):
+    read_folder(folder(photos("train/a.jpg", "val/b.jpg", "c/c.jpg") | {"train.json": coco(), "c.json": coco("c.jpg")}))
+    assert "'set/val/b.jpg', with no annotation" in caplog.text
+    assert "'set/c.json', in none of" in caplog.text
+
+
+def test_trainval_needs_no_val():
+    lists = {"ImageSets/Main/trainval.txt": "a", "ImageSets/Main/test.txt": "b"}
+    source = folder(photos("a.jpg", "b.jpg") | {"a.xml": VOC, "b.xml": VOC} | lists)
+    build_dataset(source, "db", split="trainval", val_target="test_db")
+    assert [[key[-5:] for key, _ in open_database(Path(db)).items()] for db in ("db", "test_db")] == [
+        [b"a.jpg"],
+        [b"b.jpg"],
+    ]
+
+
+def test_labelme_shapes_make_masks():
+    ignored = "__ignore__", "circle", [[10, 10], [12, 10]]
+    source = folder(photos("a.jpg") | {"a.json": labelme(DOG, CAFE, ignored)})
+    dataset = read_folder(source, ["__ignore__", "_background_", "dog", "café"], kind="masks")
+    [mask] = dataset.splits["train"][0].read_mask()
+    assert dataset.classes == ["_background_", "dog", "café"]
+    assert mask[[19, 14, 1, 9, 10], [0, 5, 38, 24, 10]].tolist() == [0, 1, 2, 0, 255]
+    folder({"a.json": labelme(("lane", "line", DOG[2]))})
+    with pytest.raises(NetrunError, match="a.json': its 'lane' is a line, but only"):
+        build_dataset(source, "db", kind="masks")
+
+
+def test_masks_with_soft_edges_are_black_and_white():
+    dataset = read_folder(folder(photos("images/a.jpg") | {"masks/a.png": grey(0, 30, 230, 245, 251, 255)}))
+    assert dataset.classes == ["background", "foreground"]
+    assert dataset.splits["train"][0].read_mask().ravel()[:6].tolist() == [0, 0, 1, 1, 1, 1]
+
+
+def test_masks_are_never_taken_by_number_against_their_names():
+    source = folder(photos("images/a.jpg") | {"masks/a.png": grey(0, 1, 2), "classes.txt": "sky\ncat\ndog\nvoid"})
+    assert read_folder(source, ["sky", "cat", "dog"]).splits["train"][0].read_mask()[0, 0, :3].tolist() == [0, 1, 2]
+    with pytest.raises(NetrunError, match="the class 'void' is unknown"):
+        read_folder(source, ["sky", "dog", "cat"])

@@ -1,14 +1,18 @@
 """The files in which labelling tools save boxes and the names of classes."""
 
+import json
 import math
+import re
 from collections.abc import Iterable
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from netrun.errors import FileError
 from netrun.formats.files import accessing
-from netrun.formats.limits import MOST_NESTING, MOST_TEXT_BYTES
+from netrun.formats.limits import MOST_JSON_BYTES, MOST_NESTING, MOST_TEXT_BYTES
+
+_NO_BRACKETS = re.compile(r'(?:[^"\[\]{}]++|"(?:[^"\\]++|\\.)*+"?)++', re.DOTALL)
 
 
 class Box(NamedTuple):
@@ -52,3 +56,37 @@ def stated_size(height: object, width: object, what: str) -> tuple[float, float]
     """An image's size. Tools that do not know it leave it out or give 0."""
     size = number(height or 0, f"{what} height"), number(width or 0, f"{what} width")
     return size if min(size) > 0 else None
+
+
+def read_json(path: Path, keys: Iterable[str], unless: str = "") -> Any:
+    """A file's value without COCO's outlines, which would take most of the memory.
+
+    Returns None if it lacks one of the keys, or has the key `unless`.
+    """
+    content = read_limited(path, MOST_JSON_BYTES)
+    text = content.decode(json.detect_encoding(content), "surrogateescape" if b"\0" not in content[:4] else "replace")
+    if not all(re.search(f"""["']{key}["']""", text) for key in keys) or (unless and f'"{unless}"' in text):
+        return None
+    check_nesting(path, (1 if bracket in "[{" else -1 for bracket in _NO_BRACKETS.sub("", text)))
+    try:
+        return json.loads(text, object_hook=_without_outline)
+    except ValueError as error:
+        raise FileError(f"{path} is not valid JSON: {error}") from None
+
+
+def _without_outline(fields: dict[str, Any]) -> dict[str, Any]:
+    fields.pop("segmentation", None)
+    return fields
+
+
+def json_objects(top: Any, key: str, path: Path) -> list[dict[str, Any]]:
+    found = top.get(key) if isinstance(top, dict) else None
+    if not isinstance(found, list) or not all(isinstance(each, dict) for each in found):
+        raise FileError(f"{path} has no list of objects called {key!r}")
+    return found
+
+
+def json_name(fields: dict[str, Any], key: str, what: str) -> str:
+    if not isinstance(name := fields.get(key), str | int) or not str(name).strip():
+        raise FileError(f"{what} has no {key}")
+    return str(name).strip()
