@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from netrun.data.resizing import with_shorter_side
 from netrun.errors import shape_text
 from netrun.formats import schema
 from netrun.formats.files import resolve
@@ -73,7 +74,7 @@ class ImageTransform:
     def resized(self, height: int, width: int) -> Shape:
         """The size that an image has before it is cropped."""
         if self.size and len(self.size) == 1:
-            return tuple(round(side * self.size[0] / min(height, width)) for side in (height, width))
+            return with_shorter_side((height, width), self.size[0])
         return self.size or (height, width)
 
     def __str__(self) -> str:

@@ -162,8 +162,8 @@ class ImageBatcher(Generic[Record]):
     def _load(self, record: Record, loaded: Sample | None = None) -> Sample:
         try:
             image, label = loaded or self.images.load(record)
-            if self.shape and image.shape != self.shape:
-                raise DataError(f"it is {shape_text(image.shape)}, but the mean file is {shape_text(self.shape)}")
+            if self.shape:
+                require_size_of_mean(image, self.shape)
             if self.crop and self.crop > min(image.shape[1:]):
                 raise DataError(f"it is {shape_text(image.shape)}, too small for a crop_size of {self.crop}")
         except DataError as error:
@@ -204,6 +204,11 @@ class ImageBatcher(Generic[Record]):
                 f"{self.images.name(records[odd])} is {shape_text(images[odd].shape)}, but others in its batch are "
                 f"{shape_text(images[0].shape)}; {advice}"
             ) from None
+
+
+def require_size_of_mean(image: Image, shape: tuple[int, ...]) -> None:
+    if image.shape != shape:
+        raise DataError(f"it is {shape_text(image.shape)}, but the mean file is {shape_text(shape)}")
 
 
 def _on_every_core(function: Callable[[Item], Result], items: Sequence[Item]) -> Iterable[Result]:

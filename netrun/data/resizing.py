@@ -3,7 +3,7 @@
 import functools
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -42,6 +42,11 @@ def resize(image: Image, height: int, width: int, method: Interpolation = "linea
     arguments = array("q", fields)  # the kernels' `Arguments`
     _kernel(real, rows.weights.dtype == np.int32)(arguments.buffer_info()[0] // 8)
     return target
+
+
+def with_shorter_side(size: Sequence[int], side: int) -> tuple[int, ...]:
+    """A height and width, scaled until the lesser is `side`."""
+    return tuple(round(length * side / min(size)) for length in size)
 
 
 @functools.cache

@@ -258,3 +258,14 @@ def test_records_of_two_kinds_are_named():
     write_database(Path("db"), [boxes.SerializeToString(), datum.encode(image, 1)])
     with pytest.raises(NetrunError, match="'00000001' of db has one label, but others in its batch have boxes"):
         build(annotated("", batch=2)).forward()
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["bgr", "rgb"])
+@pytest.mark.parametrize("crop", ["", "crop_size: 8", "crop_h: 6 crop_w: 30"])
+def test_a_mean_image_lies_over_the_uncropped_image(crop, order):
+    image = np.random.default_rng(0).integers(10, 256, (3, 12, 16), np.uint8)
+    write_database(Path("db"), [datum.encode(image, mask_of(image, image[:1] % 2))])
+    np.save("mean.npy", (image - np.float32([1, 2, 3])[:, None, None])[::order])
+    transform = f'mean_file: "mean.npy" mirror: true scale: 2 rgb: {int(order < 0)} {crop}'
+    pictures, masks = outputs(build(data("db", 8, transform), backend=exact()))
+    assert (pictures == np.where(masks == 255, 0, np.array([2, 4, 6])[::order, None, None])).all()

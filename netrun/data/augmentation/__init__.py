@@ -14,13 +14,14 @@ from netrun.data import samples
 from netrun.data.augmentation import colors, windows
 from netrun.data.batches import Place
 from netrun.data.image_transform import ImageTransform
-from netrun.data.images import Images
-from netrun.data.resizing import Interpolation
+from netrun.data.images import Images, require_size_of_mean
+from netrun.data.resizing import Interpolation, with_shorter_side
 from netrun.data.samples import Window
 from netrun.errors import DataError, require, shape_text
 from netrun.formats import schema
 from netrun.formats.datasets.targets import CORNERS, IGNORED, Boxes, Mask, Sample
 from netrun.formats.schema import Message
+from netrun.formats.weights.blobs import Floats
 from netrun.plan.graph import Shape
 
 # The fields of a TransformationParameter that resize, of which it may have one; that move pixels; and that recolour.
@@ -140,8 +141,7 @@ class Augmentation:
         if self._any_aspect is not None:
             return self.crop
         if sides.max_size:
-            shorter = random.randint(sides.min_size, sides.max_size)
-            size = round(height * shorter / min(size)), round(width * shorter / min(size))
+            size = with_shorter_side(size, random.randint(sides.min_size, sides.max_size))
         elif p.height and p.resize_mode == p.WARP:
             size = p.height, p.width
         elif p.height:
@@ -181,14 +181,17 @@ def _scaled(start: int, length: int, old: int, new: int) -> tuple[int, int]:
 class AugmentedImages(Images[tuple[Any, int]]):
     """Other images, augmented. A record is one of theirs, and the seed of its draws.
 
-    If it `finishes` them, it also crops and mirrors: a batcher does that only to squares, and moves no targets.
+    If it `finishes` them, it also crops and mirrors: a batcher does that only to squares, and moves no targets. It
+    must then subtract a mean image too, as that lies over the uncropped image. The mean is BGR, as records are.
     """
 
     one_by_one = True
 
-    def __init__(self, images: Images[Any], augmentation: Augmentation, fill: Sequence[int], training: bool) -> None:
-        self._images, self._augmentation, self._fill, self._training = images, augmentation, fill, training
+    def __init__(self, images: Images[Any], augmentation: Augmentation, mean: Floats | None, training: bool) -> None:
+        self._images, self._augmentation, self._training = images, augmentation, training
+        self._fill = [0] if mean is None else mean.mean((1, 2)).round().clip(0, 255).astype(int).tolist()
         self.finishes = images.spatial or bool(augmentation.crop and not augmentation.p.crop_size)
+        self.subtracted = mean if self.finishes and augmentation.p.mean_file else None
 
     @property
     def size(self) -> int:
@@ -208,6 +211,9 @@ class AugmentedImages(Images[tuple[Any, int]]):
         augmentation, random, sample = self._augmentation, Random(record[1]), self._images.load(record[0])
         fill = self._fill if len(self._fill) == len(sample[0]) else self._fill[:1]
         sample = augmentation.apply(sample, random, fill)
+        if self.subtracted is not None:
+            require_size_of_mean(sample[0], self.subtracted.shape)
+            sample, fill = (sample[0] - self.subtracted, sample[1]), [0]
         if self.finishes and augmentation.crop:
             sample = augmentation.cropped(sample, random if self._training else None, fill)
         if self.finishes and augmentation.p.mirror and random.random() < 0.5:

@@ -38,6 +38,7 @@ class ImageSource(Source, abstract=True):
     tops = (1, 2)
     moved: tuple[str, ...] = TRANSFORM_FIELDS  # the fields of `param` that Caffe reads from transform_param instead
     usual_target: Target = 0  # stands for its records' targets, where those cannot be read
+    _mean_is_off = False  # whether its batches come with the mean subtracted
 
     def setup(self) -> None:
         given = self.definition.transform_param
@@ -84,10 +85,11 @@ class ImageSource(Source, abstract=True):
         images, transform, mean = self.images, self.transform, self.mean
         shape = mean.shape if mean is not None and transform.mean_file else None
         if self.augmentation.active or images.spatial:
-            fill = [0] if mean is None else mean.mean((1, 2)).round().clip(0, 255).astype(int).tolist()
-            images = AugmentedImages(images, self.augmentation, fill[:: -1 if transform.rgb else 1], self.training)
+            mean = mean[::-1] if mean is not None and transform.rgb else mean
+            images = AugmentedImages(images, self.augmentation, mean, self.training)
+            self._mean_is_off = images.subtracted is not None
             if images.finishes:
-                return ImageBatcher(images, shape=shape), PREFETCHED
+                return ImageBatcher(images), PREFETCHED
         return ImageBatcher(images, transform.crop, self.training, transform.mirror, shape), PREFETCHED
 
     def order(self, seed: int, epoch: int) -> NDArray[np.intp]:
@@ -140,7 +142,7 @@ class ImageSource(Source, abstract=True):
 
     def prepared_images(self, net: Builder) -> Value:
         images, views = self.loader.peek().arrays[:2]
-        mean = self.mean_of(images.shape[1])
+        mean = None if self._mean_is_off else self.mean_of(images.shape[1])
         prepared = net.apply(
             ops.PrepareImages(self.transform.scale),
             net.feed(images.shape, "uint8" if images.dtype == np.uint8 else REAL),

@@ -6,7 +6,7 @@ from netrun.errors import require
 from netrun.formats import schema
 from netrun.formats.schema import Message
 from netrun.layer_types.base import Builder, axis_of
-from netrun.layer_types.losses import Loss, total_over
+from netrun.layer_types.losses import Loss, SoftmaxLoss, checked_class_axis, total_over
 from netrun.plan import ops
 from netrun.plan.graph import Value
 
@@ -45,6 +45,28 @@ class SmoothL1Loss(Loss):
         if len(self.definition.top) == 2:
             tops.append(net.apply(ops.Reduce((axis_of(x, 1),), keep=True), errors, outside))
         return tops
+
+
+class FocalLoss(SoftmaxLoss):
+    """The mean of -alpha * (1 - p)**gamma * log(p), where p is softmax(scores)[label]. A second top is the softmax."""
+
+    options = ("focal_loss_param", "loss_param")
+
+    def setup(self) -> None:
+        require(
+            self.definition.HasField("focal_loss_param"),
+            "some forks' FocalLoss takes a sigmoid, and netrun's a softmax; for the latter, give a focal_loss_param",
+        )
+
+    def emit(self, net: Builder, scores: Value, labels: Value) -> list[Value]:
+        axis = checked_class_axis(scores, labels, self.param.axis)
+        probabilities, divisor = (
+            net.apply(ops.Softmax(axis), scores),
+            self.divisor(labels.size, math.prod(scores.shape[:axis])),
+        )
+        op = ops.FocalLoss(axis, self.ignore_label, divisor, self.param.alpha, self.param.gamma)
+        net.emit(op, [scores, probabilities, labels], loss := Value(()), Value((2,)))
+        return [loss, probabilities]
 
 
 class CenterLoss(Loss):

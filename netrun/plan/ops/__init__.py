@@ -50,6 +50,8 @@ from netrun.plan.ops.objectives.ctc import BestPath, CTCLoss, TextAccuracy
 from netrun.plan.ops.objectives.losses import (
     Contrastive,
     ContrastiveGradient,
+    FocalLoss,
+    FocalLossGradient,
     InfogainLoss,
     InfogainLossGradient,
     MultinomialLoss,

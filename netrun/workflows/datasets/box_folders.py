@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from netrun.errors import DataError, FileError, NetrunError, located, shape_text
 from netrun.formats.datasets.annotations import Annotation, coco, voc, yolo
+from netrun.formats.datasets.class_names import BACKGROUND, is_background
 from netrun.formats.datasets.examples import Dataset, Example
 from netrun.formats.datasets.image_headers import read_header
 from netrun.logs import log
@@ -23,11 +24,8 @@ from netrun.workflows.datasets.listing import (
     warn_of_unused,
 )
 
-BACKGROUND = "background"
 SLACK = 0.02  # of a side: a box that reaches no further beyond its image is clipped without a word
 LEFTOVERS = 0.05  # the share of YOLO's files that may have no image, as 2 of 128 in its own sample have none
-
-_BACKGROUNDS = BACKGROUND, "bg", "none_of_the_above", ""
 
 
 class Found(NamedTuple):
@@ -64,13 +62,9 @@ def with_background(read: Annotations, classes: Sequence[str] | None) -> list[st
     used = {plain(box.name) for each in read.found for box in each.annotation.boxes}
     own = list(dict.fromkeys(map(plain, read.classes))) or sorted(used)
     names = own if classes is None else list(map(plain, classes))
-    if not names or not _is_background(names[0]) or names[0] in used.difference(names[1:]):  # no box may have label 0
+    if not names or not is_background(names[0]) or names[0] in used.difference(names[1:]):  # no box may have label 0
         names.insert(0, BACKGROUND)
     return names
-
-
-def _is_background(name: str) -> bool:
-    return name.strip("_").lower() in _BACKGROUNDS
 
 
 def _voc(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations | None:
@@ -117,7 +111,7 @@ def _yolo(listing: Listing, finder: ImageFinder, faults: Faults, classes: Sequen
     if not any(yolo.has_boxes(listing.folder / file) for file in sorted(paired)):
         return None
     legend, folders, found = listing.legend(), set(map(parent, paired)), []
-    given = [name for number, name in enumerate(classes or ()) if number or not _is_background(name)]
+    given = [name for number, name in enumerate(classes or ()) if number or not is_background(name)]
     names = {str(number): name for number, name in enumerate(legend.classes if legend else given)}
     lone = [f for f in texts if f not in paired and parent(f) in folders and yolo.has_boxes(listing.folder / f)]
     if len(lone) <= LEFTOVERS * len(paired):

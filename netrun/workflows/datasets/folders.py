@@ -1,5 +1,6 @@
 """Reads a folder of class folders, of boxes or of masks into a list of examples, and holds some of those out."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,6 +32,7 @@ _SOUGHT = {
     "boxes": "boxes in Pascal VOC's, COCO's, YOLO's or LabelMe's files",
     "masks": "masks",
 }
+_COPY_MARK = re.compile(r"\.rf\.\w+")  # in the names of the augmented copies that Roboflow makes of a photograph
 _UNDECODED = ".heic", ".heif", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".dcm", ".jxl", ".psd"
 
 
@@ -128,13 +130,15 @@ def hold_out(
 ) -> tuple[list[Example], list[Example]]:
     """The examples to train on, and those held out: the same share of each class, but never its last one.
 
-    The choice follows from the images' names, so it stays much the same when images are added.
+    The choice follows from the images' names, so it stays much the same when images are added. The copies of one
+    photograph stay together.
     """
     require(0 < share < 1, "the share to hold out must be above 0 and below 1")
-    by_class, held = dict[int, list[int]](), set[int]()
+    by_class, held = dict[int, dict[str, list[int]]](), set[int]()
     for number, example in enumerate(examples):
-        by_class.setdefault(example.label if isinstance(example.label, int) else 0, []).append(number)
-    for numbers in by_class.values():
-        numbers.sort(key=lambda number: randomness.derive("held out", seed, examples[number].name))
-        held.update(numbers[: min(max(round(share * len(numbers)), 1), len(numbers) - 1)])
+        photos = by_class.setdefault(example.label if isinstance(example.label, int) else 0, {})
+        photos.setdefault(_COPY_MARK.sub("", example.name), []).append(number)
+    for photos in by_class.values():
+        names = sorted(photos, key=lambda name: randomness.derive("held out", seed, name))
+        held.update(*(photos[name] for name in names[: min(max(round(share * len(names)), 1), len(names) - 1)]))
     return [each for number, each in enumerate(examples) if number not in held], [examples[n] for n in sorted(held)]

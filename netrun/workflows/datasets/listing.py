@@ -159,12 +159,13 @@ class Listing:
     def divide(self, examples: Iterable[tuple[str, Example]], lists_in: str) -> dict[str, list[Example]]:
         """Sorts examples, each with the split that its paths tell, into splits.
 
-        If they tell none, lists such as train.txt do: those in a folder called `lists_in`, if there is one.
+        If they tell none, or only train, lists such as val.txt do: those in a folder called `lists_in`, if any.
         """
         told, splits = list(examples), dict[str, list[Example]]()
-        if not any(split for split, _ in told):
+        named = {split for split, _ in told} - {""}
+        if not named or named.union(map(split_of, set(map(parent, self.images)))) <= {"", "train"}:
             listed = self._listed_splits(lists_in)
-            told = [(_listed_split(each.name, listed.get(stem(each.name), [])), each) for _, each in told]
+            told = [(_listed_split(each.name, listed.get(stem(each.name), [])) or split, each) for split, each in told]
         for split, example in told:
             splits.setdefault(split, []).append(example)
         if (rest := splits.pop("", [])) and "train" in splits and len(splits) > 1:

@@ -9,6 +9,7 @@ import numpy as np
 from netrun.data import threads
 from netrun.errors import DataError, FileError, require
 from netrun.formats.datasets.annotations.legends import Legend
+from netrun.formats.datasets.class_names import BACKGROUND, first_conflict
 from netrun.formats.datasets.examples import Dataset, Example, MaskCoding
 from netrun.formats.datasets.targets import IGNORED
 from netrun.workflows.datasets.listing import (
@@ -78,22 +79,16 @@ def decode_classes(
     soft = len(values.intersection(range(224, IGNORED))) > 2  # the greys along blurred edges
     if max(values, default=0) == IGNORED and (soft or values <= {0, IGNORED}) and ignore_label != IGNORED:
         coding = MaskCoding(black_and_white=True)
-        names, own = (each if len(each) != 1 else ["background", *each] for each in (names, own))
-        names = names or ["background", "foreground"]
-    renumbered = _renumbering(own, names)
+        names, own = (each if len(each) != 1 else [BACKGROUND, *each] for each in (names, own))
+        names = names or [BACKGROUND, "foreground"]
+    labels, renumbered = {name: label for label, name in enumerate(names)}, {}
+    if first_conflict(own, names):
+        renumbered = {number: label_of(name, labels, "the masks' file of names") for number, name in enumerate(own)}
     if ignore_label is not None:
         renumbered[ignore_label] = IGNORED
     names = names or list(map(str, range(max(values - {IGNORED, ignore_label}, default=0) + 1)))
     coding = replace(coding, renumbered=renumbered)
     return names, [example._replace(coding=coding) for example in examples]
-
-
-def _renumbering(own: list[str], names: list[str]) -> dict[int, int]:
-    """The label for each of the masks' numbers. They stay as they are if the classes with known names agree."""
-    labels = {name: label for label, name in enumerate(names)}
-    if own == names or all(labels.get(name, number) == number for number, name in enumerate(own)):
-        return {}
-    return {number: label_of(name, labels, "the masks' file of names") for number, name in enumerate(own)}
 
 
 def _values(examples: list[Example], coding: MaskCoding, faults: Faults) -> tuple[set[int], list[Example]]:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.data import samples
+from netrun.data.resizing import with_shorter_side
 from netrun.errors import DataError
 from netrun.formats.datasets import datum, images
 from netrun.formats.datasets.examples import Example
@@ -41,7 +42,7 @@ def record_of(example: Example, how: RecordFormat, classes: int) -> tuple[bytes,
     if how.resize_height:
         image, target = samples.resized((image, target), how.resize_height, how.resize_width, "linear")
     elif 0 < how.shorter_side < min(size):
-        height, width = (round(side * how.shorter_side / min(size)) for side in size)
+        height, width = with_shorter_side(size, how.shorter_side)
         image, target = samples.resized((image, target), height, width, "area")
     if not stored_as:
         return datum.encode(image, target), image.shape

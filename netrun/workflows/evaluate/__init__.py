@@ -8,9 +8,9 @@ import numpy as np
 
 from netrun.data.images import ImageBatcher
 from netrun.data.multiview import EveryView
-from netrun.errors import DefinitionError, FileError, located, require
+from netrun.errors import DataError, DefinitionError, FileError, located, require
 from netrun.formats import schema
-from netrun.formats.datasets.class_names import read_class_names
+from netrun.formats.datasets.class_names import first_conflict, read_class_names
 from netrun.formats.definitions.prototxt import NetDefinition, read_net
 from netrun.formats.files import PathLike
 from netrun.formats.weights.blobs import Floats
@@ -105,8 +105,15 @@ def evaluate(
     judged = [spec.top[0] for spec in test.specs() if type_of(spec).gives_verdicts and spec.top][-1:]
     kept = [head.scores, head.labels, *judged] if head else judged
     net = trained_net(definition, weights, level, stages, allow_unfilled, kept)
-    given = read_class_names(Path(labels)) if labels else []
-    names = given or listed_classes(test) or read_card(*weights).classes
+    given, carried = read_class_names(Path(labels)) if labels else [], read_card(*weights).classes
+    for _, path in list(classes.class_lists(test))[:1]:
+        if conflict := first_conflict(carried, read_class_names(path)):
+            name, trained, stored = conflict
+            raise DataError(
+                f"the weights were trained with {name!r} as label {trained}, but it is label {stored} in {path}; "
+                "build that database again with `netrun dataset --classes`, or name the folder of images"
+            )
+    names = given or listed_classes(test) or carried
     sources, scores, tally = net.wiring.of_type(Source), Scores(net), Tally(head) if head else None
     with located(str(model)):
         views = _show_every_view(sources) if multiview else 1

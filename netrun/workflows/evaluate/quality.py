@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.formats.datasets.class_names import BACKGROUND, is_background
 from netrun.layer_types.forks.detectors.average_precision import average_precisions
 from netrun.plan.ops.objectives.segmentation import class_ious
 from netrun.workflows.evaluate.classification import Tally
@@ -60,7 +61,10 @@ def of_verdicts(verdicts: Sequence[NDArray[Any]], version: str, names: Sequence[
     rows = np.concatenate([each.reshape(-1, 5) for each in verdicts])
     totals = rows[rows[:, 0] == -1]
     counts = dict(enumerate(np.bincount(totals[:, 1].astype(int), totals[:, 2])))
-    return _mean("mAP", _classes(average_precisions(rows, version), counts, names), ("AP", "boxes"))
+    precisions = average_precisions(rows, version)
+    if names and len(names) == len(precisions) and 0 not in precisions and not is_background(names[0]):
+        names = [BACKGROUND, *names]
+    return _mean("mAP", _classes(precisions, counts, names), ("AP", "boxes"))
 
 
 def _classes(values: dict[int, float], counts: dict[int, Any], names: Sequence[str]) -> list[ClassQuality]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from netrun.data.resizing import resize
 from netrun.errors import FileError, require, shape_text
-from netrun.formats.datasets.class_names import is_label_map, read_class_names
+from netrun.formats.datasets.class_names import BACKGROUND, is_label_map, read_class_names
 from netrun.formats.datasets.examples import Kind
 from netrun.formats.files import PathLike
 from netrun.layer_types.forks.detectors.proposal import region_detections
@@ -118,7 +118,7 @@ def class_names(model: ImageModel, reader: Reader, labels: PathLike | None) -> l
     """A name for each class, from a file or else from the model. One that is not known is empty."""
     names = read_class_names(Path(labels)) if labels else list(model.card.classes)
     if len(names) == reader.classes - 1 and reader.background >= 0 and not (labels and is_label_map(Path(labels))):
-        names.insert(reader.background, "background")
+        names.insert(reader.background, BACKGROUND)
     if labels and len(names) != reader.classes and not is_label_map(Path(labels)):
         raise FileError(f"{labels} names {len(names)} classes, but the net has {reader.classes}")
     fitting = labels or reader.sure or len(names) == reader.classes

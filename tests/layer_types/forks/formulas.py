@@ -83,6 +83,11 @@ def balanced(x, label):
     return F.binary_cross_entropy_with_logits(x, label.detach().clamp(max=1), weights, reduction="sum") / len(x)
 
 
+def focal(x, label):
+    losses = F.cross_entropy(x, label.long(), reduction="none", ignore_index=3)
+    return (0.25 * (1 - (-losses).exp() * (label != 3)) ** 1.5 * losses).sum() / (label != 3).sum()
+
+
 def darknet_reorg(x, reverse):
     """The fork's index arithmetic, for a stride of 2."""
     _, channels, height, width = x.shape
@@ -213,6 +218,9 @@ CASES = {
     "warp-ctc": case("WarpCTCLoss", "", ctc(0), x=(9, 6, 4), label=(6, 5)),
     "ctc with texts that are too long": case(
         "CtcLoss", "ctc_loss_param { blank_label: 3 alphabet_size: 4 time_step: 4 }", ctc(3), x=(4, 9, 4), label=(9, 5)
+    ),
+    "focal": case(
+        "FocalLoss", "focal_loss_param { gamma: 1.5 } loss_param { ignore_label: 3 }", focal, x=(2, 4, 5), label=(2, 5)
     ),
     "balanced": case(
         "BalancedSigmoidLoss", "loss_param { negative_weight: 1.5 }", balanced, x=(2, 5, 6), label=(2, 5, 6)

@@ -127,6 +127,8 @@ LAYOUTS = {
     "autosplit": photos("images/a.jpg", "images/b.jpg")
     | {"labels/a.txt": YOLO, "labels/b.txt": YOLO}
     | {"autosplit_train.txt": "./images/a.jpg", "autosplit_val.txt": "./images/b.jpg"},
+    "cvat": photos("obj_train_data/a.jpg", "obj_train_data/b.jpg")
+    | {"obj_train_data/a.txt": YOLO, "obj_train_data/b.txt": YOLO, "valid.txt": "data/obj_train_data/b.jpg"},
     "darknet": photos("obj/a.jpg", "obj/b.jpg")
     | {"obj/a.txt": YOLO, "obj/b.txt": YOLO, "train.txt": "data/obj/a.jpg", "valid.txt": "C:\\data\\obj\\b.jpg"},
 }
@@ -381,3 +383,9 @@ def test_masks_are_never_taken_by_number_against_their_names():
     assert read_folder(source, ["sky", "cat", "dog"]).splits["train"][0].read_mask()[0, 0, :3].tolist() == [0, 1, 2]
     with pytest.raises(NetrunError, match="the class 'void' is unknown"):
         read_folder(source, ["sky", "dog", "cat"])
+
+
+def test_the_copies_of_a_photograph_are_held_out_together():
+    names = [f"cat/{photo}_jpg.rf.{photo}f{copy}.jpg" for photo in range(10) for copy in range(3)]
+    train, held = hold_out(read_folder(folder(photos(*names))).splits["train"])
+    assert len(held) == 6 and {each.name[4] for each in held}.isdisjoint(each.name[4] for each in train)

@@ -130,6 +130,7 @@ def test_map_on_a_nets_own_data(boxes):
     fixed_detector([0, 0.9, 0.1], reader=reader, judge=layer("DetectionEvaluate", "found label", "verdicts", options))
     own = scored()
     assert own[2] == WANTED[2] and own[3][::2] == WANTED[3][::2] and scored("in") == WANTED
+    assert scored("--labels", write("names", "cat\ndog")) == own
 
 
 @pytest.mark.parametrize(
@@ -150,3 +151,12 @@ def test_the_weights_carry_a_resize_param(transform):
     write("net.prototxt", source("data", *want.shape) + text.partition("\n")[2])
     run("features", "net.prototxt", "weights", "data", "data.npy", "in")
     np.testing.assert_array_equal(np.load("data.npy"), want)
+
+
+def test_a_database_must_number_the_classes_as_the_weights_do(boxes):
+    reader = stored("AnnotatedData", more="transform_param { resize_param { height: 8 width: 8 } }")
+    judge = layer("DetectionEvaluate", "found label", "verdicts", "detection_evaluate_param { num_classes: 3 }")
+    fixed_detector([0, 0.9, 0.1], reader=reader, judge=judge)
+    write("db/classes.txt", "background\ndog")
+    with pytest.raises(netrun.NetrunError, match="trained with 'dog' as label 2, but it is label 1 in db"):
+        scored()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 from netrun.errors import require, shape_text
 from netrun.formats import schema
@@ -24,7 +24,7 @@ class MultiBoxLoss(Loss):
     """
 
     bottoms = (4, 4)
-    options = ("multibox_loss_param", "loss_param")
+    options: ClassVar[tuple[str, ...]] = ("multibox_loss_param", "loss_param")
 
     def setup(self) -> None:
         p, classes = self.param, self.param.num_classes
@@ -103,9 +103,9 @@ class MultiBoxLoss(Loss):
             net.emit(mining, [scores, labels, errors, boxes], targets := scores.like(), objects)
             on_classes = net.apply(ops.SigmoidCrossEntropy(UNUSED, 1), scores, targets, shape=())
         else:
-            probabilities, targets, on_classes = net.apply(ops.Softmax(2), scores), labels.like(), Value(())
+            probabilities, targets = net.apply(ops.Softmax(2), scores), labels.like()
             net.emit(mining, [probabilities, labels, errors, boxes], targets, objects)
-            net.emit(ops.LogLoss(2, UNUSED, 1), [scores, probabilities, targets], on_classes, Value((2,)), Value(()))
+            on_classes = self.on_classes(net, scores, probabilities, targets)
 
         divisor = self.divisor(samples * count, samples)
         learns = self.definition.propagate_down or (True, True)  # as in SSD, a part that does not is left out
@@ -115,6 +115,11 @@ class MultiBoxLoss(Loss):
             return total
         matched = net.apply(ops.Clip(1, samples * count), total_over(net, objects, None, 1))
         return net.apply(ops.Product(), total, net.apply(ops.Power(power=-1, scale=1, shift=0), matched))
+
+    def on_classes(self, net: Builder, *operands: Value) -> Value:
+        """The summed loss, from the scores, their softmax and the mined priors' labels."""
+        net.emit(ops.LogLoss(2, UNUSED, 1), operands, loss := Value(()), Value((2,)), Value(()))
+        return loss
 
     def _matching(self) -> MatchPriors:
         p = self.param
@@ -141,3 +146,14 @@ class MultiBoxLoss(Loss):
         if p.HasField("nms_param") and nms.nms_threshold > 0 and self.mining != "NONE":
             suppression = {"nms_threshold": nms.nms_threshold, "top_k": nms.top_k if nms.top_k > 0 else None}
         return MinePriors(self.background, p.neg_pos_ratio, size, self.logistic, **suppression)
+
+
+class MultiBoxFocalLoss(MultiBoxLoss):
+    """MultiBoxLoss, with FocalLoss for SOFTMAX's loss on the classes."""
+
+    options = (*MultiBoxLoss.options, "focal_loss_param")
+
+    def on_classes(self, net: Builder, *operands: Value) -> Value:
+        p = self.definition.focal_loss_param
+        net.emit(ops.FocalLoss(2, UNUSED, 1, p.alpha, p.gamma), operands, loss := Value(()), Value((2,)))
+        return loss

@@ -5,7 +5,7 @@ from typing import Any
 
 from netrun.plan.graph import Array, Node, Op, Tape, Value
 from netrun.plan.ops.linear import around
-from netrun.plan.ops.objectives.scores import Labelled
+from netrun.plan.ops.objectives.scores import SMALLEST_PROBABILITY, Labelled
 
 SMALLEST_LIKELIHOOD = 1e-20  # Caffe's floor under these losses' logarithms
 
@@ -131,3 +131,38 @@ class InfogainLossGradient(_Infogain):
     def compute(self, xp: Any, dy: Array, probabilities: Array, matrix: Array, labels: Array) -> Array:
         probabilities, weights, _ = self.gains(xp, probabilities, matrix, labels)
         return ((probabilities * weights.sum(2, keepdims=True) - weights) * dy).swapaxes(1, 2)
+
+
+@dataclass(frozen=True)
+class _Focal(Labelled):
+    divisor: float | None
+    alpha: float
+    gamma: float
+
+    def terms(self, xp: Any, probabilities: Array, classes: Array, counted: Array) -> tuple[Array, Array, Array]:
+        """For each label: its probability p, log(p), and the factor of -log(p) in the loss."""
+        own = xp.take_along_axis(probabilities, classes, 1)
+        divisor = xp.maximum(counted.sum() if self.divisor is None else xp.asarray(self.divisor), 1)
+        factors = (counted / divisor).astype(own.dtype) * self.alpha * xp.maximum(1 - own, 0) ** self.gamma
+        return own, xp.log(xp.maximum(own, SMALLEST_PROBABILITY)), factors
+
+
+class FocalLoss(_Focal):
+    """The mean of -alpha * (1 - p)**gamma * log(p), where p is the label's probability. The scores get the gradient."""
+
+    def compute(self, xp: Any, scores: Array, probabilities: Array, labels: Array) -> tuple[Array, Array]:
+        probabilities, classes, counted, fault = self.unpack(xp, probabilities, labels)
+        _, logs, factors = self.terms(xp, probabilities, classes, counted)
+        return -(factors * logs).sum(dtype="float64"), fault
+
+    def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
+        op = FocalLossGradient(self.axis, self.ignore_label, self.divisor, self.alpha, self.gamma)
+        tape.send(node.inputs[0], op, dy, *node.inputs[1:])
+
+
+class FocalLossGradient(_Focal):
+    def compute(self, xp: Any, dy: Array, probabilities: Array, labels: Array) -> Array:
+        probabilities, classes, counted, _ = self.unpack(xp, probabilities, labels)
+        own, logs, factors = self.terms(xp, probabilities, classes, counted)
+        factors *= dy * (1 - self.gamma * own * logs / xp.where(own < 1, 1 - own, 1))
+        return (probabilities - (classes == xp.arange(probabilities.shape[1])[:, None])) * factors

@@ -153,6 +153,19 @@ def backend(request):
     return Poisoned() if request.param == "cpu" else request.getfixturevalue("gpu") or Watched()
 
 
+def test_the_focal_loss_weighs_each_prior(backend):
+    text, p, inputs = case("mining_type: NONE", extra="focal_loss_param { alpha: 0.5 }")
+    text, priors = text.replace("MultiBoxLoss", "MultiBoxFocalLoss"), inputs["priors"][0, 0].reshape(-1, 4)
+    places, _, matches = expected(p, inputs)
+    [[truths]], kinds = inputs["truths"], []
+    for image, (offsets, scores) in enumerate(zip(inputs["offsets"], inputs["scores"], strict=True)):
+        own = truths[truths[:, 0] == image]
+        kinds += [x.kind for x in judged(p, offsets.reshape(60, 1, 4), scores.reshape(60, -1), priors, own)]
+    got, focal = passes(build(text, backend=backend), inputs), sum(0.5 * math.expm1(-x) ** 2 * x for x in kinds)
+    assert got["loss"] == pytest.approx((places + focal) / matches, rel=1e-5)
+    assert_close(got, passes(build(text, backend=exact()), inputs))
+
+
 @pytest.mark.parametrize("options", [*USUAL, RARE[1], RARE[3], RARE[7]])
 def test_kernels(options, backend):
     text, _, inputs = case(options, 1, (9, 0, 1, 14), 300)
