@@ -66,44 +66,40 @@ class Core:
         self._results: set[Tensor] = set()  # what passes have returned to the thread `_caller`
         self._caller: threading.Thread | None = None
 
-    def forward(self, first: int, last: int, inputs: Mapping[str, ArrayLike], wanted: Sequence[str] = ()) -> float:
-        """Returns the loss of the layers run. The `wanted` blobs are to be read afterwards."""
-        layers = self._wired(first, last)
-        for blob in map(self.blob, wanted):
-            if blob.keeper:
-                blob.keeper.want(blob.name, surely=True)
-        # Hidden blobs are computed from the last inputs, which must stay in storage if one may yet be asked for.
-        direct = layers == self.executor.all_layers and self.executor.is_plain(self.executor.forward_hooks)
-        if direct and inputs:
-            self.executor.protect_diffs()
-        for blob, values in self._given(inputs, self.wiring.inputs):
-            (blob.values.give if direct else blob.values.replace)(values)
-        with self.synchronised(layers, range(first, last + 1)):
-            loss = self.executor.forward(layers).wait()
-        if layers == self.executor.all_layers:
-            return loss
-        run = self.wiring.layers[layers.start : layers.stop]
-        weighted = (pair for wired in run for pair in zip(wired.tops, wired.loss_weights, strict=True))
-        return sum(w * float(self.blobs[top].read().sum()) for top, w in weighted if w and top in self.blobs)
+    def forward(
+        self, first: int, last: int, inputs: Mapping[str, ArrayLike], results: Sequence[str] = ()
+    ) -> tuple[float, Arrays]:
+        """Returns the loss of the layers run, and the data of the blobs that `results` names."""
+        executor, layers, wanted = self.executor, self._wired(first, last), {name: self.blob(name) for name in results}
+        with self.claimed(layers, range(first, last + 1)):
+            for blob in wanted.values():
+                if blob.keeper:
+                    blob.keeper.want(blob.name, surely=True)
+            whole = layers == executor.all_layers
+            # Hidden blobs are computed from the last inputs, which must stay in storage if one may yet be asked for.
+            direct = inputs and whole and executor.may_overwrite_inputs()
+            for blob, values in self._given(inputs, self.wiring.inputs):
+                (blob.values.give if direct else blob.values.replace)(values)
+            loss = executor.forward(layers).wait()
+            return loss if whole else self._loss_of(layers), self._exported(wanted, diff=False)
 
-    def backward(self, first: int, last: int, outputs: Mapping[str, ArrayLike]) -> None:
-        layers = self._wired(first, last)
-        for blob, values in self._given(outputs, self.wiring.outputs):
-            blob.diff[...] = values
-        with self.synchronised(layers, range(first, last + 1)):
+    def backward(self, first: int, last: int, outputs: Mapping[str, ArrayLike], results: Sequence[str] = ()) -> Arrays:
+        """Returns the diffs of the blobs that `results` names."""
+        layers, wanted = self._wired(first, last), {name: self.blob(name) for name in results}
+        with self.claimed(layers, range(first, last + 1)):
+            for blob, values in self._given(outputs, self.wiring.outputs):
+                blob.diff[...] = values
             self.executor.backward(layers, accumulate=True)
-
-    def results(self, names: Sequence[str], diff: bool) -> Arrays:
-        """The arrays that a pass returns. A pass on another thread leaves them as they are."""
-        tensors = {name: self.blob(name).tensor(diff) for name in names}
-        self._results.update(tensors.values())
-        return {name: tensor.export_result() for name, tensor in tensors.items()}
+            return self._exported(wanted, diff=True)
 
     @contextmanager
-    def claimed(self) -> Iterator[None]:
-        """Hold the net for this thread during a pass. It is an error if another thread holds it."""
-        process, thread = os.getpid(), threading.current_thread()
-        first = self._users.get(process) != thread
+    def claimed(self, layers: range = range(0), listed: range | None = None, debug: bool = False) -> Iterator[None]:
+        """Hold the net for this thread, and keep the parameters of these layers in step with Python's arrays.
+
+        It is an error if another thread holds it. `listed` are the layers as Caffe counts them, if they are not all.
+        """
+        process, thread, wired = os.getpid(), threading.current_thread(), self.executor.wired(layers)
+        first, entered = self._users.get(process) != thread, False
         try:
             if self._users.setdefault(process, thread) != thread:
                 first = False
@@ -115,21 +111,11 @@ class Core:
                 for tensor in self._results:
                     tensor.spare_result()
                 self._results, self._caller = set(), thread
-            yield
-        finally:
-            if first:
-                self._users.pop(process, None)
-
-    @contextmanager
-    def synchronised(self, layers: range, listed: range | None = None, debug: bool = False) -> Iterator[None]:
-        """Bring Python's writes into the parameters' storage before the block, and refresh its arrays after.
-
-        `listed` are the same layers as Caffe counts them, if they are not all.
-        """
-        wired, self.callbacks.running = self.executor.wired(layers), listed
-        self.parameters.enter(wired)
-        try:
-            if debug or self.wiring.debug_info:
+            if layers:
+                self.callbacks.running = listed
+            self.parameters.enter(wired)
+            entered = True
+            if layers and (debug or self.wiring.debug_info):
                 with debugging(self.executor):
                     yield
             else:
@@ -138,8 +124,12 @@ class Core:
         except GeneratorExit:  # an interrupt skipped the block's end; Python may have written since
             raise
         except BaseException:  # not `finally`, as an interrupt may come during `leave` itself
-            self.parameters.leave(wired)
+            if entered:
+                self.parameters.leave(wired)
             raise
+        finally:
+            if first:
+                self._users.pop(process, None)
 
     def blob(self, name: str) -> Blob:
         if name not in self.blobs:
@@ -166,6 +156,19 @@ class Core:
         require(inputs and self.blobs[inputs[0]].count, "the net has no input to take batches")
         return next(iter(self.blobs[inputs[0]].shape), 1)
 
+    def _loss_of(self, layers: range) -> float:
+        run = self.wiring.layers[layers.start : layers.stop]
+        weighted = (pair for wired in run for pair in zip(wired.tops, wired.loss_weights, strict=True))
+        return sum(w * float(self.blobs[top].read().sum()) for top, w in weighted if w and top in self.blobs)
+
+    def _exported(self, blobs: Mapping[str, Blob], diff: bool) -> Arrays:
+        """The arrays that a pass returns. A pass on another thread leaves them as they are."""
+        arrays = {}
+        for name, blob in blobs.items():
+            self._results.add(tensor := blob.tensor(diff))
+            arrays[name] = tensor.export_result()
+        return arrays
+
     def _layer_object(self, listed: ListedLayer) -> Layer:
         wired = [self.wiring.layers[index] for index in listed.layers]
         if wired and isinstance(wired[0].layer, Python):
@@ -182,10 +185,10 @@ class Core:
         return range(self.listed[first].layers.start, self.listed[last].layers.stop)
 
     def _given(self, arrays: Mapping[str, ArrayLike], expected: list[str]) -> Iterator[tuple[Blob, ArrayLike]]:
-        if arrays and set(arrays) != set(expected):
+        if arrays and arrays.keys() != {*expected}:
             raise DefinitionError(f"expected arrays for {expected}, but got {list(arrays)}")
         for name, values in arrays.items():
-            blob, shape = self.blobs[name], np.shape(values)
+            blob, shape = self.blobs[name], values.shape if isinstance(values, np.ndarray) else np.shape(values)
             if shape != blob.values.shape:
                 values = _fitted(blob, values, shape)
             yield blob, values

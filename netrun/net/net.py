@@ -3,7 +3,7 @@
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -194,9 +194,7 @@ class Net:
         core = self.__core
         first, last = core.span(start, end)
         results = core.wiring.outputs if end is None else core.listed[last].tops
-        with core.claimed():
-            core.forward(first, last, inputs, blobs or ())
-            return core.results([*results, *(blobs or ())], diff=False)
+        return core.forward(first, last, inputs, [*results, *(blobs or ())])[1]
 
     def backward(
         self, diffs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **outputs: ArrayLike
@@ -208,23 +206,18 @@ class Net:
         core = self.__core
         first, last = core.span(end, start)
         results = core.wiring.inputs if end is None else core.listed[first].bottoms
-        with core.claimed():
-            core.backward(first, last, outputs)
-            return core.results([*results, *(diffs or ())], diff=True)
+        return core.backward(first, last, outputs, [*results, *(diffs or ())])
 
     def run_batch(self) -> float:
         """Run every layer forward and return the loss. Unlike `forward`, it copies no blob out of the net."""
-        with self.__core.claimed():
-            return self.__core.forward(0, len(self.__core.listed) - 1, {})
+        return self.__core.forward(0, len(self.__core.listed) - 1, {})[0]
 
     def _forward(self, start: int, end: int) -> float:
         """Run the layers between these indices into `layers`, and return their loss."""
-        with self.__core.claimed():
-            return self.__core.forward(start, end, {})
+        return self.__core.forward(start, end, {})[0]
 
     def _backward(self, start: int, end: int) -> None:
-        with self.__core.claimed():
-            self.__core.backward(end, start, {})
+        self.__core.backward(end, start, {})
 
     def forward_all(self, blobs: Sequence[str] | None = None, **inputs: ArrayLike) -> Arrays:
         """Like `forward`, for any number of samples."""
@@ -306,11 +299,9 @@ class Net:
         """Whether protobuf's files can hold the weights, and a solver's state with that many values for each."""
         weight_files.check_saveable(self.__core, diffs, histories)
 
-    @contextmanager
-    def synchronised(self, debug: bool = False) -> Iterator[None]:
+    def synchronised(self, debug: bool = False) -> AbstractContextManager[None]:
         """Bring Python's writes into the parameters before a block that runs the executor; refresh its arrays after."""
-        with self.__core.claimed(), self.__core.synchronised(self.__core.executor.all_layers, debug=debug):
-            yield
+        return self.__core.claimed(self.__core.executor.all_layers, debug=debug)
 
 
 def _definition(net: Any) -> NetDefinition:

@@ -99,7 +99,7 @@ class Executor:
         if self.wiring.staged:
             self.backend.upload(self.parameters.loss_array, 0)
         last = self.stages[-1] if backward_follows and not any(self.backward_hooks) else None
-        if self.is_plain(self.forward_hooks) and layers and isinstance(only := self.stages[0], Segment):
+        if layers and (only := self._only_segment(self.forward_hooks)):
             checks += only.forward(layers, moment, only is last)
         else:
 
@@ -111,7 +111,7 @@ class Executor:
 
             self._run(layers, self._pieces(layers, self.forward_hooks), self.forward_hooks, run)
         batches = [
-            GivenBatch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].shape), 1))
+            GivenBatch(wired.layer.name_sample, next(iter(self.blobs[wired.tops[0]].values.shape), 1))
             for index, wired in self._sources
             if wired.layer.name_sample and index in layers
         ]
@@ -125,7 +125,7 @@ class Executor:
         require(self.flow, "a TEST net that is built with `keep` has no backward pass")
         assert self.flow
         self.parameters.allocate_gradients()
-        if self.is_plain(self.backward_hooks) and layers and isinstance(only := self.stages[0], Segment):
+        if layers and (only := self._only_segment(self.backward_hooks)):
             only.backward(layers, accumulate, None, bind)
             return
         pieces, current = self._pieces(layers, self.backward_hooks), None
@@ -147,15 +147,11 @@ class Executor:
         for stage in self.stages:
             stage.reshape()
 
-    def protect_diffs(self) -> None:
-        """Call this before writing to the storage of an input."""
-        for stage in self.stages:
-            if isinstance(stage, Segment):
-                stage.hidden.protect_diffs()
-
-    def is_plain(self, hooks: Hooks) -> bool:
-        """Whether no Python runs in the midst of a pass, which is then one segment's."""
-        return not (self.wiring.staged or hooks.before or hooks.after)
+    def may_overwrite_inputs(self) -> bool:
+        """Whether a whole forward pass's inputs can go straight into storage. If so, this gets ready for that."""
+        if only := self._only_segment(self.forward_hooks):
+            only.hidden.protect_diffs()
+        return bool(only)
 
     def wired(self, layers: range) -> Sequence[Wired] | None:
         """These layers, as `StoredParameters.enter` takes them."""
@@ -177,6 +173,11 @@ class Executor:
         if wired.layer.shares_values and not (later or lean) and self.wiring.blobs[wired.bottoms[0]][-1] < first:
             return Alias(self.blobs[wired.bottoms[0]].values)
         return Tensor(self.backend, ())
+
+    def _only_segment(self, hooks: Hooks) -> Segment | None:
+        """The one stage, if no Python runs in the midst of a pass."""
+        only = self.stages[0]
+        return only if isinstance(only, Segment) and not (self.wiring.staged or hooks.before or hooks.after) else None
 
     def _on_host(self, layer: int) -> bool:
         return isinstance(self.wiring.layers[layer].layer, HostLayer)

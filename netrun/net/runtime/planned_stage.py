@@ -69,9 +69,10 @@ class Segment:
             self._get_ready(backward_follows)
         else:
             self._cut(self.layers if len(layers) == 1 and self._cuts else (layers.start, layers.stop))
-        program = self.program()
+        program = self._program or self.program()
         bound = program.forward(layers)
-        program.feed(bound.feeding, moment, self.fed)
+        if bound.feeding:
+            program.feed(bound.feeding, moment, self.fed)
         if whole:
             self.hidden.before_pass(program, backward_follows)
         bound.run()
