@@ -143,22 +143,20 @@ def _compiled(text: str, scope: dict[str, Any]) -> Callable[..., Any]:
     return function
 
 
-def pattern(whole: Any) -> tuple[Hashable, list["Symbol"]]:
-    """What is equal for two objects that differ only in their symbols, and the symbols that are in this one."""
-    symbols: dict[str, Symbol] = {}
-    numbers: dict[int | str, int] = {}  # for what must be the same object in two places, if it is so here
+def pattern(x: Any, symbols: dict[str, "Symbol"], numbers: dict[int | str, int]) -> Any:
+    """A key that is equal for two objects that differ only in their symbols, which it collects in `symbols`.
 
-    def of(x: Any) -> Any:
-        if isinstance(x, Symbol):
-            symbols[x._term.source] = x
-            return numbers.setdefault(x._term.source, len(numbers))
-        if type(x) is tuple:
-            return tuple(map(of, x))
-        if parts := _constructor(x):
-            return of(parts), numbers.setdefault(id(x), len(numbers)) if type(x).__hash__ is object.__hash__ else None
-        return type(x), x if isinstance(x, Hashable) else id(x)
-
-    return of(whole), list(symbols.values())
+    `numbers` starts empty too. It numbers the symbols and the values, so that the key tells where one is repeated.
+    """
+    if isinstance(x, Symbol):
+        symbols[x._term.source] = x
+        return numbers.setdefault(x._term.source, len(numbers))
+    if type(x) is tuple:
+        return tuple(pattern(part, symbols, numbers) for part in x)
+    if parts := _constructor(x):
+        has_identity = type(x).__hash__ is object.__hash__
+        return pattern(parts, symbols, numbers), numbers.setdefault(id(x), len(numbers)) if has_identity else None
+    return type(x), x if isinstance(x, Hashable) else id(x)
 
 
 def _constructor(x: Any) -> tuple[Any, ...]:

@@ -96,7 +96,8 @@ def apart(function: Function) -> Function:
     """Like `step`, but each call has shortcuts of its own. Its branches then do not multiply those of the others."""
 
     def recorded(recording: Recording, function: Any, *arguments: Any) -> Any:
-        key, symbols = pattern((function, arguments))
+        found: dict[str, Symbol] = {}
+        key, symbols = pattern((function, arguments), found, {}), [*found.values()]
         if key not in recording.parts:
             rebuild = recording.function(symbols, recording.term(arguments), guarded=False)
             recording.parts[key] = functools.partial(Shortcuts(patience=2).call, lambda *x: function(*rebuild(*x)))

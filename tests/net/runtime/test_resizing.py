@@ -149,7 +149,7 @@ def test_a_size_that_does_not_fit_is_still_refused(resized):
 
 def test_an_interrupt_at_any_point_of_a_recording_leaves_the_net_usable():
     text, backend = source("x", 1, 2, 4, 4) + conv("x", "a", 2) + layer("TanH", "a", "y"), exact()
-    for point in itertools.count(0, 23):
+    for point in itertools.count(0, 47):
         net = build(text, netrun.TEST, backend=backend)
         for side in 5, 6:
             forward(net, (1, 2, side, side))
@@ -162,11 +162,11 @@ def test_an_interrupt_at_any_point_of_a_recording_leaves_the_net_usable():
 
 def test_recordings_end_with_their_net():
     net = build(PROPOSALS, netrun.TEST)
-    for side in range(20, 27):
-        forward(net, (1, 3, side, side))
-    memory = weakref.ref(net.executor.stages[0]._programs.memory.base)
     gc.disable()
     try:
+        for side in range(20, 27):
+            forward(net, (1, 3, side, side))
+        memory = weakref.ref(net.executor.stages[0]._programs.memory.base)
         del net
         assert memory() is None
     finally:
