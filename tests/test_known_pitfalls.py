@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
-from netrun.backends.cpu.conv import depthwise
+from netrun.backends.cpu.pooling import stencil
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.plan.ops.scatter import summed_by_row
 from netrun.workflows.train import prepare
@@ -78,11 +78,11 @@ def test_the_maximum_of_two_slices_survives_planning(keep):
 
 @pytest.mark.parametrize("kind", ["Convolution", "ConvolutionDepthwise", "DepthwiseConvolution"])
 def test_a_group_for_each_channel_takes_the_depthwise_kernels(kind, monkeypatch):
-    monkeypatch.setattr(depthwise, "weight_gradient", Mock(wraps=depthwise.weight_gradient))
+    monkeypatch.setattr(stencil, "launch_correlation", Mock(wraps=stencil.launch_correlation))
     options = "convolution_param { num_output: 512 group: 512 kernel_size: 3 }"
     text = "force_backward: true\n" + source("x", 1, 512, 4, 4) + layer(kind, "x", "y", options)
     run(build(text, backend=(backend := Poisoned())))
-    assert depthwise.weight_gradient.called and not backend.untuned
+    assert stencil.launch_correlation.called and not backend.untuned
 
 
 @on_stand_in
