@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from netrun.data import samples
 from netrun.data.augmentation import Augmentation
 from netrun.data.batches import Batcher, Place
 from netrun.data.image_transform import ImageTransform
@@ -117,10 +118,9 @@ class PhotoRecipe:
 
     def _padded(self, image: Image, sides: Shape) -> Image:
         """The image amid the colour that the mean cancels."""
-        padded, mean = np.empty((len(image), *sides), np.uint8), np.rint(self.transform.mean_value or [0]).clip(0, 255)
-        padded.T[...] = mean[::-1] if self.transform.rgb else mean
-        centre(padded, image.shape[1:])[...] = image
-        return padded
+        fill = np.rint(self.transform.mean_value or [0]).clip(0, 255).tolist()[:: -1 if self.transform.rgb else 1]
+        top, left = (-((side - own) // 2) for own, side in zip(image.shape[1:], sides, strict=True))
+        return samples.cut((image, 0), samples.Window(top, left, *sides), fill)[0]
 
 
 def recipe_for(deployment: Deployment, given: Overrides, card: ModelCard | None = None) -> PhotoRecipe:

@@ -137,7 +137,8 @@ class Augmentation:
 
     def size(self, height: int, width: int, random: Random) -> Shape:
         """What a window of this size is resized to."""
-        p, sides, size = self.p.resize_param, self.p.random_resize_param, (height, width)
+        p, sides = self.p.resize_param, self.p.random_resize_param
+        size: Shape = height, width
         if self._any_aspect is not None:
             return self.crop
         if sides.max_size:

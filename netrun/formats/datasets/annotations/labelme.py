@@ -53,7 +53,7 @@ class Drawing(NamedTuple):
         for name, _, kind, points in self.figures:
             if kind not in _PAINTS:
                 raise DataError(f"its {name!r} is a {kind}, but only polygons, rectangles and circles make masks")
-            scaled = (points * scales).clip(-(2**16), 2**16).tolist()
+            scaled = np.multiply(points, scales).clip(-(2**16), 2**16).tolist()
             place = np.ravel(scaled).tolist() if _PAINTS[kind] == "polygon" else _around(scaled)
             getattr(pen, _PAINTS[kind])(place, fill=labels[name], outline=labels[name])
         return np.asarray(canvas).astype(np.min_scalar_type(max(labels.values(), default=0)))[None]

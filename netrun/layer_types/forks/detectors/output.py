@@ -13,6 +13,15 @@ from netrun.logs import log
 from netrun.plan.ops.objectives.boxes import BoxCode
 
 
+def write_detections(top: Blobs, found: list[Floats]) -> None:
+    """Fills the top with each image's rows or, if none has any, with a row of its index and then -1."""
+    rows = np.concatenate([np.empty((0, 7)), *found])
+    if not len(rows):
+        rows = np.column_stack([np.arange(len(found)), np.full((len(found), 6), -1)])
+    top[0].reshape(1, 1, *rows.shape)
+    top[0].data[...] = rows
+
+
 class DetectionOutput(HostLayer):
     """Moves the priors (the third bottom) by the first, scores them by the second, and suppresses overlapping ones.
 
@@ -59,11 +68,7 @@ class DetectionOutput(HostLayer):
                 table[:, :2] = image, -1
                 table[: len(rows)] = rows[np.argsort(-rows[:, 2], kind="stable")]
             return
-        rows = np.concatenate([np.empty((0, 7)), *found])
-        if not len(rows):
-            rows = np.column_stack([np.arange(len(scores)), np.full((len(scores), 6), -1)])
-        top[0].reshape(1, 1, *rows.shape)
-        top[0].data[...] = rows
+        write_detections(top, found)
 
     def boxes(self, offsets: Floats, corners: Floats, variances: Floats) -> Floats:
         """The priors' corners, moved by the offsets."""

@@ -5,6 +5,7 @@ import numpy as np
 from netrun.errors import require, shape_text
 from netrun.formats.weights.blobs import Floats
 from netrun.layer_types.base import ANY
+from netrun.layer_types.forks.detectors.output import write_detections
 from netrun.layer_types.on_host.host import Blobs, HostLayer
 
 
@@ -53,10 +54,7 @@ class Yolov3DetectionOutput(HostLayer):
             rows = rows[np.argsort(-rows[:, 1], kind="stable")]
             kept = suppress(rows[:, 2:], np.zeros(len(rows), int), self.param.nms_threshold)
             found.append(np.insert(rows[kept], 0, image, 1))
-        rows = np.concatenate([np.empty((0, 7)), *found])
-        rows = rows if len(rows) else np.insert(np.full((len(found), 6), -1), 0, range(len(found)), 1)
-        top[0].reshape(1, 1, *rows.shape)
-        top[0].data[...] = rows
+        write_detections(top, found)
 
     def _decode(self, x: Floats, anchors: Floats) -> Floats:
         """Rows of (class, score, left, top, right, bottom). A box's best class would suppress its others."""
