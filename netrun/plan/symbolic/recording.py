@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from netrun.plan.graph import Value
+
 _NAME = re.compile(r"(?<![\w.])[vc]\d+")
 
 
@@ -154,8 +156,7 @@ def pattern(x: Any, symbols: dict[str, "Symbol"], numbers: dict[int | str, int])
     if type(x) is tuple:
         return tuple(pattern(part, symbols, numbers) for part in x)
     if parts := _constructor(x):
-        has_identity = type(x).__hash__ is object.__hash__
-        return pattern(parts, symbols, numbers), numbers.setdefault(id(x), len(numbers)) if has_identity else None
+        return pattern(parts, symbols, numbers), isinstance(x, Value) and numbers.setdefault(id(x), len(numbers))
     return type(x), x if isinstance(x, Hashable) else id(x)
 
 
