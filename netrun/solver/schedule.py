@@ -47,8 +47,8 @@ class Schedule:
     def plateau_ends(self, iteration: int) -> bool:
         """Whether the rate takes a step in this iteration, unless a loss that is yet to be observed is the least."""
         p = self._param
-        windows = p.plateau_winsize[self.steps :] if p.lr_policy == "plateau" and iteration >= p.rampup_interval else ()
-        return bool(windows) and iteration >= self.plateau.since + windows[0]
+        waiting = p.lr_policy == "plateau" and self.steps < len(p.plateau_winsize)
+        return waiting and iteration >= max(self.plateau.since + p.plateau_winsize[self.steps], p.rampup_interval)
 
     def advance(self, iteration: int) -> float:
         """Returns the rate for this iteration. Call it once for each: "multistep" takes at most one step a call."""

@@ -28,7 +28,7 @@ WORST_SHOWN = 5
 @flags.ranks
 @click.pass_context
 def finetune(
-    context: click.Context, files: list[str], output: str, overrides: Any, input_shapes: Any, **options: Any
+    context: click.Context, /, files: list[str], output: str, overrides: Any, input_shapes: Any, **options: Any
 ) -> None:
     """Teach a trained classifier, SSD or segmenter the classes in a folder of images.
 

@@ -82,9 +82,8 @@ class Update(Op):
     def compute(
         self, xp: Any, rates: Array, loss: Array, squares: Array | None, multipliers: Array, *buffers: Array
     ) -> Any:
-        weights, gradient, first, second, average = (
-            buffer if buffer is None else buffer.reshape(len(multipliers), -1) for buffer in buffers
-        )
+        blocks: list[Any] = [buffer if buffer is None else buffer.reshape(len(multipliers), -1) for buffer in buffers]
+        weights, gradient, first, second, average = blocks
         histories = [first] if second is None else [first, second]
         lr_mult, decay = multipliers[:, :1], multipliers[:, 1:]
         factor = self.factor
