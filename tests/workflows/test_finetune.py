@@ -162,8 +162,10 @@ def test_a_training_net_and_then_its_result_need_no_flags():
         assert read_card(again.weights) == read_card(first.weights)
 
 
-@pytest.mark.parametrize(("text", "kind", "name"), [(FCN, "masks", "Mean IoU"), (SSD, "labels", "mAP")])
-def test_a_segmenter_and_an_ssd_learn(text, kind, name):
+@pytest.mark.parametrize("net", ["segmenter", "ssd", "ssdlite"])
+def test_a_segmenter_and_an_ssd_learn(net):
+    text = {"segmenter": FCN, "ssd": SSD, "ssdlite": SSD.replace('"Softmax"', '"Sigmoid"')}[net]
+    kind, name = ("masks", "Mean IoU") if net == "segmenter" else ("labels", "mAP")
     result = netrun.finetune(*model(text), squares(kind), output="run", epochs=60, lr=1e-3, **FLAGS)
     assert (result.quality.name, result.quality.value > 0.6) == (name, True)
     assert name in command(f"test {result.net} {result.weights} squares")

@@ -179,15 +179,13 @@ def _ancestors(graph: NetGraph, layers: Sequence[GraphLayer]) -> set[GraphLayer]
 
 def _scoring_layer(graph: NetGraph, layer: GraphLayer, boxes: bool) -> GraphLayer:
     """Returns the layer whose top the loss must read: the one before any Softmax, Sigmoid or ArgMax at the end."""
-    scorer, normalised = layer, False
+    scorer = layer
     while len(layer.inputs) == 1 and not layer.blobs:
         kind, earlier = layer.wired.layer, _maker(graph, layer, 0)
         squashes = "argmax_param" in kind.options or any(isinstance(node.op, ops.Sigmoid) for node in layer.nodes)
-        normalised |= kind.gives_probabilities
         if kind.gives_probabilities or squashes or (boxes and scorer is layer and len(_shape(layer)) > 2):
             scorer = earlier
         layer = earlier
-    require(normalised or not boxes, f"{scorer.wired.place}: an SSD's confidences must go through a Softmax")
     return scorer
 
 

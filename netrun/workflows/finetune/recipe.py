@@ -9,6 +9,7 @@ from netrun.errors import require, suggestion
 from netrun.formats import schema
 from netrun.formats.datasets.targets import IGNORED
 from netrun.formats.schema import Message
+from netrun.layer_types.base import type_of
 from netrun.workflows.finetune.heads import Adapted, size_of, unused_name
 from netrun.workflows.image_files import PhotoRecipe
 
@@ -201,5 +202,7 @@ class Recipe:
         for name in "num_classes", "share_location", "code_type":
             setattr(loss.multibox_loss_param, name, getattr(output.detection_output_param, name))
         loss.multibox_loss_param.encode_variance_in_target = output.detection_output_param.variance_encoded_in_target
+        if not any(type_of(spec).gives_probabilities for spec in self._model.detecting):  # a Sigmoid, as in SSDLite
+            loss.multibox_loss_param.conf_loss_type = loss.multibox_loss_param.LOGISTIC
         score.detection_evaluate_param.num_classes = self._classes
         score.detection_evaluate_param.evaluate_difficult_gt = False
