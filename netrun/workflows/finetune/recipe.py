@@ -196,7 +196,8 @@ class Recipe:
     def _judge_boxes(self, loss: Message, score: Message) -> None:
         """Makes them SSD's loss and score, which read the boxes as the net's DetectionOutput does."""
         output = next(spec for spec in self._model.detecting if spec.detection_output_param.num_classes)
-        loss.type, score.type, score.bottom[:] = "MultiBoxLoss", "DetectionEvaluate", [*output.top, self._label]
+        score.type, score.bottom[:] = "DetectionEvaluate", [*output.top, self._label]
+        loss.type = "MultiBoxLoss"
         loss.include.add(phase=schema.TRAIN)
         loss.propagate_down[:] = True, True, False, False
         for name in "num_classes", "share_location", "code_type":
