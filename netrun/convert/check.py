@@ -134,7 +134,7 @@ class Expected:
         }
         if not all(each.within(self.strain.tolerance) for each in differences.values()):
             self._judge_layers(model(), seen)
-        return worst(Agreement(*differences.get(top, (0, 0)), name) for top, name in self._outputs.items())
+        return worst(Agreement(*differences[top], name) for top, name in self._outputs.items())
 
     def _judge_layers(self, model: Model, seen: Mapping[Top, Floats]) -> None:
         for top, want in model.run(self.inputs, seen):

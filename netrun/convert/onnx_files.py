@@ -1,10 +1,12 @@
 """Runs ONNX files."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from netrun import system
+from netrun.errors import FileError, NetrunError
 from netrun.extras import extra
 
 
@@ -13,6 +15,17 @@ def more_outputs(names: Iterable[str]) -> bytes:
     onnx = extra("onnx")
     outputs = [onnx.ValueInfoProto(name=name) for name in names]
     return onnx.ModelProto(graph=onnx.GraphProto(output=outputs)).SerializeToString()
+
+
+@contextmanager
+def running(path: Path) -> Iterator[None]:
+    """Turns ONNX Runtime's exceptions, which have no base class of their own, into an error that names the file."""
+    try:
+        yield
+    except (NetrunError, MemoryError):
+        raise
+    except Exception as error:
+        raise FileError(f"ONNX Runtime cannot run {path}: {' '.join(str(error).split())}") from None
 
 
 def open_session(model: Path | bytes, folder: Path | None = None) -> Any:

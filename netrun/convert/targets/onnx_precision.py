@@ -84,6 +84,7 @@ def _read(nodes: Sequence[Any]) -> Iterator[str]:
             yield from _read(attribute.g.node)
 
 
+@np.errstate(invalid="ignore")  # it also takes ranges that it will not use, and a detector's are infinite
 def to_int8(model: Any, samples: Iterator[Arrays], scratch: Path) -> Any:
     """Returns the model with QuantizeLinear and DequantizeLinear nodes, for the ranges that the samples reach."""
     onnx, _, quantization = map(extra, ("onnx", "onnxruntime", "onnxruntime.quantization"))

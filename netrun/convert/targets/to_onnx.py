@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.convert.model import Affine, Top, Weight
-from netrun.convert.onnx_files import more_outputs, open_session
+from netrun.convert.onnx_files import more_outputs, open_session, running
 from netrun.convert.targets.onnx_writer import beside, write_model
 from netrun.convert.targets.vocabulary import (
     Body,
@@ -139,9 +139,10 @@ class OnnxTarget(Target):
         tops, size = {top: self._final(name) for top, name in self._tops.items()}, path.stat().st_size
         with path.open("ab") as file:
             file.write(more_outputs(set(tops.values()) - self._outputs.keys()))
-        session = open_session(path)
         try:
-            yield lambda inputs: dict(zip(tops, session.run(list(tops.values()), inputs), strict=True))
+            with running(path):
+                session = open_session(path)
+                yield lambda inputs: dict(zip(tops, session.run(list(tops.values()), inputs), strict=True))
         finally:
             session = None
             os.truncate(path, size)

@@ -93,7 +93,7 @@ def compare(
         pairs = _photo_pairs(image_files(images), (a.card, b.card), shapes, o.overrides)
     else:
         named = shapes if caffe is not b else dict(zip(order, shapes.values(), strict=True))
-        pairs = iter([(sample_inputs(caffe and caffe.model, named),) * 2])
+        pairs = iter([(sample_inputs(caffe.model if caffe else None, named),) * 2])
     result = Comparison({}, {}, tolerance)
     for mine, theirs in pairs:
         given = {a: dict(zip(a.inputs, mine.values(), strict=True)), b: dict(zip(order, theirs.values(), strict=True))}

@@ -53,7 +53,7 @@ def narrow(job: ConversionJob, exact: Path, paths: Sequence[Path], made_up: Arra
     model.graph.ClearField("initializer")
     write_model(paths[0], model, arrays, *paths[1:])
 
-    after, found, kind = OnnxFile(paths[0], inner=o.half), [], "int8" if o.int8 else "float16"
+    after, found, kind = OnnxFile(paths[0], inner=o.half), list[Agreement](), "int8" if o.int8 else "float16"
     for sample in samples(MOST_COMPARED):
         want, got = before(sample), after(sample)
         for name, values in got.items():
@@ -83,7 +83,7 @@ def _from_folder(job: ConversionJob, folder: str) -> tuple[str, Samples, Scorer 
     try:
         paths, labelled = [example.image for example in read_folder(folder).split("train", "val", "test")], True
     except NetrunError as error:
-        log.info("The model is not scored: %s", error)
+        log.warning("The model is not scored: %s", error)
         labelled = False
     random.Random(0).shuffle(paths)
 

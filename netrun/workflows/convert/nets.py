@@ -40,9 +40,8 @@ def export_net(job: ConversionJob) -> None:
         path = _scratch(paths[0]) if o.half or o.int8 else paths[0]
         target.write(path)  # which frees the source's weights
         with target.opened(path) as run:
-            job.result.check = str(
-                check.verdict(trials, (_traced(run(t.inputs).items(), origins) for t in trials), load)
-            )
+            results = [_traced(run(trial.inputs).items(), origins) for trial in trials]
+        job.result.check = str(check.verdict(trials, results, load))
         if o.half or o.int8:
             narrow(job, path, paths, trials[0].inputs)
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from netrun.convert.model import Arrays, Shapes
-from netrun.convert.onnx_files import more_outputs, open_session
+from netrun.convert.onnx_files import more_outputs, open_session, running
 from netrun.convert.targets.onnx_metadata import read_onnx_card
-from netrun.errors import DataError, FileError, NetrunError
+from netrun.errors import DataError
 from netrun.extras import extra
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
@@ -28,28 +28,18 @@ class OnnxFile:
 
     def __init__(self, path: Path, inner: bool = False) -> None:
         self.path, content = path, read_bytes(path)
-        model = self._attempt(extra("onnx").ModelProto.FromString, content)
-        self.outputs = [value.name for value in model.graph.output]
-        self.names = [name for node in model.graph.node for name in node.output if name] if inner else self.outputs
-        self.steps = {f"{node.name}/{node.op_type}" for node in model.graph.node}  # netrun's names for what is no blob
-        self.card = read_onnx_card(path)
-        content += more_outputs(set(self.names).difference(self.outputs))
-        self._session = self._attempt(open_session, content, path.parent)
-        # A size that is free is 0.
-        self.inputs = {
-            x.name: tuple(n if isinstance(n, int) else 0 for n in x.shape) for x in self._session.get_inputs()
-        }
-
-    def _attempt(self, call: Any, *arguments: Any) -> Any:
-        try:
-            return call(*arguments)
-        except NetrunError:
-            raise
-        except Exception as error:  # ONNX Runtime's exceptions have no other base class
-            raise FileError(f"ONNX Runtime cannot run {self.path}: {' '.join(str(error).split())}") from None
+        with running(path):
+            graph = extra("onnx").ModelProto.FromString(content).graph
+            self.outputs = [value.name for value in graph.output]
+            self.names = [name for node in graph.node for name in node.output if name] if inner else self.outputs
+            self.steps = {f"{node.name}/{node.op_type}" for node in graph.node}  # netrun's names for what is no blob
+            self._session = open_session(content + more_outputs(set(self.names).difference(self.outputs)), path.parent)
+        self.card, declared = read_onnx_card(path), self._session.get_inputs()
+        self.inputs = {x.name: tuple(n if isinstance(n, int) else 0 for n in x.shape) for x in declared}  # 0 if free
 
     def __call__(self, inputs: Arrays) -> dict[str, Any]:
-        return dict(zip(self.names, self._attempt(self._session.run, self.names, dict(inputs)), strict=True))
+        with running(self.path):
+            return dict(zip(self.names, self._session.run(self.names, dict(inputs)), strict=True))
 
 
 def filled(sample: Arrays, shapes: Shapes) -> Arrays:
@@ -64,7 +54,7 @@ def photo_samples(paths: Sequence[str], recipe: PhotoRecipe) -> Iterator[tuple[A
     for number, sample in enumerate(_one_pass(photo_net(NetDefinition(input_only, Path(), {}), photos, 1, [], []))):
         place = photos.loaded.pop(number)
         if recipe.size_blob and isinstance(place, Placement):
-            sample[recipe.size_blob] = np.float32([[*place.seen, place.seen[0] / place.own[0]]])
+            sample[recipe.size_blob] = np.array([[*place.seen, place.seen[0] / place.own[0]]], np.float32)
         yield sample, place
 
 
