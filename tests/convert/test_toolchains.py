@@ -54,6 +54,16 @@ def test_graphs_are_plain():
     assert "mode" in [attribute.name for attribute in onnx.load("model.onnx").graph.node[-1].attribute]
 
 
+@pytest.mark.parametrize(("kernel", "constant"), [(1, True), (2, False)])
+def test_a_crop_needs_no_sizes_if_it_always_cuts_as_much(kernel, constant):
+    grow = layer("Deconvolution", "p", "up", f"convolution_param {{ num_output: 2 kernel_size: 4 stride: {kernel} }}")
+    text = source("x", 2, 3, 9, 8) + pool("x", "p", f"kernel_size: {kernel} stride: {kernel}") + grow
+    net, x = saved(text + layer("Crop", "up x", "y", "crop_param { offset: 1 }")), {"x": drawn(1, 3, 6, 7)}
+    convert(BOTH, "model.onnx")
+    assert ("Shape" not in kinds()) == constant
+    assert_same(execute("model.onnx", x, ["y"]), forward(net, x))
+
+
 @pytest.mark.parametrize("fold", [False, True])
 @pytest.mark.parametrize("suffix", ["onnx", "prototxt", "npz", "py"])
 def test_a_net_is_cut_and_folded_for_every_format(suffix, fold):
