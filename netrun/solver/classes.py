@@ -6,7 +6,7 @@ from pathlib import Path
 
 from netrun.data.database import CLASSES
 from netrun.errors import DataError, FileError
-from netrun.formats.datasets import lists
+from netrun.formats.datasets.class_names import first_conflict, read_class_names
 from netrun.formats.files import resolve
 from netrun.net.definition.wiring import NetChoice
 
@@ -30,11 +30,9 @@ def class_lists(net: NetChoice) -> Iterator[tuple[str, Path]]:
 
 def require_same_numbers(first: Path, second: Path) -> None:
     """Raises an error if two lists of classes give one name different numbers. Either may have names of its own."""
-    numbers = {name: number for number, name in enumerate(lists.read_names(first))}
-    names = lists.read_names(second)
-    for name, number in {name: number for number, name in enumerate(names)}.items():
-        if numbers.get(name, number) != number:
-            raise DataError(
-                f"the class {name!r} is label {numbers[name]} in {first}, but label {number} in {second}; "
-                f"build that database again with `netrun dataset --classes {first}`"
-            )
+    if conflict := first_conflict(read_class_names(first), read_class_names(second)):
+        name, one, other = conflict
+        raise DataError(
+            f"the class {name!r} is label {one} in {first}, but label {other} in {second}; "
+            f"build that database again with `netrun dataset --classes {first}`"
+        )
