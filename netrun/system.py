@@ -166,9 +166,7 @@ def write_utf8() -> None:
 
 def command_line(*words: str | os.PathLike[str]) -> str:
     """The words, quoted for this system's shell."""
-    if not WINDOWS:
-        return shlex.join(map(os.fspath, words))
-    return " ".join(map(_quoted_for_cmd, map(os.fspath, words)))
+    return " ".join((_quoted_for_cmd if WINDOWS else shlex.quote)(os.fspath(word)) for word in words)
 
 
 def _quoted_for_cmd(word: str) -> str:
@@ -236,14 +234,15 @@ def _nameless_file(size: int) -> IO[bytes]:
 
 def lock(file: IO[Any]) -> None:
     """Wait until no other process has locked the file. Closing it unlocks it."""
-    if sys.platform != "win32":
-        return fcntl.flock(file, fcntl.LOCK_EX)
-    while True:
-        try:
-            return msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
-        except OSError as error:
-            if error.errno != errno.EDEADLOCK:  # which means that it has tried for ten seconds
-                raise
+    if sys.platform == "win32":
+        while True:
+            try:
+                return msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
+            except OSError as error:
+                if error.errno != errno.EDEADLOCK:  # which means that it has tried for ten seconds
+                    raise
+    else:
+        fcntl.flock(file, fcntl.LOCK_EX)
 
 
 _seeking = threading.Lock()

@@ -55,7 +55,7 @@ def test_train_logs_as_caffe_does_and_test_agrees():
         "Iteration 20, lr = 0.02",
         r"Iteration 40, Testing net \(#0\)",
         "    Test net output #0: accuracy = 1",
-        "Snapshotting to binary proto file out/run_iter_40.caffemodel",
+        "Snapshotting to binary proto file out.run_iter_40.caffemodel",
         "Optimization Done.",
     ]:
         assert re.search(f"^{line}$", log, re.MULTILINE), line

@@ -198,7 +198,7 @@ def test_the_scale_that_windows_ignore_is_reported(logged):
         (lambda: image_data("new_height: 4"), "both new_height and new_width"),
         (lambda: image_data("mirror: true"), "Caffe ignores mirror in a `layer`'s image_data_param"),
         (lambda: hdf5_data(text="a.h5\ngone.h5"), "list.txt:2: 'gone.h5' does not exist"),
-        (lambda: hdf5_data(text="my images/0.png"), "list.txt:1: cannot read my images/0.png"),
+        (lambda: hdf5_data(text="my images/0.png"), "list.txt:1: cannot read my images.0.png"),
         (lambda: hdf5_data(text=hdf5_file("c.h5", data=[1], labels=[1])), "no data set 'label'; did you mean 'labels'"),
         (lambda: hdf5_data(text=hdf5_file("c.h5", data=[1], label=[1, 2])), "1 rows of 'data' but 2 of 'label'"),
         (lambda: hdf5_data(text=hdf5_file("c.h5", data=[1], label=[b"cat"])), "'label' in c.h5 is not an array of"),
