@@ -19,8 +19,8 @@ from tests.test_layout import TREES
 
 # What every system has, and means the same by. Add a name once Python's docs give it no "Availability".
 EVERYWHERE = {
-    "os": "O_RDONLY PathLike R_OK W_OK X_OK _exit access close devnull dup dup2 environ fsdecode fsencode fspath fstat "
-    "fsync getcwd getpid open path pathsep scandir sep truncate urandom walk",
+    "os": "O_RDONLY PathLike R_OK SEEK_CUR SEEK_END SEEK_SET W_OK X_OK _exit access close devnull dup dup2 environ "
+    "fsdecode fsencode fspath fstat fsync getcwd getpid open path pathsep scandir sep truncate urandom walk",
     "signal": "SIGINT SIG_IGN signal strsignal",
 }
 NOT_EVERYWHERE = re.compile(
