@@ -17,7 +17,7 @@ from netrun.plan.graph import Shape
 from netrun.workflows.datasets.folders import read_folder
 from netrun.workflows.evaluate import Evaluation
 from netrun.workflows.evaluate.classification import Head, Tally
-from netrun.workflows.evaluate.quality import AP_VERSION, Quality, of_tally, of_verdicts
+from netrun.workflows.evaluate.quality import AP_VERSION, of_tally, of_verdicts
 from netrun.workflows.image_files import Overrides
 from netrun.workflows.predict.image_model import ImageModel
 from netrun.workflows.predict.readers import BoxReader, MaskReader, Reader, class_names, reader_for
@@ -78,23 +78,6 @@ def evaluate_images(
         found = dict(zip(numbers, dataset.classes, strict=False))
         names = [found.get(number, "") for number in range(reader.classes)]
     return _evaluate(trained, reader, dataset.split("test", "val", "train"), names, ap_version, progress)
-
-
-def score_examples(
-    model: PathLike,
-    weights: PathLike,
-    examples: Sequence[Example],
-    overrides: Overrides | None = None,
-    *,
-    labels: PathLike | None = None,
-    progress: Progress = silent,
-) -> Quality:
-    """The score on examples whose classes are numbered as the model's are."""
-    trained = ImageModel(model, [weights], overrides)
-    reader = reader_for(trained, None, LOWEST_SCORE, may_guess=True)
-    result = _evaluate(trained, reader, examples, class_names(trained, reader, labels), AP_VERSION, progress)
-    assert result.quality
-    return result.quality
 
 
 def _numbers(reader: Reader) -> list[int]:

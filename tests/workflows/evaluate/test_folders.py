@@ -10,8 +10,7 @@ from PIL import Image
 import netrun
 from netrun import NetrunError
 from netrun.cli import netrun as command
-from netrun.workflows.datasets.folders import read_folder
-from netrun.workflows.evaluate.examples import evaluate_folder, score_examples
+from netrun.workflows.evaluate.examples import evaluate_folder
 from tests.drawn_models import colour_segmenter, fixed_detector, painted
 from tests.helpers import build, layer, source, write
 
@@ -45,8 +44,8 @@ def test_class_folders_are_matched_by_name_or_else_by_order(classes):
     assert scored("in") == [["Top-1", "accuracy:", "40.00%"]]  # as blue, green, red
     top, _, red, *_ = scored("in", "--labels", "names", "--confusion")
     assert (top[-1], red) == ("80.00%", ["0", "red", "2", "0", "1", "66.7%"])
-    quality = score_examples("net.prototxt", "weights", read_folder("in", ["red", "green", "blue"]).split("train"))
-    assert (str(quality), quality.worst(1)) == ("Top-1 accuracy: 80.00%", [(0, "class 0", 2 / 3, 3)])
+    quality = evaluate_folder("net.prototxt", ["weights"], "in", labels="names").quality
+    assert (str(quality), quality.worst(1)) == ("Top-1 accuracy: 80.00%", [(0, "red", 2 / 3, 3)])
 
 
 def test_the_names_in_the_weights_serve_a_folder_with_fewer_classes(classes):
