@@ -54,6 +54,13 @@ def test_graphs_are_plain():
     assert "mode" in [attribute.name for attribute in onnx.load("model.onnx").graph.node[-1].attribute]
 
 
+def test_priors_that_are_an_output_come_from_a_node_that_reads_the_input():
+    net = saved(source("x", 2, 3, 9, 8) + layer("PriorBox", "x x", "y", "prior_box_param { min_size: 3 }"))
+    convert(BOTH, "model.onnx", fixed_shape=True)
+    assert kinds() == ["Slice", "Reshape", "Mul", "Add"]
+    assert_same(execute("model.onnx", X, ["y"]), forward(net, X))
+
+
 @pytest.mark.parametrize(("kernel", "constant"), [(1, True), (2, False)])
 def test_a_crop_needs_no_sizes_if_it_always_cuts_as_much(kernel, constant):
     grow = layer("Deconvolution", "p", "up", f"convolution_param {{ num_output: 2 kernel_size: 4 stride: {kernel} }}")

@@ -10,6 +10,7 @@ from netrun.layer_types import LayerType
 
 PACKAGE = Path(netrun.__file__).parent
 ALLOWED = "layer_types/", "formats/", "convert/rules/", "convert/from_onnx/"
+ALLOWED += ("convert/targets/onnx_precision.py",)  # its names are those of ONNX's operators
 NAMES = {name for name, kind in LayerType.types.items() if kind.__module__.startswith("netrun.")}
 TEXT_METHODS = "startswith", "endswith", "find", "lower", "upper"
 

@@ -84,12 +84,24 @@ class OnnxTarget(Target):
     def finish(self, outputs: Mapping[str, tuple[Top, Term, Sequence[int | str | None]]]) -> None:
         self._outputs: dict[str, Sequence[int | str | None]] = {}
         self._renamed = {text: self._names.new(blob) for blob, text in self._blobs.items() if blob not in outputs}
+        varying = set(self._inputs)
+        for node in self._nodes:
+            varying.update(node.outputs if varying.intersection(node.inputs) else ())
         for blob, (top, term, shape) in outputs.items():
-            if term.text not in self._blobs.values() or self._final(term.text) in self._outputs:
+            if term.text not in varying and any(
+                self._inputs.values()
+            ):  # OpenCV 4 cannot give a constant, as priors are
+                term = term + self._zero_from_input(len(shape))
+            elif term.text not in self._blobs.values() or self._final(term.text) in self._outputs:
                 term = self._node("Identity", term)
             name = self._names.new(blob) if blob in self._inputs or not blob else blob
             self._renamed[term.text], self._tops[top], self._outputs[name] = name, term.text, shape
         self._nodes = self._needed()
+
+    def _zero_from_input(self, rank: int) -> Term:
+        name, shape = next((name, shape) for name, shape in self._inputs.items() if shape)
+        first = self.slice(Term(self, name), dict.fromkeys(range(len(shape)), (0, 1)))
+        return self.reshape(first, [1] * rank) * 0
 
     def _final(self, name: str) -> str:
         return self._renamed.get(name, name)
