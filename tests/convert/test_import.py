@@ -11,7 +11,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from netrun.convert.check import MismatchError
-from netrun.convert.from_onnx import importer
+from netrun.convert.from_onnx import node as rules
 from netrun.errors import DefinitionError
 from tests.convert.runners import assert_same, convert, drawn, execute, forward, loaded, saved
 from tests.helpers import conv, dense, in_place, norm, pool, source
@@ -91,6 +91,22 @@ CASES = {
     "Slice": [node("Slice", "x", [1, -3], [3, 99], [1, -1])],
     "Split": [node("Split", "x", [1, 2, 1], to="a b c", axis=1), node("Concat", "c", "a", axis=1)],
     "Transpose": [node("Transpose", "x", perm=[0, 2, 3, 1])],
+    **{kind: [node(kind, "x")] for kind in ("Celu", "Erf", "Hardmax", "LpNormalization", "Selu", "Sign", "Softsign")},
+    **{f"{kind} of channels": [node(kind, "x", [1])] for kind in ("ReduceL2", "ReduceMin", "ReduceProd", "ReduceSum")},
+    **{f"Pad by {mode}": [node("Pad", "x", [0, 0, 2, 1, 0, 0, 1, 3], mode=mode)] for mode in ("reflect", "edge")},
+    **{f"DepthToSpace {mode}": [node("DepthToSpace", "x", blocksize=2, mode=mode)] for mode in ("DCR", "CRD")},
+    "InstanceNormalization": [node("InstanceNormalization", "x", drawn(4), drawn(4))],
+    "LayerNormalization": [node("LayerNormalization", "x", drawn(7), drawn(7))],
+    "strided Slice": [node("Slice", "x", [1, -1], [99, -99], [2, 3], [2, -2])],
+    "attention": [node("Transpose", "x", perm=[0, 1, 3, 2], to="t"), node("MatMul", "x", "t")],
+    "reversed axes": [node("Transpose", "x", perm=[0, 3, 2, 1])],
+    "dilated MaxPool": [node("MaxPool", "x", kernel_shape=[2, 3], dilations=[2, 2], pads=[1, 1, 1, 1])],
+    "Resize by corners": [
+        node("Resize", "x", "", f([1, 1, 2, 2]), mode="linear", coordinate_transformation_mode="align_corners")
+    ],
+    "Resize to sizes": [node("Resize", "x", "", "", [5, 9], axes=[2, 3], mode="cubic")],
+    "low scores": [node("Sub", "x", f(12), to="a"), node("Sigmoid", "a")],
+    "unsorted": [node("Exp", "a"), node("Relu", "x", to="a")],
     "computed shape": [
         node("Shape", "x", end=1, to="n"),
         node("Concat", "n", [2, -1], axis=0, to="s"),
@@ -192,9 +208,9 @@ def test_real_caffe_agrees():
 
 
 def test_all_nodes_without_an_equivalent_are_named():
-    write_model(node("Erf", "x", to="a"), node("Pad", "a", [0, 0, 1, 1] * 2, mode="reflect", to="b"), node("Sin", "b"))
+    write_model(node("Cos", "x", to="a"), node("Pow", "a", "x", to="b"), node("Sin", "b"))
     with pytest.raises(
-        DefinitionError, match=r"(?s)3 layers.*Erf node 'a'.*Pad node 'b': Caffe pads only.*Sin node 'y'"
+        DefinitionError, match=r"(?s)3 layers.*Cos node 'a'.*Pow node 'b': Caffe needs its input 'x'.*Sin node 'y'"
     ):
         convert("model.onnx", "net.prototxt")
     assert list(Path().iterdir()) == [Path("model.onnx")]
@@ -209,7 +225,7 @@ def test_free_sides_need_a_shape():
 
 
 def test_a_mismatch_names_the_node(monkeypatch):
-    monkeypatch.setitem(importer.OPERATORS, "Tanh", lambda n: n.add("Sigmoid", [n.blob()]))
+    monkeypatch.setitem(rules.OPERATORS, "Tanh", rules.OPERATORS["Relu"]._replace(rule=lambda n: n.x.apply("Sigmoid")))
     write_model(node("Relu", "x", to="a"), node("Tanh", "a", to="b"), node("Exp", "b"))
     with pytest.raises(MismatchError, match="model.onnx: Tanh node 'b' is the first that differs"):
         convert("model.onnx", "net.prototxt")
@@ -239,3 +255,17 @@ def test_values_that_are_far_apart_each_stay_right(name, shape):
     assert {each.type for each in net.layers} <= CAFFE_1_TYPES
     want = execute("model.onnx", inputs, ["y"], checked=False)
     np.testing.assert_allclose(forward(net, inputs)["y"], want["y"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "forks"), [("Resize linearly", False), ("Resize by corners", True)])
+def test_bilinear_resizing_takes_any_size(name, forks):
+    write_model(*CASES[name], shape=["n", 4, "h", "w"])
+    convert("model.onnx", "net.prototxt", input_shapes={"x": SHAPE}, forks=forks)
+    inputs = {"x": drawn(3, 4, 5, 11)}
+    assert_same(forward(loaded("net"), inputs), execute("model.onnx", inputs, ["y"], checked=False))
+
+
+def test_a_tied_size_is_reported_with_the_way_out():
+    write_model(*CASES["Resize by corners"], shape=["n", 4, "h", "w"])
+    notes = " ".join(convert("model.onnx", "net.prototxt", input_shapes={"x": SHAPE}).notes)
+    assert re.search("only for this image size.*fails at 'resize'.*--forks.*Interp", notes)

@@ -108,11 +108,11 @@ def write_changed(job: ConversionJob) -> None:
 def import_onnx(job: ConversionJob) -> None:
     with job.staged(".prototxt" if job.to == "caffemodel" else ".caffemodel") as paths:
         net_path, weights_path = paths if job.to == "prototxt" else paths[::-1]
-        importer = Importer(job.files["onnx"], job.options.input_shapes)
+        importer = Importer(job.files["onnx"], job.options.input_shapes, job.options.forks, job.options.outputs)
         _write_pair(net_path, weights_path, importer.net, importer.weights, read_onnx_card(job.files["onnx"]).packed())
-        checker = importer.checker()
-        del importer
-        job.result.check = str(checker(_load_pair(net_path, weights_path)))
+        model = _load_pair(net_path, weights_path)
+        job.result.check = str(importer.check(model))
+        job.result.notes += importer.notes(model)
 
 
 def _write_net(path: Path, net: Message) -> None:

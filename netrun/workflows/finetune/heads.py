@@ -56,7 +56,7 @@ def read_model(net: Path, weights: Path | None, input_shapes: InputShapes | None
         importer = Importer(net, input_shapes)
         deployment = deploy_net(NetDefinition(importer.net, net))
         model = loading.load_model(deployment.definition, loading.filling(lambda: importer.weights, str(net)))
-        importer.checker()(model)
+        importer.check(model)
     message, arrays, _ = fold(model)
     values = {name: [blob.values for blob in blobs if blob] for name, blobs in arrays.items()}
     return Trained(replace(deployment, definition=NetDefinition(message, net)), values)

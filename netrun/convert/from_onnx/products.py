@@ -1,0 +1,85 @@
+"""Imports ONNX's matrix products, and its LSTM."""
+
+import math
+import string
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from netrun.convert.from_onnx.node import ALL, OnnxNode, imports
+from netrun.convert.from_onnx.symbols import Symbol, concatenate, resized
+from netrun.errors import require
+
+
+def _contracted(operands: Sequence[Any], terms: Sequence[str], result: str) -> Symbol:
+    """Returns Einstein's sum, with a 1 for each summed axis. Caffe 1.0 has to hold all its products at once."""
+    letters = [*result, *sorted(set("".join(terms)) - set(result))]
+    product: Any = 1
+    for x, term in zip(operands, terms, strict=True):
+        require(len(set(term)) == len(term), "Caffe cannot take a diagonal")
+        shape = [x.shape[term.index(letter)] if letter in term else 1 for letter in letters]
+        product = product * x.transpose([term.index(letter) for letter in letters if letter in term]).reshape(shape)
+    summed: Symbol = product.reduce("SUM", range(len(result), len(letters)))
+    return summed
+
+
+def _leading(count: int) -> str:
+    """Returns names for this many of the axes that broadcast."""
+    return string.digits[:count][::-1]
+
+
+def _matrix_product(n: OnnxNode, x: Any, y: Any) -> Symbol:
+    if not isinstance(y, Symbol) and y.ndim <= 2:
+        return n.writer.symbol(x).mix(np.atleast_2d(y.T), x.ndim - 1, frozen=False)
+    if not isinstance(x, Symbol) and x.ndim <= 2:
+        return n.writer.symbol(y).mix(np.atleast_2d(x), max(y.ndim - 2, 0), frozen=False)
+    terms = [_leading(max(z.ndim - 2, 0)) + term if z.ndim > 1 else "k" for z, term in ((x, "ik"), (y, "kj"))]
+    return _contracted([x, y], terms, max(terms, key=len)[:-2] + "i" * (x.ndim > 1) + "j" * (y.ndim > 1))
+
+
+@imports("MatMul", varying=2)
+def _mat_mul(n: OnnxNode) -> Symbol:
+    return _matrix_product(n, *n.operands).reshape(n.result)
+
+
+@imports("Gemm", varying=3)
+def _gemm(n: OnnxNode) -> Any:
+    x, y = (n.operand(slot).transpose([1, 0] if n.get(f"trans{name}") else [0, 1]) for slot, name in enumerate("AB"))
+    y = y if n.get("alpha", 1) == 1 else y * np.float32(n.get("alpha"))
+    bias = n.operand(2, 0) * np.float32(n.get("beta", 1))
+    if n.given(2) and not isinstance(y, Symbol) and not isinstance(bias, Symbol) and math.prod(bias.shape[:-1]) == 1:
+        return n.writer.symbol(x).mix(y.T, 1, np.broadcast_to(bias.ravel(), n.result[1:]), frozen=False)
+    return _matrix_product(n, x, y).reshape(n.result) + bias
+
+
+@imports("Einsum", varying=ALL)
+def _einsum(n: OnnxNode) -> Symbol:
+    left, arrow, right = n.get("equation").replace(" ", "").partition("->")
+    if not arrow:
+        right = "..." * ("..." in left) + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    ranks = [*(x.ndim for x in n.operands), len(n.result)]
+    pairs = zip([*left.split(","), right], ranks, strict=True)
+    *terms, result = (term.replace("...", _leading(rank - len(term) + 3)) for term, rank in pairs)
+    return _contracted(n.operands, terms, result).reshape(n.result)
+
+
+@imports("LSTM")
+def _lstm(n: OnnxNode) -> list[Symbol]:
+    """Imports each direction as an LSTM layer, whose gates come in another order."""
+    plain = {name.lower() for name in n.get("activations", [])} <= {b"sigmoid", b"tanh"}
+    require(plain and not any(map(n.get, ("clip", "input_forget", "layout"))), "Caffe has only the plain LSTM")
+    require(not any(np.any(n.constant(slot, 0)) for slot in (5, 6, 7)), "Caffe starts from zeros, with no peepholes")
+    steps, directions, samples, units = n.result
+    require(np.all(n.constant(4, steps) == steps), "Caffe needs sequences of one length")
+    gates = np.arange(4 * units).reshape(4, -1)[[0, 2, 1, 3]].ravel()
+    ones = n.x.take([0], 2).reshape((steps, samples)).filled(1)
+    continues = concatenate([ones.take([0], 0).filled(0), *ones.split([1][: steps - 1], 0)[1:]], 0)
+    biases, outputs, ends = n.constant(3, np.zeros((directions, 8 * units))).reshape(directions, 2, -1), [], []
+    for index in range(directions):
+        order = range(steps)[:: -1 if index or n.get("direction") == "reverse" else 1]
+        blobs = [blob[index][gates] for blob in (n.constant(1), biases.sum(1), n.constant(2))]
+        y = n.x.take(order, 0).apply("LSTM", continues, shape=(steps, samples, units), blobs=blobs, num_output=units)
+        outputs.append(y.take(order, 0).reshape(resized(n.result, 1, 1)))
+        ends.append(y.take([-1], 0))
+    return [concatenate(outputs, 1), concatenate(ends, 0)]
