@@ -5,7 +5,7 @@ import click
 from netrun import __version__
 
 SECTIONS = {
-    "Main commands": ("finetune", "train", "test", "convert"),
+    "Main commands": ("train", "test", "finetune", "convert"),
     "Use a net": ("demo", "predict", "features", "python"),
     "Look inside": ("summary", "draw", "plot", "visualize", "time", "compare", "gradcheck"),
     "Data": ("dataset", "mean"),

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -47,7 +47,7 @@ class Input(DataLayer):
 class DummyData(DataLayer):
     """Tops that fillers make. A random one is drawn anew for each pass; a constant one keeps what it is given."""
 
-    options = ("dummy_data_param",)
+    options: ClassVar[tuple[str, ...]] = ("dummy_data_param",)
     may_be_constant = True
 
     def setup(self) -> None:

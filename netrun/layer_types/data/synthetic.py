@@ -18,6 +18,7 @@ class SyntheticData(DummyData):
     With an annotated_data_param, its second top has boxes.
     """
 
+    options = (*DummyData.options, "annotated_data_param")
     may_be_constant = False
     _batch: Sequence[NDArray[Any]] = ()
 

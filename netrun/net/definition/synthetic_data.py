@@ -7,6 +7,7 @@ from netrun.errors import located, require
 from netrun.formats import schema
 from netrun.formats.definitions.prototxt import NetDefinition
 from netrun.layer_types import Context, describe_layer, role_of, type_of
+from netrun.layer_types.data.annotated import AnnotatedData
 from netrun.layer_types.losses import judge_of
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.input_shapes import InputShapes, brings_data, by_name, known_shapes, unknown_shape
@@ -40,7 +41,7 @@ def with_synthetic_data(net: NetChoice, input_shapes: InputShapes | None = None)
         for top in spec.top:
             stand_in.dummy_data_param.shape.add(dim=known[top])
             stand_in.dummy_data_param.data_filler.add(type="uniform")
-        if "annotated_data_param" in type_of(spec).options:
+        if issubclass(type_of(spec), AnnotatedData):
             stand_in.annotated_data_param.SetInParent()
         spec.CopyFrom(stand_in)
 
