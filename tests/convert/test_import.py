@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 
 from netrun.convert.check import MismatchError
 from netrun.convert.from_onnx import node as rules
-from netrun.errors import DefinitionError
+from netrun.errors import DefinitionError, FileError
 from tests.convert.runners import assert_same, convert, drawn, execute, forward, loaded, saved
 from tests.helpers import conv, dense, in_place, norm, pool, source
 
@@ -269,3 +269,63 @@ def test_a_tied_size_is_reported_with_the_way_out():
     write_model(*CASES["Resize by corners"], shape=["n", 4, "h", "w"])
     notes = " ".join(convert("model.onnx", "net.prototxt", input_shapes={"x": SHAPE}).notes)
     assert re.search("only for this image size.*fails at 'resize'.*--forks.*Interp", notes)
+
+
+def test_forks_take_one_layer_each():
+    write_model(
+        node("Clip", "x", f(0), f(6), to="a"),
+        node("Reshape", "a", [0, 2, 2, 8, 7], to="b"),
+        node("Transpose", "b", perm=[0, 2, 1, 3, 4], to="c"),
+        node("Reshape", "c", [0, 4, 8, 7], to="d"),
+        node("Resize", "d", "", f([1, 1, 2, 2]), to="e"),
+        node("LpNormalization", "e", axis=1, to="g"),
+        node("Transpose", "g", perm=[0, 2, 3, 1]),
+    )
+    convert("model.onnx", "net.prototxt", forks=True)
+    types = [each.type for each in loaded("net").layers]
+    assert types == ["Input", "ReLU6", "ShuffleChannel", "Upsample", "Normalize", "Permute"]
+
+
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (0, 3, 1, 2), (3, 1, 0, 2), (2, 3, 1, 0)])
+def test_long_axes_move_in_parts(order):
+    write_model(node("Transpose", "x", perm=order), shape=(2, 36, 3, 40))
+    agrees((2, 36, 3, 40))
+
+
+def test_half_precision_becomes_float32():
+    half = drawn(3, 4, 1, 1).astype(np.float16)
+    nodes = ("Cast", ["x"], "h", {"to": 10}), node("Conv", "h", half, to="c"), ("Cast", ["c"], "y", {"to": 1})
+    write_model(*nodes)
+    convert("model.onnx", "net.prototxt")
+    [weights] = next(iter(loaded("net").params.values()))
+    np.testing.assert_array_equal(weights.data, half)
+    assert "weight_filler" in Path("net.prototxt").read_text(encoding="utf-8")
+
+
+def test_outputs_cut_off_what_cannot_be_imported():
+    write_model(node("Relu", "x", to="a"), node("Sin", "a"))
+    convert("model.onnx", "net.prototxt", outputs=["a"])
+    assert loaded("net").outputs == ["a"]
+
+
+@pytest.mark.posix
+def test_linked_data_must_be_where_the_model_is():
+    write_model(*CASES["Conv"])
+    for folder in "blobs", "snapshot":
+        Path(folder).mkdir()
+    onnx.save(onnx.load("model.onnx"), "blobs/m.onnx", save_as_external_data=True, location="data", size_threshold=0)
+    Path("snapshot/data").symlink_to("../blobs/data")
+    Path("snapshot/linked.onnx").symlink_to("../blobs/m.onnx")
+    Path("snapshot/copied.onnx").write_bytes(Path("blobs/m.onnx").read_bytes())
+    convert("snapshot/linked.onnx", "net.prototxt")
+    with pytest.raises(FileError, match="outside its own folder"):
+        convert("snapshot/copied.onnx", "other.prototxt")
+
+
+@pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)])
+def test_lstm(direction, count):
+    weights = drawn(count, 12, 4), drawn(count, 12, 3), drawn(count, 24)
+    write_model(
+        node("LSTM", "x", *weights, to="y h", hidden_size=3, direction=direction), shape=(5, 2, 4), outputs="yh"
+    )
+    agrees((5, 2, 4), "yh")
