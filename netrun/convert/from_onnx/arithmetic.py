@@ -192,7 +192,7 @@ def _cast(n: OnnxNode) -> Symbol:
     before, after = (n.graph.values[name].dtype for name in (n.inputs[0], n.outputs[0]))
     if after.kind == "b" and before.kind != "b":
         return _above(abs(n.x), 0)
-    exact = after == np.float32 or np.can_cast(before, after) or (before, after) == (np.int64, np.int32)
+    exact = after == np.float32 or np.can_cast(before, after) or (before.name, after.name) == ("int64", "int32")
     require(exact, f"Caffe cannot round {before} to {after}")
     return n.x
 

@@ -1,6 +1,7 @@
 """Imports the ONNX operators that rearrange or select values."""
 
 import itertools
+from typing import Any
 
 import numpy as np
 
@@ -91,7 +92,7 @@ def _space_to_depth(n: OnnxNode) -> Symbol:
 def _rearrangement(n: OnnxNode) -> Symbol:
     """Imports an operator that only moves values, by trying it on their numbers. Number 0 stands for a zero."""
     require(n.get("reduction", "none") == "none", "Caffe cannot scatter with a reduction")
-    parts, numbered = [n.writer.symbol([0])], []
+    parts, numbered = [n.writer.symbol([0])], list[Any]()
     for slot, x in enumerate(n.operands):
         if slot in _DATA_SLOTS.get(n.kind, [0]):
             numbered.append(np.arange(x.size, dtype=np.float32).reshape(x.shape) + sum(part.size for part in parts))

@@ -195,7 +195,7 @@ class Symbol:
             return replace(y, reshaped_from=self)
         if new and old and not start and -1 not in new:
             new[0] = -1  # the batch
-        options = {"shape": {"dim": new}, "axis": start, "num_axes": old}
+        options: dict[str, Any] = {"shape": {"dim": new}, "axis": start, "num_axes": old}
         options = options if kept else {"shape": {"dim": [0] * start + new}}
         return replace(self.writer.add("Reshape", [self], [shape], **options)[0], reshaped_from=self)
 
