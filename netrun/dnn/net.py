@@ -14,7 +14,7 @@ from netrun.backends import Backend
 from netrun.backends.cuda import driver
 from netrun.backends.mode import backend_on
 from netrun.dnn.layers import Floats, Layer, as_matrix
-from netrun.dnn.passes import Pass
+from netrun.dnn.passes import PartialNet
 from netrun.errors import DeviceError, also, require, suggestion
 from netrun.logs import log
 
@@ -35,7 +35,7 @@ class Net:
     def __init__(self, layers: list[Layer]) -> None:
         self._layers, self._numbers = layers, {layer.name: number for number, layer in enumerate(layers)}
         self._inputs: dict[int, Floats] = {}
-        self._passes: dict[tuple[int, ...], Pass] = {}  # by the layers wanted; the last used comes last
+        self._passes: dict[tuple[int, ...], PartialNet] = {}  # by the layers wanted; the last used comes last
         self._backend, self._target, self._settings = DNN_BACKEND_DEFAULT, DNN_TARGET_CPU, object()
         self._ticks = 0, 1  # how long the last pass took, and its last layer
         self._lock = threading.RLock()
@@ -146,11 +146,11 @@ class Net:
             self._ticks = time.perf_counter_ns() - start, max(numbers)
             return results
 
-    def _pass(self, wanted: tuple[int, ...]) -> Pass:
+    def _pass(self, wanted: tuple[int, ...]) -> PartialNet:
         on_gpu = self._backend == DNN_BACKEND_CUDA or self._target in (DNN_TARGET_CUDA, DNN_TARGET_CUDA_FP16)
         if (settings := (on_gpu, sum(layer.edits for layer in self._layers))) != self._settings:
             self._passes, self._settings = {}, settings
-        ready = self._passes.pop(wanted, None) or Pass(self._layers, wanted, self._inputs, _new_backend(on_gpu))
+        ready = self._passes.pop(wanted, None) or PartialNet(self._layers, wanted, self._inputs, _new_backend(on_gpu))
         if len(self._passes) == MOST_PASSES:
             del self._passes[next(iter(self._passes))]
         self._passes[wanted] = ready

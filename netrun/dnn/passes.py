@@ -16,7 +16,7 @@ from netrun.layer_types import Context, LayerType, make_layer
 from netrun.net import Net
 
 
-class Pass:
+class PartialNet:
     """Runs as far as the layers whose numbers are `wanted`. `inputs` give the first shapes."""
 
     def __init__(

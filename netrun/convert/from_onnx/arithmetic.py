@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from netrun.convert.from_onnx.node import ALL, OnnxNode, imports
-from netrun.convert.from_onnx.symbols import Symbol, eltwise
+from netrun.convert.from_onnx.symbols import SymbolicBlob, eltwise
 from netrun.errors import require
 
 SMALL_LIMIT, NO_LIMIT = 16, 1e30  # adding more than the first to a value would round its last digits off
@@ -18,50 +18,50 @@ _ERF_GAIN = 1.5895364512130694e-07
 _ERF_ROOTS = (20.055213302, 8.197630325), (5.013539597, 15.342111419), (-6.240596024, 4.370820650)
 
 
-def _erf(x: Symbol) -> Symbol:
+def _erf(x: SymbolicBlob) -> SymbolicBlob:
     square = x**2
     factors = [square.power(2, shift=-a) + b * b for a, b in _ERF_ROOTS]
     return eltwise("PROD", [x * _ERF_GAIN, *factors]).apply("TanH")
 
 
-def _gelu(n: OnnxNode, x: Symbol) -> Symbol:
+def _gelu(n: OnnxNode, x: SymbolicBlob) -> SymbolicBlob:
     if n.get("approximate") == "tanh":
         return x * (x * (x**2).power(scale=0.044715, shift=1) * math.sqrt(8 / math.pi)).apply("Sigmoid")
     return x * _erf(x / math.sqrt(2)).power(scale=0.5, shift=0.5)
 
 
-def _above(x: Any, y: Any) -> Symbol:
+def _above(x: Any, y: Any) -> SymbolicBlob:
     """Returns whether x > y."""
-    excess: Symbol = x - y
+    excess: SymbolicBlob = x - y
     return excess.apply("Threshold")
 
 
-def _sign(x: Symbol) -> Symbol:
+def _sign(x: SymbolicBlob) -> SymbolicBlob:
     return _above(x, 0) - _above(0, x)
 
 
-def _cosh(x: Symbol) -> Symbol:
+def _cosh(x: SymbolicBlob) -> SymbolicBlob:
     return (x.apply("Exp") + x.apply("Exp", scale=-1)) / 2
 
 
-def maximum(*operands: Any) -> Symbol:
+def maximum(*operands: Any) -> SymbolicBlob:
     """Returns the largest of symbols and constants, with broadcasting."""
     shape = np.broadcast_shapes(*map(np.shape, operands))
-    parts = [x.expand(shape) for x in operands if isinstance(x, Symbol)]
-    for limit in (x for x in operands if not isinstance(x, Symbol)):
+    parts = [x.expand(shape) for x in operands if isinstance(x, SymbolicBlob)]
+    for limit in (x for x in operands if not isinstance(x, SymbolicBlob)):
         parts.append(parts[0].filled(np.ravel(limit)[0]) if np.size(limit) == 1 else parts[0].filled(0) + limit)
     return eltwise("MAX", parts)
 
 
-def _minimum(*operands: Any) -> Symbol:
+def _minimum(*operands: Any) -> SymbolicBlob:
     return -maximum(*(-x for x in operands))
 
 
-def _clipped(x: Symbol, low: Any, high: Any) -> Symbol:
+def _clipped(x: SymbolicBlob, low: Any, high: Any) -> SymbolicBlob:
     """Returns x between two limits. Caffe 1.0 has no Clip: max(x, low) is relu(x - low) + low, and min is alike."""
-    if any(isinstance(limit, Symbol) or SMALL_LIMIT < abs(limit) < NO_LIMIT for limit in (low, high)):
-        x = maximum(x, low) if isinstance(low, Symbol) or low > -NO_LIMIT else x
-        return _minimum(x, high) if isinstance(high, Symbol) or high < NO_LIMIT else x
+    if any(isinstance(limit, SymbolicBlob) or SMALL_LIMIT < abs(limit) < NO_LIMIT for limit in (low, high)):
+        x = maximum(x, low) if isinstance(low, SymbolicBlob) or low > -NO_LIMIT else x
+        return _minimum(x, high) if isinstance(high, SymbolicBlob) or high < NO_LIMIT else x
     low, high, offset = np.asarray(low).item(), np.asarray(high).item(), 0
     if (low, high) == (0, 6) and x.writer.allows("ReLU6"):
         return x.apply("ReLU6")
@@ -70,17 +70,17 @@ def _clipped(x: Symbol, low: Any, high: Any) -> Symbol:
     return high - (high - offset - x).apply("ReLU") if high < NO_LIMIT else x + offset
 
 
-def _hard_sigmoid(x: Symbol, slope: float, shift: float) -> Symbol:
+def _hard_sigmoid(x: SymbolicBlob, slope: float, shift: float) -> SymbolicBlob:
     if x.writer.allows("ReLU6"):
         return x.power(scale=6 * slope, shift=6 * shift).apply("ReLU6") / 6
     return _clipped(x.power(scale=slope, shift=shift), 0, 1)
 
 
-def _shrink(x: Symbol, edge: float, bias: float) -> Symbol:
+def _shrink(x: SymbolicBlob, edge: float, bias: float) -> SymbolicBlob:
     return _above(x, edge) * (x - bias) + _above(-edge, x) * (x + bias)
 
 
-_FORMULAS: dict[str, Callable[[OnnxNode, Symbol], Symbol]] = {
+_FORMULAS: dict[str, Callable[[OnnxNode, SymbolicBlob], SymbolicBlob]] = {
     "Abs": lambda n, x: abs(x),
     "Acosh": lambda n, x: (x + ((x - 1) * (x + 1)) ** 0.5).apply("Log"),
     "Asinh": lambda n, x: _sign(x) * (abs(x) + (x**2).power(0.5, shift=1)).apply("Log"),
@@ -112,7 +112,7 @@ _FORMULAS: dict[str, Callable[[OnnxNode, Symbol], Symbol]] = {
     "Tanh": lambda n, x: x.apply("TanH"),
     "ThresholdedRelu": lambda n, x: x * _above(x, n.get("alpha", 1)),
 }
-_COMBINATIONS: dict[str, Callable[..., Symbol]] = {
+_COMBINATIONS: dict[str, Callable[..., SymbolicBlob]] = {
     "Add": operator.add,
     "And": operator.mul,
     "Equal": lambda x, y: 1 - _above(abs(x - y), 0),
@@ -132,12 +132,12 @@ _COMBINATIONS: dict[str, Callable[..., Symbol]] = {
 
 
 @imports(*_FORMULAS)
-def _formula(n: OnnxNode) -> Symbol:
+def _formula(n: OnnxNode) -> SymbolicBlob:
     return _FORMULAS[n.kind](n, n.x)
 
 
 @imports(*_COMBINATIONS, varying=ALL)
-def _combination(n: OnnxNode) -> Symbol:
+def _combination(n: OnnxNode) -> SymbolicBlob:
     return _COMBINATIONS[n.kind](*n.operands)
 
 
@@ -157,15 +157,15 @@ def _divide(n: OnnxNode) -> Any:
 @imports("Where", varying=3)
 def _where(n: OnnxNode) -> Any:
     condition, *choices = n.operands
-    finite = all(isinstance(choice, Symbol) or np.isfinite(choice).all() for choice in choices)
+    finite = all(isinstance(choice, SymbolicBlob) or np.isfinite(choice).all() for choice in choices)
     require(finite, "Caffe chooses by multiplying with 0 or 1, so it cannot choose an infinity")
     return condition * choices[0] + (1 - condition) * choices[1]
 
 
 @imports("Pow", varying=2)
-def _pow(n: OnnxNode) -> Symbol:
+def _pow(n: OnnxNode) -> SymbolicBlob:
     base, exponent = n.operands
-    if not isinstance(base, Symbol) and (base > 0).all():
+    if not isinstance(base, SymbolicBlob) and (base > 0).all():
         return n.writer.symbol(exponent * np.log(base, dtype=float)).apply("Exp")
     powers = np.unique(n.constant(1))
     require(len(powers) == 1, "Caffe needs one exponent for all values")
@@ -173,7 +173,7 @@ def _pow(n: OnnxNode) -> Symbol:
 
 
 @imports("Clip", varying=3)
-def _clip(n: OnnxNode) -> Symbol:
+def _clip(n: OnnxNode) -> SymbolicBlob:
     return _clipped(n.x, n.operand(1, n.get("min", -math.inf)), n.operand(2, n.get("max", math.inf)))
 
 
@@ -181,14 +181,14 @@ def _clip(n: OnnxNode) -> Symbol:
 def _prelu(n: OnnxNode) -> Any:
     x, slope = n.x, n.operand(1)
     shape = (1,) * (x.ndim - slope.ndim) + slope.shape
-    if isinstance(slope, Symbol) or x.ndim < 2 or slope.size != shape[1]:
+    if isinstance(slope, SymbolicBlob) or x.ndim < 2 or slope.size != shape[1]:
         return x.apply("ReLU") - (-x).apply("ReLU") * slope
     shared = slope.size == 1
     return x.apply("PReLU", blobs=[slope.reshape(() if shared else -1)], channel_shared=shared or None)
 
 
 @imports("Cast", "CastLike", varying=2, integers=True)
-def _cast(n: OnnxNode) -> Symbol:
+def _cast(n: OnnxNode) -> SymbolicBlob:
     before, after = (n.graph.values[name].dtype for name in (n.inputs[0], n.outputs[0]))
     if after.kind == "b" and before.kind != "b":
         return _above(abs(n.x), 0)
@@ -198,7 +198,7 @@ def _cast(n: OnnxNode) -> Symbol:
 
 
 @imports("Dropout")
-def _dropout(n: OnnxNode) -> Symbol:
+def _dropout(n: OnnxNode) -> SymbolicBlob:
     ratio = n.setting(1, "ratio", 0.5)
     require(not (ratio and n.constant(2)), "it is in training mode; export the model in evaluation mode")
     return n.x.apply("Dropout", dropout_ratio=ratio) if ratio else n.x

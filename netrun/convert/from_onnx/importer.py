@@ -12,7 +12,7 @@ from netrun.convert.check import STRAINS, USUAL, Agreement, Expected, Strain
 from netrun.convert.from_onnx.graph import Graph, unsuitable
 from netrun.convert.from_onnx.node import OPERATORS, OnnxNode, not_constant
 from netrun.convert.from_onnx.reading import STANDARD
-from netrun.convert.from_onnx.symbols import NetWriter, Symbol
+from netrun.convert.from_onnx.symbols import NetWriter, SymbolicBlob
 from netrun.convert.model import Model, Shapes, require_convertible
 from netrun.errors import DefinitionError, FileError, NetrunError, require, shape_text
 from netrun.net.definition.input_shapes import InputShapes, input_layer
@@ -31,7 +31,7 @@ class Importer:
         self._writer = writer = NetWriter(graph.name, ["", "input", *graph.inputs, *graph.outputs], forks)
         self.net, self.weights = writer.net, writer.weights
         self.net.layer.append(input_layer("input", graph.inputs))
-        self._symbols = {name: Symbol(writer, name, shape) for name, shape in graph.inputs.items()}
+        self._symbols = {name: SymbolicBlob(writer, name, shape) for name, shape in graph.inputs.items()}
         self._add_nodes()
         self._name_outputs()
         self._drop_unused()
@@ -65,7 +65,7 @@ class Importer:
                 advice = "".join(f"; --forks would allow a {kind} layer" for kind in self._writer.missed[before:][-1:])
                 problems[index] = f"{graph.place(node)}: {error}{advice}"
             for name in filter(None, node.output):  # so that the nodes after a problem are judged too
-                self._symbols.setdefault(name, Symbol(self._writer, "", getattr(graph.values[name], "shape", ())))
+                self._symbols.setdefault(name, SymbolicBlob(self._writer, "", getattr(graph.values[name], "shape", ())))
         require_convertible(problems[index] for index in sorted(problems))
 
     def _objection(self, node: Any) -> str:
@@ -91,7 +91,7 @@ class Importer:
         )
         with np.errstate(all="ignore"):
             result = operator.rule(OnnxNode(node, graph, self._writer, self._symbols))
-        symbols = [result] if isinstance(result, Symbol) else result
+        symbols = [result] if isinstance(result, SymbolicBlob) else result
         for name in filter(None, node.output[len(symbols) :]):
             read = name in graph.outputs or any(name in each.input for each in graph.nodes)
             require(not read, f"Caffe has nothing like its further output {name!r}")

@@ -7,13 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.convert.from_onnx.graph import Graph
-from netrun.convert.from_onnx.symbols import NetWriter, Symbol
+from netrun.convert.from_onnx.symbols import NetWriter, SymbolicBlob
 from netrun.errors import require
 from netrun.extras import extra
 from netrun.plan.graph import Shape
 
 ALL = 2**31
-Rule = Callable[["OnnxNode"], Symbol | Sequence[Symbol]]
+Rule = Callable[["OnnxNode"], SymbolicBlob | Sequence[SymbolicBlob]]
 Function = TypeVar("Function", bound=Rule)
 
 
@@ -37,7 +37,7 @@ def imports(*kinds: str, varying: int = 1, integers: bool = False) -> Callable[[
 class OnnxNode:
     """A node's attributes and inputs, and the shape of its first result."""
 
-    def __init__(self, node: Any, graph: Graph, writer: NetWriter, symbols: Mapping[str, Symbol]) -> None:
+    def __init__(self, node: Any, graph: Graph, writer: NetWriter, symbols: Mapping[str, SymbolicBlob]) -> None:
         self.graph, self.writer, self.symbols = graph, writer, symbols
         self.kind, self.opset, self.inputs, self.outputs = node.op_type, graph.opset, node.input[:], node.output[:]
         self.attributes = {each.name: extra("onnx").helper.get_attribute_value(each) for each in node.attribute}
@@ -62,13 +62,13 @@ class OnnxNode:
         return [self.operand(slot) for slot in range(len(self.inputs))]
 
     @property
-    def x(self) -> Symbol:
+    def x(self) -> SymbolicBlob:
         """The first input."""
         return self.writer.symbol(self.operand(0))
 
     def constant(self, slot: int, default: Any = None) -> Any:
         value = self.operand(slot, default)
-        require(not isinstance(value, Symbol), not_constant(self.inputs[slot] if self.given(slot) else ""))
+        require(not isinstance(value, SymbolicBlob), not_constant(self.inputs[slot] if self.given(slot) else ""))
         return value
 
     def setting(self, slot: int, attribute: str, default: Any = None) -> Any:

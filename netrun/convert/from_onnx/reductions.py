@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 
 from netrun.convert.from_onnx.node import OnnxNode, imports
-from netrun.convert.from_onnx.symbols import Symbol, resized
+from netrun.convert.from_onnx.symbols import SymbolicBlob, resized
 from netrun.errors import require
 
 
-def _log_sum_exp(x: Symbol, axes: Sequence[int]) -> Symbol:
+def _log_sum_exp(x: SymbolicBlob, axes: Sequence[int]) -> SymbolicBlob:
     largest = x.reduce("MAX", axes)
     return (x - largest).apply("Exp").reduce("SUM", axes).apply("Log") + largest
 
 
-def _length(x: Symbol, axes: Sequence[int], p: float) -> Symbol:
+def _length(x: SymbolicBlob, axes: Sequence[int], p: float) -> SymbolicBlob:
     return ((abs(x) if p % 2 else x) ** p).reduce("SUM", axes) ** (1 / p)
 
 
-_REDUCTIONS: dict[str, Callable[[Symbol, Sequence[int]], Symbol]] = {
+_REDUCTIONS: dict[str, Callable[[SymbolicBlob, Sequence[int]], SymbolicBlob]] = {
     "ReduceL1": lambda x, axes: _length(x, axes, 1),
     "ReduceL2": lambda x, axes: _length(x, axes, 2),
     "ReduceLogSum": lambda x, axes: x.reduce("SUM", axes).apply("Log"),
@@ -35,20 +35,20 @@ _REDUCTIONS: dict[str, Callable[[Symbol, Sequence[int]], Symbol]] = {
 
 
 @imports(*_REDUCTIONS)
-def _reduce(n: OnnxNode) -> Symbol:
+def _reduce(n: OnnxNode) -> SymbolicBlob:
     axes = n.setting(1, "axes") or ([] if n.get("noop_with_empty_axes") else range(n.x.ndim))
     return _REDUCTIONS[n.kind](n.x, [axis % n.x.ndim for axis in axes]).reshape(n.result)
 
 
 @imports("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-def _global_pool(n: OnnxNode) -> Symbol:
+def _global_pool(n: OnnxNode) -> SymbolicBlob:
     axes = range(2, n.x.ndim)
     if n.kind == "GlobalLpPool":
         return _length(n.x, axes, n.get("p", 2))
     return n.x.reduce("MAX" if n.kind == "GlobalMaxPool" else "MEAN", axes)
 
 
-def _ranked(x: Symbol, axis: int, count: int = 1, last: bool = False) -> Symbol:
+def _ranked(x: SymbolicBlob, axis: int, count: int = 1, last: bool = False) -> SymbolicBlob:
     """Returns the places of the largest values. In Caffe the `last` of equal values wins, so the axis is reversed."""
     size, shape = x.shape[axis], resized(x.shape, axis, count)
     places = (x if last else x.take(range(size)[::-1], axis)).apply("ArgMax", shape=shape, axis=axis, top_k=count)
@@ -56,13 +56,13 @@ def _ranked(x: Symbol, axis: int, count: int = 1, last: bool = False) -> Symbol:
 
 
 @imports("ArgMax", "ArgMin", integers=True)
-def _arg_max(n: OnnxNode) -> Symbol:
+def _arg_max(n: OnnxNode) -> SymbolicBlob:
     x = n.x if n.kind == "ArgMax" else -n.x
     return _ranked(x, n.axis(0), last=n.get("select_last_index")).reshape(n.result)
 
 
 @imports("TopK", integers=True)
-def _top_k(n: OnnxNode) -> list[Symbol]:
+def _top_k(n: OnnxNode) -> list[SymbolicBlob]:
     axis, sign = n.axis(-1), 1 if n.get("largest", 1) else -1
     x, count = n.x * sign, n.result[axis]
     values = x.apply("ArgMax", shape=n.result, axis=axis, top_k=count, out_max_val=True)
@@ -70,14 +70,14 @@ def _top_k(n: OnnxNode) -> list[Symbol]:
 
 
 @imports("CumSum")
-def _cumulative_sum(n: OnnxNode) -> Symbol:
+def _cumulative_sum(n: OnnxNode) -> SymbolicBlob:
     axis = n.constant(1).item() % n.x.ndim
     terms = np.tri(n.result[axis], k=-n.get("exclusive", 0), dtype=np.float32)
     return n.x.mix(terms.T if n.get("reverse") else terms, axis)
 
 
 @imports("Softmax", "LogSoftmax", "Hardmax")
-def _softmax(n: OnnxNode) -> Symbol:
+def _softmax(n: OnnxNode) -> SymbolicBlob:
     """Imports the operators that, before opset 13, take all the axes from `axis` on as one."""
     x, axis = n.x, n.axis(-1 if n.opset >= 13 else 1)
     if n.opset < 13 and math.prod(x.shape[axis + 1 :]) > 1:
@@ -91,7 +91,7 @@ def _softmax(n: OnnxNode) -> Symbol:
     return y.reshape(n.result)
 
 
-def _standardized(x: Symbol, axes: Sequence[int], eps: float, centred: bool = True) -> Symbol:
+def _standardized(x: SymbolicBlob, axes: Sequence[int], eps: float, centred: bool = True) -> SymbolicBlob:
     """Returns (x - mean) / sqrt(variance + eps). Caffe's MVN will not do, as it adds eps after taking the root."""
     x = x - x.reduce("MEAN", axes) if centred else x
     return x * (x**2).reduce("MEAN", axes).power(-0.5, shift=eps)
@@ -118,12 +118,12 @@ def _layer_normalization(n: OnnxNode) -> Any:
 
 
 @imports("MeanVarianceNormalization")
-def _mean_variance_normalization(n: OnnxNode) -> Symbol:
+def _mean_variance_normalization(n: OnnxNode) -> SymbolicBlob:
     return _standardized(n.x, [axis % n.x.ndim for axis in n.get("axes", [0, 2, 3])], 1e-18)
 
 
 @imports("LpNormalization")
-def _lp_normalization(n: OnnxNode) -> Symbol:
+def _lp_normalization(n: OnnxNode) -> SymbolicBlob:
     x, axis, p = n.x, n.axis(-1), n.get("p", 2)
     if (axis, p) == (1, 2) and n.writer.allows("Normalize"):
         return x.apply("Normalize", blobs=[np.ones(())], frozen=True, across_spatial=False, eps=1e-36)
@@ -134,7 +134,7 @@ def _lp_normalization(n: OnnxNode) -> Symbol:
 def _batch_normalization(n: OnnxNode) -> Any:
     require(not n.get("training_mode"), "it is in training mode; export the model in evaluation mode")
     eps = n.get("epsilon", 1e-5)
-    if any(isinstance(operand, Symbol) for operand in n.operands[1:]):
+    if any(isinstance(operand, SymbolicBlob) for operand in n.operands[1:]):
         scale, bias, mean, variance = (_by_channel(n, slot) for slot in range(1, 5))
         return (n.x - mean) * (variance + eps) ** -0.5 * scale + bias
     scale, bias, mean, variance = n.operands[1:]
@@ -146,7 +146,7 @@ def _batch_normalization(n: OnnxNode) -> Any:
 
 
 @imports("LRN")
-def _lrn(n: OnnxNode) -> Symbol:
+def _lrn(n: OnnxNode) -> SymbolicBlob:
     require(n.get("size") % 2, "Caffe needs an odd size")
     options = {"alpha": n.get("alpha", 1e-4), "beta": n.get("beta", 0.75), "k": n.get("bias", 1)}
     return n.x.apply("LRN", local_size=n.get("size"), **options)

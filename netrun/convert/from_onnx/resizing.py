@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.convert.from_onnx.node import OnnxNode, imports
-from netrun.convert.from_onnx.symbols import Symbol
+from netrun.convert.from_onnx.symbols import SymbolicBlob
 from netrun.errors import require
 
 
@@ -35,7 +35,7 @@ def _interpolation(size: int, places: NDArray[Any]) -> NDArray[Any]:
     return weights
 
 
-def _enlarged(x: Symbol, factors: list[int], linear: bool) -> Symbol:
+def _enlarged(x: SymbolicBlob, factors: list[int], linear: bool) -> SymbolicBlob:
     """Returns the image enlarged by a fixed filter for each channel."""
     pads = [factor // 2 * linear for factor in factors]
     offsets = [np.arange(f + 2 * pad) - (f + 2 * pad - 1) / 2 for f, pad in zip(factors, pads, strict=True)]
@@ -44,7 +44,7 @@ def _enlarged(x: Symbol, factors: list[int], linear: bool) -> Symbol:
     return x.convolve("Deconvolution", [filters], shape, x.shape[1], True, stride=factors, pad=pads)
 
 
-def _resized_image(n: OnnxNode, matrices: list[NDArray[Any]]) -> Symbol | None:
+def _resized_image(n: OnnxNode, matrices: list[NDArray[Any]]) -> SymbolicBlob | None:
     """Returns the result from layers that take any size of image, if there are such."""
 
     def samples_at(places: Any) -> bool:
@@ -70,7 +70,7 @@ def _resized_image(n: OnnxNode, matrices: list[NDArray[Any]]) -> Symbol | None:
 
 
 @imports("Resize", "Upsample")
-def _resize(n: OnnxNode) -> Symbol:
+def _resize(n: OnnxNode) -> SymbolicBlob:
     require(not n.get("extrapolation_value"), "Caffe extrapolates only with zeros")
     x, cropping = n.x, n.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     image = x.ndim == 4 and x.shape[:2] == n.result[:2] and x.shape != n.result

@@ -44,12 +44,12 @@ class NetWriter:
     def add(
         self,
         kind: str,
-        bottoms: Iterable["Symbol"],
+        bottoms: Iterable["SymbolicBlob"],
         shapes: Sequence[Shape],
         blobs: Sequence[NDArray[Any]] = (),
         frozen: bool = False,
         **options: Any,
-    ) -> list["Symbol"]:
+    ) -> list["SymbolicBlob"]:
         """Adds a layer, and returns its tops, which have these shapes."""
         for shape in shapes:
             require(0 < math.prod(shape) < 2**31, f"it needs a blob of {shape_text(shape)}, which Caffe cannot hold")
@@ -64,11 +64,11 @@ class NetWriter:
         self.places[name] = self._place
         if blobs:
             self.weights[name] = [StoredArray(np.asarray(blob, np.float32), False) for blob in blobs]
-        return [Symbol(self, top, tuple(map(int, shape))) for top, shape in zip(tops, shapes, strict=True)]
+        return [SymbolicBlob(self, top, tuple(map(int, shape))) for top, shape in zip(tops, shapes, strict=True)]
 
-    def symbol(self, x: "Symbol | ArrayLike") -> "Symbol":
+    def symbol(self, x: "SymbolicBlob | ArrayLike") -> "SymbolicBlob":
         """Returns a symbol as it is, and a constant as the top of a layer that holds it."""
-        if isinstance(x, Symbol):
+        if isinstance(x, SymbolicBlob):
             return x
         values = np.asarray(x)
         return self.add("Parameter", [], [values.shape], [values], frozen=True, shape={"dim": values.shape})[0]
@@ -84,24 +84,24 @@ def _matching(a: Shape, b: Shape) -> int:
     return next((axis for axis, (m, n) in enumerate(zip(a, b, strict=False)) if m != n), min(len(a), len(b)))
 
 
-def concatenate(parts: Sequence["Symbol"], axis: int) -> "Symbol":
+def concatenate(parts: Sequence["SymbolicBlob"], axis: int) -> "SymbolicBlob":
     shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
     return parts[0].apply("Concat", *parts[1:], shape=shape, axis=axis) if parts[1:] else parts[0]
 
 
-def eltwise(operation: str, parts: Sequence["Symbol"]) -> "Symbol":
+def eltwise(operation: str, parts: Sequence["SymbolicBlob"]) -> "SymbolicBlob":
     """Returns the SUM, PROD or MAX of symbols of one shape."""
     return parts[0].apply("Eltwise", *parts[1:], operation=operation) if parts[1:] else parts[0]
 
 
 @dataclass(frozen=True, eq=False)
-class Symbol:
+class SymbolicBlob:
     """A blob of the net being written. Its methods name as few sizes as they can, so that the others stay free."""
 
     writer: NetWriter
     name: str
     shape: Shape
-    reshaped_from: "Symbol | None" = None
+    reshaped_from: "SymbolicBlob | None" = None
 
     __array_ufunc__ = None  # so that an array on the left leaves the operator to this class
 
@@ -113,55 +113,55 @@ class Symbol:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    def apply(self, kind: str, *others: "Symbol", shape: Shape | None = None, **options: Any) -> "Symbol":
+    def apply(self, kind: str, *others: "SymbolicBlob", shape: Shape | None = None, **options: Any) -> "SymbolicBlob":
         """Returns the top of a new layer that reads this blob. By default it has this one's shape."""
         return self.writer.add(kind, [self, *others], [self.shape if shape is None else shape], **options)[0]
 
-    def power(self, power: float = 1, scale: float = 1, shift: float = 0) -> "Symbol":
+    def power(self, power: float = 1, scale: float = 1, shift: float = 0) -> "SymbolicBlob":
         """Returns (scale * x + shift) ** power."""
         given = {"scale": (scale, 1), "shift": (shift, 0), "power": (power, 1)}
         options: dict[str, Any] = {name: float(value) for name, (value, default) in given.items() if value != default}
         return self.apply("Power", **options) if options else self
 
-    def filled(self, value: float) -> "Symbol":
+    def filled(self, value: float) -> "SymbolicBlob":
         """Returns a constant of this blob's shape, whatever that becomes."""
         finite = self if math.isfinite(value) else self.apply("Threshold")  # as it may have been filled before
         return finite.power(scale=0, shift=value)
 
-    def __neg__(self) -> "Symbol":
+    def __neg__(self) -> "SymbolicBlob":
         return self.power(scale=-1)
 
-    def __abs__(self) -> "Symbol":
+    def __abs__(self) -> "SymbolicBlob":
         return self.apply("AbsVal")
 
-    def __pow__(self, power: float) -> "Symbol":
+    def __pow__(self, power: float) -> "SymbolicBlob":
         return self.power(power)
 
-    def __add__(self, other: Any) -> "Symbol":
+    def __add__(self, other: Any) -> "SymbolicBlob":
         return self._combined(other, adding=True)
 
-    def __mul__(self, other: Any) -> "Symbol":
+    def __mul__(self, other: Any) -> "SymbolicBlob":
         return self._combined(other, adding=False)
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def __sub__(self, other: Any) -> "Symbol":
-        if isinstance(other, Symbol) and other.shape == self.shape:
+    def __sub__(self, other: Any) -> "SymbolicBlob":
+        if isinstance(other, SymbolicBlob) and other.shape == self.shape:
             return self.apply("Eltwise", other, coeff=[1, -1])
         return self + other * -1
 
-    def __rsub__(self, other: Any) -> "Symbol":
+    def __rsub__(self, other: Any) -> "SymbolicBlob":
         return self.power(scale=-1, shift=other) if np.ndim(other) == 0 else -self + other
 
-    def __truediv__(self, other: Any) -> "Symbol":
+    def __truediv__(self, other: Any) -> "SymbolicBlob":
         return self * (1 / other)
 
-    def __rtruediv__(self, other: Any) -> "Symbol":
+    def __rtruediv__(self, other: Any) -> "SymbolicBlob":
         return self**-1 * other
 
-    def _combined(self, other: Any, adding: bool) -> "Symbol":
+    def _combined(self, other: Any, adding: bool) -> "SymbolicBlob":
         """Returns the sum or the product, with broadcasting. Only the model's own constants, the float32s, learn."""
-        varies = isinstance(other, Symbol)
+        varies = isinstance(other, SymbolicBlob)
         other = other if varies else np.asarray(other)
         if varies and other.shape == self.shape:
             return self.apply("Eltwise", other, operation=None if adding else "PROD")
@@ -180,7 +180,7 @@ class Symbol:
         blobs, frozen = [np.broadcast_to(operand, x.shape[start:stop])], preprocessing or other.dtype != np.float32
         return x.apply(kind, blobs=blobs, frozen=frozen, axis=start, num_axes=stop - start)
 
-    def reshape(self, asked: Sequence[int]) -> "Symbol":
+    def reshape(self, asked: Sequence[int]) -> "SymbolicBlob":
         """Returns the values in another shape, where a size of -1 stays free, as do those that match at the ends."""
         shape = tuple(self.size // -math.prod(asked) if size < 0 else size for size in asked)
         for known in self, self.reshaped_from:
@@ -199,23 +199,23 @@ class Symbol:
         options = options if kept else {"shape": {"dim": [0] * start + new}}
         return replace(self.writer.add("Reshape", [self], [shape], **options)[0], reshaped_from=self)
 
-    def tile(self, counts: Iterable[int]) -> "Symbol":
+    def tile(self, counts: Iterable[int]) -> "SymbolicBlob":
         x = self
         for axis, count in enumerate(counts):
             if count != 1:
                 x = x.apply("Tile", shape=resized(x.shape, axis, x.shape[axis] * count), axis=axis, tiles=count)
         return x
 
-    def expand(self, shape: Shape) -> "Symbol":
+    def expand(self, shape: Shape) -> "SymbolicBlob":
         x = self.reshape((1,) * (len(shape) - self.ndim) + self.shape)
         return x.tile(size // own for size, own in zip(shape, x.shape, strict=True))
 
-    def split(self, points: Sequence[int], axis: int) -> list["Symbol"]:
+    def split(self, points: Sequence[int], axis: int) -> list["SymbolicBlob"]:
         require(len(points) < MOST_SLICES, f"Caffe 1.0 would have to cut axis {axis} into {len(points) + 1} pieces")
         shapes = [resized(self.shape, axis, b - a) for a, b in itertools.pairwise([0, *points, self.shape[axis]])]
         return self.writer.add("Slice", [self], shapes, axis=axis, slice_point=points) if points else [self]
 
-    def take(self, indices: ArrayLike, axis: int) -> "Symbol":
+    def take(self, indices: ArrayLike, axis: int) -> "SymbolicBlob":
         """Returns the values at these places along an axis: its runs are cut out and joined."""
         size = self.shape[axis]
         places = np.ravel(indices) % size
@@ -229,7 +229,7 @@ class Symbol:
         pieces, number = self.split(edges[1:-1], axis), {edge: index for index, edge in enumerate(edges)}
         return concatenate([piece for start, stop in runs for piece in pieces[number[start] : number[stop]]], axis)
 
-    def _every(self, step: int, first: int, axis: int) -> "Symbol":
+    def _every(self, step: int, first: int, axis: int) -> "SymbolicBlob":
         """Returns every so many of an image's rows or columns, picked by a filter for each channel."""
         kernel, stride = (resized((1, 1), axis - 2, size) for size in (first + 1, step))
         filters = np.zeros((self.shape[1], 1, *kernel))
@@ -239,14 +239,16 @@ class Symbol:
 
     def convolve(
         self, kind: str, blobs: Sequence[NDArray[Any]], shape: Shape, groups: int, frozen: bool, **sizes: Sequence[int]
-    ) -> "Symbol":
+    ) -> "SymbolicBlob":
         """Returns the top of a Convolution or Deconvolution. `sizes` are its stride, pad and dilation."""
         options = window_options(kernel_size=blobs[0].shape[2:], **sizes)
         options |= {"num_output": shape[1], "group": groups if groups > 1 else None}
         options["bias_term"] = None if blobs[1:] else False
         return self.apply(kind, shape=shape, blobs=blobs, frozen=frozen, **options)
 
-    def mix(self, matrix: NDArray[Any], axis: int, bias: NDArray[Any] | None = None, frozen: bool = True) -> "Symbol":
+    def mix(
+        self, matrix: NDArray[Any], axis: int, bias: NDArray[Any] | None = None, frozen: bool = True
+    ) -> "SymbolicBlob":
         """Returns the product of a matrix, outputs x inputs, with each line of values along an axis."""
         behind, shape = (1,) * (self.ndim - axis - 1), resized(self.shape, axis, len(matrix))
         blobs = [matrix.reshape(matrix.shape + behind), *([] if bias is None else [bias])]
@@ -256,7 +258,7 @@ class Symbol:
             "Convolution" if behind else "InnerProduct", shape=shape, blobs=blobs, frozen=frozen, **options
         )
 
-    def transpose(self, order: Sequence[int]) -> "Symbol":
+    def transpose(self, order: Sequence[int]) -> "SymbolicBlob":
         """Returns the values with their axes in this order. Caffe 1.0 moves one at a time, and as few as will do."""
         long = [axis for axis in order if self.shape[axis] > 1 or not axis]
         shape = tuple(self.shape[axis] for axis in order)
@@ -274,7 +276,7 @@ class Symbol:
         now = [axis if each is None else each for each in now if each != axis]
         return self._moved(axis, place).transpose([now.index(each) for each in order])
 
-    def _moved(self, axis: int, place: int) -> "Symbol":
+    def _moved(self, axis: int, place: int) -> "SymbolicBlob":
         """Returns the values with an axis put before the one at `place`: cut along the one, and joined at the other."""
         size, back = self.shape[axis], place <= axis
         others = resized(self.shape, axis)
@@ -287,7 +289,7 @@ class Symbol:
         x = self.reshape((*self.shape[:place], 1, *self.shape[place:]))
         return concatenate(x.split(range(1, size), axis + back), place).reshape(shape)
 
-    def reduce(self, method: str, axes: Iterable[int]) -> "Symbol":
+    def reduce(self, method: str, axes: Iterable[int]) -> "SymbolicBlob":
         """Returns the SUM, MEAN, MAX or PROD over some axes, which stay, with a size of 1."""
         axes = sorted(axes)
         if not axes:

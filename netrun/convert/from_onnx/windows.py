@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.convert.from_onnx.node import OnnxNode, imports
-from netrun.convert.from_onnx.symbols import Symbol, concatenate, eltwise, resized, window_options
+from netrun.convert.from_onnx.symbols import SymbolicBlob, concatenate, eltwise, resized, window_options
 from netrun.errors import DefinitionError, require
 from netrun.layer_types.pooling import pooling_windows
 from netrun.plan import ops
@@ -41,7 +41,9 @@ def _pads_image_with_zeros(n: OnnxNode) -> bool:
     return bool(zeros and _margins(n).min() >= 0 and not _margins(n)[:, :2].any())
 
 
-def _padded(x: Symbol, margins: Sequence[int], axis: int, mode: Any = "constant", value: float = 0) -> Symbol:
+def _padded(
+    x: SymbolicBlob, margins: Sequence[int], axis: int, mode: Any = "constant", value: float = 0
+) -> SymbolicBlob:
     """Returns x with margins at both ends of an axis. Negative ones crop it."""
     kept, margins = range(-min(margins[0], 0), x.shape[axis] + min(margins[1], 0)), [max(m, 0) for m in margins]
     if mode != "constant" or not any(margins):
@@ -52,7 +54,7 @@ def _padded(x: Symbol, margins: Sequence[int], axis: int, mode: Any = "constant"
 
 
 @imports("Pad")
-def _pad(n: OnnxNode) -> Symbol:
+def _pad(n: OnnxNode) -> SymbolicBlob:
     x, margins = n.x, _margins(n)
     if x.ndim == 4 and margins.any() and _pads_image_with_zeros(n):
         w = ops.Windows(x.shape[2:], n.result[2:], (1, 1), (1, 1), (0, 0), (1, 1))
@@ -63,8 +65,8 @@ def _pad(n: OnnxNode) -> Symbol:
 
 
 def _convolve(
-    x: Symbol, blobs: list[NDArray[Any]], w: ops.Windows, margins: NDArray[Any], groups: int, frozen: bool = False
-) -> Symbol:
+    x: SymbolicBlob, blobs: list[NDArray[Any]], w: ops.Windows, margins: NDArray[Any], groups: int, frozen: bool = False
+) -> SymbolicBlob:
     """Returns a Convolution's top. Where the ends' margins differ, taps of zero reach into the larger."""
     pads, taps = [], []
     for axis, (count, k, step, gap) in enumerate(zip(w.outputs, w.kernel, w.stride, w.dilation, strict=True), 2):
@@ -81,7 +83,7 @@ def _convolve(
 
 
 @imports("Conv")
-def _conv(n: OnnxNode) -> Symbol:
+def _conv(n: OnnxNode) -> SymbolicBlob:
     x, blobs = n.x, [n.constant(slot) for slot in (1, 2) if n.given(slot)]
     w, after = _geometry(n, blobs[0].shape[2:], n.result[2:], x.shape[2:])
     margins = np.array([w.pad, after])
@@ -91,7 +93,7 @@ def _conv(n: OnnxNode) -> Symbol:
 
 
 @imports("ConvTranspose")
-def _conv_transpose(n: OnnxNode) -> Symbol:
+def _conv_transpose(n: OnnxNode) -> SymbolicBlob:
     x, blobs = n.x, [n.constant(slot) for slot in (1, 2) if n.given(slot)]
     w, _ = _geometry(n, blobs[0].shape[2:], x.shape[2:], n.result[2:])
     # An output that is longer than Caffe's takes taps of zero, and one that is shorter is cut.
@@ -105,13 +107,15 @@ def _conv_transpose(n: OnnxNode) -> Symbol:
     return y
 
 
-def _pooling(x: Symbol, method: str, w: ops.Windows) -> Symbol:
+def _pooling(x: SymbolicBlob, method: str, w: ops.Windows) -> SymbolicBlob:
     options = window_options(kernel_size=w.kernel, stride=w.stride, pad=w.pad)
     scalars: dict[str, Any] = {name: size[0] if isinstance(size, list) else size for name, size in options.items()}
     return x.apply("Pooling", shape=x.shape[:2] + w.outputs, pool=method, **scalars)
 
 
-def _pooled_image(x: Symbol, method: str, w: ops.Windows, areas: NDArray[Any], counts_padding: bool) -> Symbol:
+def _pooled_image(
+    x: SymbolicBlob, method: str, w: ops.Windows, areas: NDArray[Any], counts_padding: bool
+) -> SymbolicBlob:
     """Returns what Pooling layers make of these windows. An average is to be divided by `areas`."""
     own = pooling_windows(w.inputs, w.kernel, w.stride, w.pad)
     short = np.maximum(np.subtract(w.outputs, own.outputs), 0)
@@ -134,7 +138,7 @@ def _pooled_image(x: Symbol, method: str, w: ops.Windows, areas: NDArray[Any], c
 
 
 @imports("MaxPool", "AveragePool", "LpPool")
-def _pool(n: OnnxNode) -> Symbol:
+def _pool(n: OnnxNode) -> SymbolicBlob:
     """Imports a pooling as Caffe's where that has such windows, and else along one axis after another."""
     x, p, counted = n.x, n.get("p", 2), n.get("count_include_pad", 0) or n.kind == "LpPool"
     w, after = _geometry(n, tuple(n.get("kernel_shape")), n.result[2:], x.shape[2:])

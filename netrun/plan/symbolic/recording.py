@@ -21,7 +21,7 @@ from netrun.plan.graph import Value
 _NAME = re.compile(r"(?<![\w.])[vc]\d+")
 
 
-class Term(NamedTuple):
+class Operand(NamedTuple):
     """An operand in the written code, and its value in the example."""
 
     source: str
@@ -42,7 +42,7 @@ class Recording:
         self._guards: dict[str, None] = {}  # in order
         self._constants: dict[str, Any] = {}
         self._computed: dict[str, Any] = {}  # by expression
-        self._terms: dict[int, tuple[object, Term]] = {}  # by the id of the object, which is kept alive
+        self._terms: dict[int, tuple[object, Operand]] = {}  # by the id of the object, which is kept alive
 
     def parameter(self, value: Any) -> Any:
         """What stands for a new argument."""
@@ -75,12 +75,12 @@ class Recording:
         self._guards[f"if {'not ' * answer}({form.format(*sources)}): return None"] = None
         return answer
 
-    def term(self, x: Any) -> Term:
+    def term(self, x: Any) -> Operand:
         """The operand for any object. A container that holds symbols is built anew by the written code."""
         if isinstance(x, Symbol):
             return x._term if x._recording is self else self.term(x._term.value)
         if x is None or type(x) in (int, bool):
-            return Term(f"({x})", x)
+            return Operand(f"({x})", x)
         if id(x) in self._terms:
             return self._terms[id(x)][1]
         if type(x) is tuple:
@@ -94,7 +94,7 @@ class Recording:
             self._terms[id(x)] = x, term
         return term
 
-    def function(self, given: Sequence["Symbol"], result: Term, guarded: bool) -> Callable[..., Any]:
+    def function(self, given: Sequence["Symbol"], result: Operand, guarded: bool) -> Callable[..., Any]:
         """The function that computes the result from what is `given`. It has only the lines that it needs."""
         parameters, guards = [symbol._term.source for symbol in given], self._guards if guarded else {}
         body, scope, known = list[str](), dict[str, Any](), set(parameters)
@@ -112,21 +112,21 @@ class Recording:
         compiled = functools.cache(functools.partial(_compiled, text, scope))
         return compiled() if guarded else lambda *values: compiled()(*values)  # most are never called
 
-    def _assign(self, source: str, value: Any) -> Term:
+    def _assign(self, source: str, value: Any) -> Operand:
         self._lines[name := f"v{len(self._lines)}"] = source
-        return Term(name, value)
+        return Operand(name, value)
 
-    def _constant(self, x: Any) -> Term:
+    def _constant(self, x: Any) -> Operand:
         if isinstance(x, np.ndarray) and x.dtype == object:
             raise TypeError("NumPy has put symbols into an array")
         self._constants[name := f"c{id(x)}"] = x
-        return Term(name, x)
+        return Operand(name, x)
 
-    def _called(self, function: Term, *arguments: Term) -> Term:
+    def _called(self, function: Operand, *arguments: Operand) -> Operand:
         source = f"{function.source}({', '.join(each.source for each in arguments)})"
         return self._assign(source, function.value(*(each.value for each in arguments)))
 
-    def _stand_in(self, term: Term) -> Any:
+    def _stand_in(self, term: Operand) -> Any:
         """A symbol, or a tuple of them. `is` cannot be recorded, so None and truth values stand for themselves."""
         symbol = Symbol(self, term)
         if term.value is None or isinstance(term.value, bool):
@@ -203,7 +203,7 @@ class Symbol:
     __slots__ = "_recording", "_term"
     __array_ufunc__ = None
 
-    def __init__(self, recording: Recording, term: Term) -> None:
+    def __init__(self, recording: Recording, term: Operand) -> None:
         self._recording, self._term = recording, term
 
     __add__, __radd__ = _binary("+", operator.add)

@@ -28,7 +28,7 @@ SLACK = 0.02  # of a side: a box that reaches no further beyond its image is cli
 LEFTOVERS = 0.05  # the share of YOLO's files that may have no image, as 2 of 128 in its own sample have none
 
 
-class Found(NamedTuple):
+class AnnotatedImage(NamedTuple):
     file: str
     image: str
     annotation: Annotation
@@ -36,7 +36,7 @@ class Found(NamedTuple):
 
 
 class Annotations(NamedTuple):
-    found: list[Found]
+    found: list[AnnotatedImage]
     classes: Sequence[str] = ()  # if the folder names them
 
 
@@ -75,7 +75,7 @@ def _voc(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations |
             if annotation := voc.read(listing.folder / file):
                 any_voc = True
                 image = finder.claim(file, stem(file), annotation.image)
-                found.append(Found(file, image, annotation, split_of(parent(image)) or split_of(parent(file))))
+                found.append(AnnotatedImage(file, image, annotation, split_of(parent(image)) or split_of(parent(file))))
         except FileError as error:
             any_voc |= bool(finder.anywhere(stem(file)))
             errors.append(error)
@@ -99,7 +99,7 @@ def _coco(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations 
         for annotation in read[file].images:
             try:
                 image = finder.claim(file, "", annotation.image)
-                found.append(Found(file, image, annotation, split_of(file) or split_of(parent(image))))
+                found.append(AnnotatedImage(file, image, annotation, split_of(file) or split_of(parent(image))))
             except FileError as error:
                 faults.error(error)
     return Annotations(found, classes) if read else None
@@ -126,19 +126,21 @@ def _yolo(listing: Listing, finder: ImageFinder, faults: Faults, classes: Sequen
                 if names and box.name not in names:
                     raise FileError(f"{listing.path(file)} has the class {box.name}, but only {len(names)} have names")
             boxes = [box._replace(name=names.get(box.name, box.name)) for box in annotation.boxes]
-            found.append(Found(file, image, annotation._replace(boxes=boxes), split_of(parent(image))))
+            found.append(AnnotatedImage(file, image, annotation._replace(boxes=boxes), split_of(parent(image))))
         except FileError as error:
             faults.error(error)
     if bare := finder.unclaimed():
         log.info("Images without a text file are taken to show nothing: %d, such as %s", len(bare), bare[0])
     for image in bare:
         finder.take(image, image)
-        found.append(Found(image, image, Annotation("", (1, 1), []), split_of(parent(image))))
+        found.append(AnnotatedImage(image, image, Annotation("", (1, 1), []), split_of(parent(image))))
     numbers = (int(box.name) for each in found for box in each.annotation.boxes)
     return Annotations(found, list(names.values()) or list(map(str, range(max(numbers, default=-1) + 1))))
 
 
-def _examples(listing: Listing, found: list[Found], names: list[str], faults: Faults) -> Iterator[tuple[str, Example]]:
+def _examples(
+    listing: Listing, found: list[AnnotatedImage], names: list[str], faults: Faults
+) -> Iterator[tuple[str, Example]]:
     labels = {name: label for label, name in enumerate(names)}
     for file, image, annotation, split in sorted(found, key=lambda each: each.image):
         place = listing.path(file) + f": {annotation.image!r}" * file.lower().endswith(".json")

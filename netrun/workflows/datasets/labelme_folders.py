@@ -6,7 +6,7 @@ from netrun.errors import FileError, NetrunError
 from netrun.formats.datasets.annotations import labelme
 from netrun.formats.datasets.examples import Dataset, Example, Kind, MaskCoding
 from netrun.formats.datasets.targets import IGNORED
-from netrun.workflows.datasets.box_folders import Annotations, Found, dataset_of_boxes, with_background
+from netrun.workflows.datasets.box_folders import AnnotatedImage, Annotations, dataset_of_boxes, with_background
 from netrun.workflows.datasets.listing import Faults, ImageFinder, Listing, label_of, parent, plain, split_of, stem
 
 
@@ -19,7 +19,7 @@ def read_drawings(listing: Listing, classes: Sequence[str] | None, kind: Kind | 
         try:
             if parent(file) in folders and (drawing := labelme.read(listing.folder / file)):
                 image, drawings[file] = finder.claim(file, stem(file), drawing.image), drawing
-                found.append(Found(file, image, drawing.annotation(), split_of(parent(image))))
+                found.append(AnnotatedImage(file, image, drawing.annotation(), split_of(parent(image))))
         except FileError as error:
             faults.error(error)
     if not any(drawing.figures for drawing in drawings.values()):

@@ -27,7 +27,7 @@ from netrun.workflows.datasets.dataset import write_dataset
 from netrun.workflows.datasets.folders import hold_out, read_folder
 from netrun.workflows.datasets.records import RecordFormat
 from netrun.workflows.finetune.heads import KINDS, Adapted, Trained, read_model, with_new_head
-from netrun.workflows.finetune.recipe import MANY_IMAGES, PHOTO_SIDE, Choices, Part, Recipe
+from netrun.workflows.finetune.recipe import MANY_IMAGES, PHOTO_SIDE, Choices, StoredSplit, TrainingRecipe
 from netrun.workflows.image_files import Overrides, PhotoRecipe, recipe_for
 from netrun.workflows.presentation.progress import Progress, silent
 
@@ -83,7 +83,7 @@ def write_project(
     require(len(dataset.classes) > 1, f"{images} has only the class {dataset.classes[0]!r}; there must be two or more")
     model = with_new_head(trained, len(dataset.classes))
     train, test = _write_parts(dataset, images, folder, photos, progress)
-    recipe = Recipe(model, len(dataset.classes), photos, train, test, choices)
+    recipe = TrainingRecipe(model, len(dataset.classes), photos, train, test, choices)
 
     solver, training_net = recipe.solver(), recipe.training_net()
     solver.weights.append(_write_first_weights(model, folder))
@@ -125,7 +125,9 @@ def _preprocessing(model: Trained, kind: str, given: Overrides, card: ModelCard)
     return recipe_for(deployment, replace(given, mean=means, resize=given.resize or size), card)
 
 
-def _write_parts(dataset: Dataset, source: Path, folder: Path, photos: PhotoRecipe, progress: Progress) -> list[Part]:
+def _write_parts(
+    dataset: Dataset, source: Path, folder: Path, photos: PhotoRecipe, progress: Progress
+) -> list[StoredSplit]:
     """Returns the databases to train and test on. A hash of the content names each, so that none is stale."""
     train, test = dataset.split("train"), dataset.split("val", "test")
     if not (train and test):
@@ -146,7 +148,7 @@ def _write_parts(dataset: Dataset, source: Path, folder: Path, photos: PhotoReci
             with accessing(target.parent, "write"):
                 target.parent.mkdir(parents=True, exist_ok=True)
             write_dataset(dataset, examples, target, form, progress=progress)
-        parts.append(Part(target.relative_to(folder).as_posix(), open_database(target).size))
+        parts.append(StoredSplit(target.relative_to(folder).as_posix(), open_database(target).size))
     return parts
 
 

@@ -42,17 +42,19 @@ class Choices:
 
 
 @dataclass(frozen=True)
-class Part:
+class StoredSplit:
     """A database of images."""
 
     path: str
     records: int
 
 
-class Recipe:
+class TrainingRecipe:
     """The definitions that fine-tune a model on one database, and test it on another."""
 
-    def __init__(self, model: Adapted, classes: int, photos: PhotoRecipe, train: Part, test: Part, asked: Choices):
+    def __init__(
+        self, model: Adapted, classes: int, photos: PhotoRecipe, train: StoredSplit, test: StoredSplit, asked: Choices
+    ):
         self._model, self._classes, self._photos, self._parts, self._asked = (
             model,
             classes,

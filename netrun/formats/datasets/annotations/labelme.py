@@ -33,7 +33,7 @@ class Figure(NamedTuple):
     points: list[tuple[float, ...]]  # each an x and a y
 
 
-class Drawing(NamedTuple):
+class LabelMeFile(NamedTuple):
     image: str
     size: tuple[float, float] | None
     figures: list[Figure]
@@ -59,14 +59,14 @@ class Drawing(NamedTuple):
         return np.asarray(canvas).astype(np.min_scalar_type(max(labels.values(), default=0)))[None]
 
 
-def read(path: Path) -> Drawing | None:
+def read(path: Path) -> LabelMeFile | None:
     """Returns None for any other kind of JSON."""
     if (top := read_json(path, ("shapes", "imagePath"))) is None:
         return None
     shapes = enumerate(json_objects(top, "shapes", path), 1)
     figures = [_figure(shape, f"{path}: shape {count}") for count, shape in shapes]
     size = stated_size(top.get("imageHeight"), top.get("imageWidth"), f"{path}: the")
-    return Drawing(str(top.get("imagePath") or ""), size, figures)
+    return LabelMeFile(str(top.get("imagePath") or ""), size, figures)
 
 
 def _figure(shape: dict[str, Any], what: str) -> Figure:
