@@ -70,16 +70,17 @@ class ConversionJob:
         )
         require(output.name not in ("", ".."), f"give the output a name of its own, not {output}")
 
-    def staged(self, *others: str | Path) -> AbstractContextManager[list[Path]]:
-        """Gives places for the output and the files beside it, which appear once they are all written and checked.
-
-        Each of those others is a path, or a suffix.
-        """
+    def name_files(self, *others: str | Path) -> None:
+        """Notes the output and the files beside it, each of which is given as a path or a suffix."""
         named = (self.output.with_suffix(other) if isinstance(other, str) else other for other in others)
         self.result.files = [self.output, *named]
         if len(set(self.result.files)) < len(self.result.files):
             beside = f"a {self.output.suffix} file beside {self.output}"
             raise FileError(f"this conversion writes {beside}; choose another suffix")
+
+    def staged(self, *others: str | Path) -> AbstractContextManager[list[Path]]:
+        """Gives places for the output and the files beside it, which appear once they are all written and checked."""
+        self.name_files(*others)
         inputs = [*self.files.values(), *([self.state.weights] if self.state else [])]
         if "minerva" in self.files:
             inputs += self.files["minerva"].iterdir()

@@ -34,6 +34,7 @@ from netrun.workflows.convert.narrowing import narrow
 
 
 def export_net(job: ConversionJob) -> None:
+    job.name_files(*[".safetensors"] * (job.to == "pytorch"))  # a clash is refused before the work
     o, load = job.options, functools.partial(job.model, job.deployment.definition, objection)
     target, trials, origins = _exported(job, load())
     with job.staged(*target.beside(job.output)) as paths:
