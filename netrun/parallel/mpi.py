@@ -20,6 +20,8 @@ def announced_ranks() -> int:
 
 
 class MpiTeam(Team):
+    killed_without_warning = True
+
     def __init__(self) -> None:
         try:
             self._mpi = extra("mpi4py.MPI")

@@ -20,6 +20,7 @@ class Team:
     """The communicator interface, and the team of one. Every rank must make the same calls in the same order."""
 
     rank, size = 0, 1
+    killed_without_warning = False  # by its launcher, when that gets a signal
 
     def gather(self, item: Item) -> list[Item]:
         """Every rank's item, in the order of the ranks. Items are pickled."""

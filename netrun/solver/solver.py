@@ -248,11 +248,15 @@ class Solver:
                 if self._due(p.test_interval) and (self.iter or p.test_initialization) and not self._test(patient):
                     break
                 self._iterate()
-                stopping, saving = self._on_any_rank(self.stop_requested, self.snapshot_requested)
+                stopping, saving, spare = self._on_any_rank(
+                    self.stop_requested, self.snapshot_requested, self._spare_due()
+                )
                 if self._due(p.snapshot) or saving:
                     self.snapshot_requested = False
                     self._snapshot_together()
                     stopping = self._stopping()
+                elif spare and self.iter < stop:
+                    self._snapshot_together(spare=True)
             self._settle()
         finally:
             self._pending.clear()
@@ -282,6 +286,7 @@ class Solver:
             for listener in self.listeners:
                 listener.final_loss(self.iter, loss)
         self.stop_requested = False
+        self.snapshots.drop_spare()
         if self.best and not self.replica.rank:
             log.info("The best test has %s: %s", self.best, self.snapshots.paths(self.best.iteration)[0])
         for listener in self.listeners:
@@ -314,6 +319,11 @@ class Solver:
 
     def _due(self, interval: int) -> bool:
         return interval != 0 and self._training.iteration % interval == 0
+
+    def _spare_due(self) -> bool:
+        t = self._training
+        at_risk = t.replica.team.killed_without_warning and (t.param.snapshot or t.param.snapshot_after_train)
+        return bool(at_risk) and not t.replica.rank and self._saver.spare_clock.due()
 
     def _on_any_rank(self, *flags: bool) -> list[bool]:
         """A signal may set a flag at any moment, so the ranks act only on what they have told each other."""
@@ -426,14 +436,17 @@ class Solver:
                 listener.tested(self.iter, index, scores)
         return scores
 
-    def _snapshot_together(self) -> None:
+    def _snapshot_together(self, spare: bool = False) -> None:
         self._settle()
         team = self.replica.team
         carried = team.gather(self.replica.carried(statistics=team.size > 1))
         with self.replica.averaged():
             if not self.replica.rank:
-                self._announce(self._saver.write(list(itertools.chain.from_iterable(carried)), team.size))
-        self._saved_at = self.iter
+                paths = self._saver.write(list(itertools.chain.from_iterable(carried)), team.size, spare)
+                if not spare:
+                    self._announce(paths)
+        if not spare:
+            self._saved_at = self.iter
 
     def _announce(self, snapshot: tuple[Path, Path]) -> None:
         for listener in self.listeners:

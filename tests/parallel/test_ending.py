@@ -93,6 +93,16 @@ def test_a_signal_gives_one_snapshot(how, name, group):
         assert_stops_with_one_snapshot(process)
 
 
+@pytest.mark.posix
+def test_a_job_that_its_mpi_launcher_kills_resumes_from_the_spare_snapshot():
+    with under_way("mpi") as process:
+        next(line for line in process.stderr if any(Path("out").glob("*.solverstate")))
+        process.send_signal(signal.SIGHUP)
+        process.stderr.read()
+    assert all_ended()
+    assert netrun.get_solver("solver.prototxt").newest_snapshot() in Path("out").glob("*.solverstate")
+
+
 @pytest.mark.parametrize("how", ["workers", "mpi"])
 def test_touching_the_stop_file_gives_one_snapshot(how):
     with under_way(how) as process:

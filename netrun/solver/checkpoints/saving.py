@@ -19,6 +19,7 @@ from netrun.formats.weights.solverstate import Carried, SolverState
 from netrun.solver.checkpoints.best import Best
 from netrun.solver.checkpoints.experiment import Experiment
 from netrun.solver.checkpoints.snapshots import SnapshotFiles, Write
+from netrun.solver.checkpoints.spare import SpareClock
 from netrun.solver.divergence import diverged
 from netrun.solver.schedule import Plateau
 from netrun.solver.training import Training
@@ -28,7 +29,7 @@ class Saver:
     def __init__(self, training: Training, experiment: Experiment) -> None:
         self._training, self.experiment = training, experiment
         self._files, self._destination = SnapshotFiles(training.definition), self._asked_destination()
-        self._checked = False
+        self._checked, self.spare_clock = False, SpareClock()
 
     @property
     def files(self) -> SnapshotFiles:
@@ -61,14 +62,16 @@ class Saver:
             count = 1 + (max(p.max_iter - now - 1, 0) // abs(p.snapshot) if p.snapshot else 0)
             self.files.rehearse(max(p.max_iter, now), self._writer((), 1, 0), count)
 
-    def write(self, carried: Sequence[Carried], ranks: int) -> tuple[Path, Path]:
+    def write(self, carried: Sequence[Carried], ranks: int, spare: bool = False) -> tuple[Path, Path]:
         """Returns the caffemodel and the solverstate."""
         training, files = self._training, self.files
         for parameter in training.net.parameters.owned:
             if not np.isfinite(parameter.values.read()).all():
                 raise diverged(f"{parameter.owner.place}: its weights are not finite", training.iteration)
         origin = files.claim(self.experiment.origin(training.seed))
-        files.write(training.iteration, self._writer(carried, ranks, origin), training.best and training.best.iteration)
+        best = training.best and training.best.iteration
+        with self.spare_clock.writing():
+            files.write(training.iteration, self._writer(carried, ranks, origin), best, spare)
         return files.paths(training.iteration)
 
     def newest(self, weights: Sequence[PathLike]) -> Path | None:

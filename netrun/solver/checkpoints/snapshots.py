@@ -47,10 +47,12 @@ class SnapshotFiles:
             self.prefix = Path(prefix)
         self.hdf5 = schema.enum_name(solver.message, "snapshot_format") == "HDF5"
         self._own: dict[Path, None] | None = None  # its solverstates, oldest first, once they are known
+        self._spare: Path | None = None  # the one of them that the next replaces
 
     def resume(self, state: Path, iteration: int, origin: int) -> None:
         here = state.parent.resolve() == self.prefix.parent.resolve()
         self.resumed, self._start, self._origin, self._own = True, iteration if here else -1, origin, None
+        self._spare = None
 
     def claim(self, fresh: int) -> int:
         """Returns what marks the run's solverstates: its origin or else `fresh`, unless another run's have that."""
@@ -90,8 +92,11 @@ class SnapshotFiles:
         if 0 < room < min(count, self.keep + 1 if self.keep else math.inf):
             log.warning("The disk has room for %d of this run's %d snapshots; --keep deletes old ones", room, count)
 
-    def write(self, iteration: int, write: Write, best: int | None = None) -> None:
-        """After `claim`. Nothing else changes until both files are whole. The iteration `best` is never pruned."""
+    def write(self, iteration: int, write: Write, best: int | None = None, spare: bool = False) -> None:
+        """After `claim`. Nothing else changes until both files are whole. The iteration `best` is never pruned.
+
+        A `spare` snapshot lasts only until the next, and does not count towards `keep`.
+        """
         paths = weights, state = self.paths(iteration)
         self._make_folder()
         try:
@@ -103,10 +108,19 @@ class SnapshotFiles:
             raise FileError(f"{error}; the earlier snapshots are intact, and --resume goes on from them") from None
         own.pop(state, None)
         own[state] = None
-        for old in list(own)[: -self.keep] if self.keep else ():
+        if self._spare != state:
+            self.drop_spare()
+        self._spare = state if spare else None
+        for old in list(own)[: -self.keep] if self.keep and not spare else ():
             if best is None or old != self.paths(best)[1]:
                 del own[old]
                 self._prune(old)
+
+    def drop_spare(self) -> None:
+        if self._spare and self._own:
+            self._own.pop(self._spare, None)
+            self._prune(self._spare)
+        self._spare = None
 
     def newest(self, differences: Callable[[Message], list[str]], verify: Callable[[Path], object]) -> Path | None:
         """Returns the furthest whole snapshot of this experiment's latest run, or None if there is none of any.
