@@ -38,8 +38,8 @@ SIDE = click.IntRange(0, 2**15)
 def dataset(root: str | None, **options: Any) -> None:
     """Build an LMDB from images and their labels, boxes or masks.
 
-    SOURCE is a folder of class folders; of Pascal VOC, COCO or YOLO annotations; of images and masks; or of MNIST or
-    CIFAR files. Or it is a file with `PATH LABEL...` or `PATH MASK` on each line.
+    SOURCE is a folder of class folders; of Pascal VOC, COCO, KITTI or YOLO annotations; of images and masks; or of
+    MNIST or CIFAR files. Or it is a file with `PATH LABEL...` or `PATH MASK` on each line.
     """
     _build(root=root.removesuffix("/") + "/" if root else "", **options)
 

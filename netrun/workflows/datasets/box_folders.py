@@ -1,4 +1,4 @@
-"""Reads a folder of images whose boxes are in Pascal VOC's, COCO's or YOLO's files."""
+"""Reads a folder of images whose boxes are in Pascal VOC's, COCO's, KITTI's or YOLO's files."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.errors import DataError, FileError, NetrunError, located, shape_text
-from netrun.formats.datasets.annotations import Annotation, coco, voc, yolo
+from netrun.formats.datasets.annotations import Annotation, coco, kitti, voc, yolo
 from netrun.formats.datasets.class_names import BACKGROUND, is_background
 from netrun.formats.datasets.examples import Dataset, Example
 from netrun.formats.datasets.image_headers import read_header
@@ -45,7 +45,12 @@ def read_boxes(listing: Listing, classes: Sequence[str] | None, faults: Faults) 
     if not listing.ending(".xml", ".json", ".txt"):
         return None
     finder = ImageFinder(listing, listing.images)
-    read = _voc(listing, finder, faults) or _coco(listing, finder, faults) or _yolo(listing, finder, faults, classes)
+    read = (
+        _voc(listing, finder, faults)
+        or _coco(listing, finder, faults)
+        or _kitti(listing, finder, faults)
+        or _yolo(listing, finder, faults, classes)
+    )
     if not read:
         return None
     finder.warn_of_unclaimed("with no annotation")
@@ -103,6 +108,21 @@ def _coco(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations 
             except FileError as error:
                 faults.error(error)
     return Annotations(found, classes) if read else None
+
+
+def _kitti(listing: Listing, finder: ImageFinder, faults: Faults) -> Annotations | None:
+    texts, found, folders = listing.ending(".txt"), [], set[str]()  # of boxes, and not of the cameras' calibrations
+    for file in texts:
+        if parent(file) not in folders and finder.anywhere(stem(file)) and kitti.has_boxes(listing.folder / file):
+            folders.add(parent(file))
+    for file in texts:
+        if parent(file) in folders and (finder.anywhere(stem(file)) or kitti.has_boxes(listing.folder / file)):
+            try:
+                image, annotation = finder.claim(file, stem(file)), kitti.read(listing.folder / file)
+                found.append(AnnotatedImage(file, image, annotation, split_of(parent(image))))
+            except FileError as error:
+                faults.error(error)
+    return Annotations(found, legend.classes if (legend := listing.legend()) else ()) if folders else None
 
 
 def _yolo(listing: Listing, finder: ImageFinder, faults: Faults, classes: Sequence[str] | None) -> Annotations | None:

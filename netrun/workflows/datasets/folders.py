@@ -29,7 +29,7 @@ from netrun.workflows.datasets.mask_folders import read_masks
 HELD_OUT = 0.2
 _SOUGHT = {
     "classes": "class folders",
-    "boxes": "boxes in Pascal VOC's, COCO's, YOLO's or LabelMe's files",
+    "boxes": "boxes in Pascal VOC's, COCO's, KITTI's, YOLO's or LabelMe's files",
     "masks": "masks",
 }
 _COPY_MARK = re.compile(r"\.rf\.\w+")  # in the names of the augmented copies that Roboflow makes of a photograph
@@ -73,7 +73,8 @@ def _read_classes(listing: Listing, classes: Sequence[str] | None, sure: bool) -
     found = {plain(name): f"{home}{name}" for home in homes for name in _folders(listing, home)}
     if not found:
         return None
-    odd = [name for name in found if role_of(name) == "images" and not branch(name)]
+    annotated = {"", *(branch(name) for name in found if role_of(name) == "targets")}  # as label_2 is beside image_2
+    odd = [name for name in found if role_of(name) == "images" and branch(name) in annotated]
     odd += found if len(found) > 1 and all(map(split_of, found)) else []
     if odd and not sure and odd[0] not in (classes or ()):
         raise FileError(

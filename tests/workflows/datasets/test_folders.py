@@ -26,6 +26,8 @@ OBJECT = "<object><name>{}</name><bndbox><xmin>{}</xmin><ymin>{}</ymin><xmax>{}<
 SIZE = "<size><width>40</width><height>20</height></size>"
 VOC = f"<annotation>{SIZE}{OBJECT.format('dog', 4, 5, 20, 15)}{OBJECT.format('café', 20, 0, 40, 10)}</annotation>"
 YOLO, NAMES = "1 0.3 0.5 0.4 0.5\n0 0.75 0.25 0.5 0.5\n", "café\ndog\n"
+KITTI_LINE = "{} 0.00 0 -1.57 {} 1.65 1.67 3.64 -0.65 1.71 46.70 -1.59\n"
+KITTI = KITTI_LINE.format("dog", "4.00 5.00 20.00 15.00") + KITTI_LINE.format("café", "20 0 40 10")
 
 
 def coco(name="a.jpg", **changes):
@@ -89,6 +91,8 @@ SAME_BOXES = {
     "coco": {"labels.json": coco(), "settings.json": "{broken"},
     "coco with text for numbers": {"labels.json": coco("photos\\a.jpg", image_id="1").replace("16,", '"16",')},
     "coco in utf-16": {"labels.json": coco().encode("utf-16")},
+    "kitti": {"a.txt": KITTI + KITTI_LINE.format("DontCare", "1 1 2 2"), "readme.txt": "Labels"},
+    "kitti from windows, with scores": {"a.txt": "\ufeff" + KITTI.replace("\n", "\t0.9 \r\n\r\n")},
     "labelme": {"a.json": labelme(DOG, CAFE, ("__ignore__", "circle", [[1, 1], [2, 2]]))},
     "labelme with parts and a line": {
         "a.json": labelme(
@@ -122,6 +126,11 @@ LAYOUTS = {
     "coco with one folder": photos("images/a.jpg", "images/b.jpg")
     | {"train.json": coco(), "val.json": coco("b.jpg"), "all.json": coco()},
     "roboflow": photos("train/a.jpg", "valid/a.jpg") | {"train/_a.coco.json": coco(), "valid/_a.coco.json": coco()},
+    "digits": photos("train/images/a.jpg", "val/images/a.jpg")
+    | {"train/labels/a.txt": KITTI, "val/labels/a.txt": KITTI},
+    "kitti": photos("training/image_2/a.jpg", "training/image_2/b.jpg", "training/image_3/a.jpg")
+    | {"training/label_2/a.txt": KITTI, "training/label_2/b.txt": "", "training/calib/a.txt": "P0: " + "0.0 " * 12}
+    | {"ImageSets/train.txt": "a", "ImageSets/val.txt": "b"},
     "ultralytics": photos("images/train/a.jpg", "images/val/a.jpg", "preview.jpg")
     | {"labels/train/a.txt": YOLO, "labels/val/a.txt": YOLO},
     "autosplit": photos("images/a.jpg", "images/b.jpg")
@@ -176,6 +185,10 @@ FAULTS = [
     ({"a.json": labelme(("dog", "circle", [[1, 2]]))}, "a.json: shape 1 has too few points for a circle"),
     ({"a.json": labelme(("dog", "polygon", [1, 2]))}, "a.json: shape 1 has no list of points"),
     ({"a.json": labelme(DOG), "b.json": labelme(DOG).replace("a.jpg", "b.jpg")}, "b.json: its image '../b.jpg' is not"),
+    ({"a.txt": KITTI, "b.txt": KITTI}, "b.txt: its image is not in set"),
+    ({"a.txt": KITTI + "big dog" + " 0" * 13}, "a.txt:3: a value is 'dog', which is not a number"),
+    ({"a.txt": KITTI + "dog 4 5 20 15"}, "a.txt:3: expected a class and 14 numbers"),
+    ({"image_2/a.jpg": PHOTO, "label_2/a.csv": "1"}, "no masks, for the images in 'image_2'"),
     ({"a.txt": YOLO, "b.txt": YOLO}, "b.txt: its image is not in set"),
     ({"a.txt": YOLO + "0 0.5 0.5"}, "a.txt:3: expected a class"),
     ({"a.txt": "0 12 10 8 10"}, r"a.txt: the box of '0' at \(8, 5, 16, 15\) is outside"),

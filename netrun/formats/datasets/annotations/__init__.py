@@ -36,6 +36,17 @@ def read_limited(path: Path, most: int = MOST_TEXT_BYTES) -> bytes:
         return path.read_bytes()
 
 
+def first_bytes(path: Path) -> bytes:
+    """Enough of a text file to tell its kind, without the zeros that UTF-16 has."""
+    return read_limited(path)[:4096].replace(b"\0", b"")
+
+
+def lines_of(path: Path) -> list[str]:
+    if "\0" in (text := read_limited(path).decode("utf-8-sig", "replace")):
+        raise FileError(f"{path} is not UTF-8 text")
+    return text.splitlines()
+
+
 def check_nesting(path: Path, steps: Iterable[int]) -> None:
     """Raises an error if steps of 1, into a level, and -1 go too deep."""
     if any(depth > MOST_NESTING for depth in accumulate(steps)):

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from netrun.errors import FileError
-from netrun.formats.datasets.annotations import Annotation, Box, number, read_limited
+from netrun.formats.datasets.annotations import Annotation, Box, first_bytes, lines_of, number
 from netrun.formats.datasets.class_names import MOST_CLASSES
 
 _BOX = re.compile(rb"^\W*\d[\d.e+]*(?:[ \t,;]+[-+]?[\d.][-+\d.e]*){4}", re.MULTILINE | re.IGNORECASE)
@@ -12,15 +12,13 @@ _BOX = re.compile(rb"^\W*\d[\d.e+]*(?:[ \t,;]+[-+]?[\d.][-+\d.e]*){4}", re.MULTI
 
 def has_boxes(path: Path) -> bool:
     """Whether a text file holds boxes and not, say, a caption."""
-    return bool(_BOX.search(read_limited(path)[:4096].replace(b"\0", b"")))
+    return bool(_BOX.search(first_bytes(path)))
 
 
 def read(path: Path, keypoints: bool = False) -> Annotation:
     """A class's name is its number. An outline gives the box around it, unless its points are `keypoints`."""
-    text, boxes = read_limited(path).decode("utf-8-sig", "replace"), []
-    if "\0" in text:
-        raise FileError(f"{path} is not UTF-8 text")
-    for line, fields in enumerate(map(_fields, text.splitlines()), 1):
+    boxes = []
+    for line, fields in enumerate(map(_fields, lines_of(path)), 1):
         if not fields:
             continue
         if len(fields) < 5 or (len(fields) > 6 and len(fields) % 2 == 0 and not keypoints):
