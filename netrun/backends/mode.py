@@ -75,7 +75,7 @@ def use_gpu(device: int) -> None:
 
 
 def set_precision(precision: str | None) -> None:
-    """On a GPU. None, the default, means tf32 for a solver, where the GPU has it, and otherwise float32."""
+    """None, the default, means tf32 for a solver on a GPU that has it, and otherwise float32."""
     require(
         precision in (None, *PRECISIONS),
         f"unknown precision {precision!r}{suggestion(str(precision), PRECISIONS, listing=True)}",
@@ -128,8 +128,16 @@ def backend_on(gpu: int | None, training: bool = False) -> Backend:
         from netrun.backends.cuda.backend import CudaBackend
 
         return CudaBackend(gpu, *_prepare(gpu, training))
-    from netrun.backends.cpu import CpuBackend
+    return cpu_backend(_mode.threads)
 
+
+def cpu_backend(threads: int | None) -> Backend:
+    from netrun.backends.cpu import CpuBackend
+    from netrun.backends.cpu.jit.machine import HAS_BFLOAT16
+
+    if _mode.precision == "bfloat16" and HAS_BFLOAT16:
+        return CpuBackend(threads, _mode.precision)
     if _mode.precision not in (None, "float32"):
-        log.warning("The CPU computes in float32; %s needs a GPU", _mode.precision)
-    return CpuBackend(_mode.threads)
+        needed = "a GPU, or a processor with AVX512-BF16" if _mode.precision == "bfloat16" else "a GPU"
+        log.warning("The CPU computes in float32; %s needs %s", _mode.precision, needed)
+    return CpuBackend(threads)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from netrun.backends import Backend
 from netrun.backends.cuda import driver
-from netrun.backends.mode import backend_on
+from netrun.backends.mode import backend_on, cpu_backend
 from netrun.dnn.layers import Floats, Layer, as_matrix
 from netrun.dnn.passes import PartialNet
 from netrun.errors import DeviceError, also, require, suggestion
@@ -166,7 +166,5 @@ def _new_backend(on_gpu: bool) -> Backend:
             log.warning("Running on the CPU, not a GPU: %s", error)
     cv2 = sys.modules.get("cv2")
     if cv2 and cv2.getNumThreads() < cv2.getNumberOfCPUs():  # the script has called setNumThreads
-        from netrun.backends.cpu import CpuBackend  # Numba is slow to import
-
-        return CpuBackend(max(cv2.getNumThreads(), 1))
+        return cpu_backend(max(cv2.getNumThreads(), 1))
     return backend_on(None)

@@ -29,7 +29,9 @@ def backend_maker(backend: Any) -> Callable[[], Backend]:
     kind: Callable[..., Backend] = type(backend)
     if backend.xp is not np:
         return functools.partial(kind, backend.device.number, backend.precision, backend.options)
-    return functools.partial(kind, getattr(backend, "threads", backend.real))
+    if hasattr(backend, "threads"):
+        return functools.partial(kind, backend.threads, backend.precision)
+    return functools.partial(kind, backend.real)
 
 
 class Blueprint(NamedTuple):

@@ -14,13 +14,16 @@ from google.protobuf import text_format
 from netrun.workflows.convert import Options, convert
 
 NETS = "alexnet", "googlenet", "resnet50", "vgg16"
-PEERS = "OpenCV", "ONNX Runtime", "OpenVINO"
+PEERS = {"float32": ("OpenCV", "ONNX Runtime", "OpenVINO"), "bfloat16": ("OpenVINO",)}
+TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 
 
 def run(nets: Sequence[str], job: Job) -> Rows:
     if not job["peers"]:
         raise click.UsageError("--inference needs --peers")
-    rows = [["Net", "Batch", *(f"{engine}, ms" for engine in ("netrun", *PEERS)), "Ratio to the fastest"]]
+    rows = [
+        ["Net", "Batch", *(f"{engine}, ms" for engine in ("netrun", *PEERS[job["precision"]])), "Ratio to the fastest"]
+    ]
     for prototxt in map(prototxt_of, nets or NETS):
         for batch in job["batches"]:
             with tempfile.TemporaryDirectory() as folder:
@@ -42,11 +45,12 @@ def with_models(job: Job, prototxt: Path, batch: int, folder: Path) -> Job:
 
 def _times(job: Job) -> list[float]:
     """Each engine's time. OpenCV's is infinite where it lacks a fork's layer, or gives that another meaning."""
+    peers = PEERS[job["precision"]]
     jobs = [(sys.executable, job | {"engine": "netrun"})]
-    jobs += [(f"{job['peers']}/bin/python", job | {"engine": peer}) for peer in PEERS]
+    jobs += [(f"{job['peers']}/bin/python", job | {"engine": peer}) for peer in peers]
     results = measure_in_turn(jobs, "inference_worker.py")
-    for engine, result in zip(PEERS, results[1:], strict=True):
-        if not math.isclose(result["norm"], results[0]["norm"], rel_tol=1e-3):
+    for engine, result in zip(peers, results[1:], strict=True):
+        if not math.isclose(result["norm"], results[0]["norm"], rel_tol=TOLERANCE[job["precision"]]):
             if engine != "OpenCV":
                 raise click.ClickException(f"{engine}'s outputs for {job['net']} differ from netrun's")
             result["ms"] = math.inf

@@ -13,6 +13,7 @@ def netrun_pass(job, path):
     import netrun
 
     netrun.set_threads(job["threads"])
+    netrun.set_precision(job["precision"])
     net = netrun.Net(f"{path}.prototxt", netrun.TEST, f"{path}.caffemodel")
 
     def forward(x):
@@ -55,7 +56,8 @@ def openvino_pass(job, path):
     sys.modules["openvino_telemetry"] = None  # it would report usage to its makers
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job["threads"]}
+    precision = {"float32": "f32", "bfloat16": "bf16"}[job["precision"]]
+    settings = {"INFERENCE_PRECISION_HINT": precision, "INFERENCE_NUM_THREADS": job["threads"]}
     request = openvino.Core().compile_model(f"{path}.onnx", "CPU", settings).create_infer_request()
     return lambda x: request.infer([x], share_inputs=True, share_outputs=True).to_tuple()
 

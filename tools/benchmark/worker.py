@@ -46,7 +46,7 @@ def netrun_steps(job):
     netrun.set_threads(job["threads"])
     if job["gpu"] is not None:
         netrun.backends.use_gpu(job["gpu"])
-        netrun.set_precision(job["precision"])
+    netrun.set_precision(job["precision"])
     solver, parameters = prototxt_solver(job, netrun.get_solver)
 
     def steps(count):

@@ -30,6 +30,7 @@ from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend
 from netrun.plan.graph import Node, Order, Shape
 from netrun.plan.layout import plain
+from netrun.plan.precision import BFLOAT16
 from netrun.plan.symbolic import apart, live
 from netrun.system import usable_cores
 
@@ -38,21 +39,21 @@ class CpuBackend(TunedBackend):
     registry = tuned
     place = "cpu"
 
-    def __init__(self, threads: int | None = None) -> None:
+    def __init__(self, threads: int | None = None, precision: str = "float32") -> None:
         super().__init__(np.float32)
-        self.threads = threads or usable_cores()
+        self.threads, self.precision = threads or usable_cores(), precision
         self._pool = Pool(self.threads)
         self._workspace = self._floats(LINE)
         self._scratch = self._floats(self.threads * LINE).reshape(self.threads, -1)
 
     def __str__(self) -> str:
-        return f"CPU ({self.threads} thread{'s' * (self.threads > 1)}, {VECTORS}, float32)"
+        return f"CPU ({self.threads} thread{'s' * (self.threads > 1)}, {VECTORS}, {self.precision})"
 
     def parameter_order(self, shape: Shape) -> Order:
         return convolution.filter_order(shape) if len(shape) > 2 else plain(shape)
 
     def packed(self, node: Node) -> Sequence[Node]:
-        return packing.packed(node) if self.tuned(node) else [node]
+        return packing.packed(node, self.precision == BFLOAT16) if self.tuned(node) else [node]
 
     def writes_parts(self, node: Node) -> bool:
         dense = any(value.shape == node.output.shape for step in node.epilogue for value in step.operands)
@@ -70,7 +71,7 @@ class CpuBackend(TunedBackend):
 
     @apart
     def _lowered(self, node: Node, arrays: Arrays, workspace: int) -> Lowered:
-        binder = Binder(arrays, self.threads, workspace)
+        binder = Binder(arrays, self.threads, workspace, self.precision == BFLOAT16)
         return binder.lowered(self.lower([node], binder))
 
     @live

@@ -48,8 +48,8 @@ class Binder:
 
     node: Node
 
-    def __init__(self, arrays: Arrays, threads: int, workspace: int) -> None:
-        self.arrays, self.threads = arrays, threads
+    def __init__(self, arrays: Arrays, threads: int, workspace: int, bfloat16: bool = False) -> None:
+        self.arrays, self.threads, self.bfloat16 = arrays, threads, bfloat16
         self.kept: list[NDArray[Any]] = []
         self.workspace_size = self.scratch_size = 0
         self._workspace = workspace

@@ -100,7 +100,7 @@ precision_flag = functools.partial(
     flag,
     "precision",
     type=click.Choice(["float32", "tf32", "bfloat16"]),
-    help="On a GPU. Default: tf32 for training, else float32.",
+    help="Of convolutions and matrix products. Default: tf32 for training on a GPU, else float32.",
 )
 threads_flag = functools.partial(
     flag, "threads", type=click.IntRange(1, 1024), help="On the CPU. Default: every core allowed."

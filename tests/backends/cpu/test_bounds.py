@@ -32,12 +32,14 @@ def fenced(size, at_end):
 class Fenced(CpuBackend):
     """Runs each node on copies of its arrays, with no more working memory than it asks for."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, precision="float32"):
         self.at_end = seed % 2
-        super().__init__(1 + seed % 3)
+        super().__init__(1 + seed % 3, precision)
 
     def _floats(self, count):
-        return fenced(4 * count, self.at_end).view(np.float32)
+        memory = fenced(4 * count, self.at_end).view(np.float32)
+        memory[...] = np.nan
+        return memory
 
     def writes_parts(self, node):
         return False
@@ -50,7 +52,7 @@ class Fenced(CpuBackend):
         copies = {
             value: np.ndarray(a.shape, a.dtype, fenced(a.nbytes, self.at_end), 0, a.strides) for value, a in own.items()
         }
-        fresh = CpuBackend(self.threads)
+        fresh = CpuBackend(self.threads, self.precision)
         fresh._floats = self._floats
         job = fresh.bind_tuned([node], copies)
 

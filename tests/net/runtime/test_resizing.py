@@ -75,9 +75,7 @@ def compare(text, shapes, backend):
 @pytest.fixture
 def one_method(monkeypatch):
     """The bits depend on Winograd's tile, which a recording takes from its example."""
-    monkeypatch.setattr(
-        winograd, "best_tile", lambda g, packed=False: 4 * (g.windows.kernel == (3, 3)) * (g.groups == 1)
-    )
+    monkeypatch.setattr(winograd, "best_tile", lambda g, *_, **__: 4 * (g.windows.kernel == (3, 3)) * (g.groups == 1))
 
 
 @pytest.mark.parametrize("seed", SEEDS)

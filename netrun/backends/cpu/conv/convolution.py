@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up, tuned
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.conv import winograd
 from netrun.backends.cpu.conv.conv3d import Planar, W, X, Y, in_slices
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.narrow_groups import launch_merging
-from netrun.backends.cpu.jit.machine import LANES
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.kernels.movement import launch_padding
-from netrun.backends.cpu.matmul.gemm import Gemm, launch_product
+from netrun.backends.cpu.matmul.gemm import Gemm, launch_product, packed_size
 from netrun.backends.cpu.offset_tables import Grid
 from netrun.backends.cpu.pooling import stencil
 from netrun.backends.cpu.pooling.stencil_code import FILTER, SUM
@@ -70,7 +69,7 @@ def convolution(op: Any, binder: Binder) -> Launches:
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
     if g.depthwise:
         yield stencil.launch_stencil(binder, FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias)
-    elif tile := winograd.best_tile(g):
+    elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
     else:
         yield from direct(binder, g, x, weights, bias, y, g.outputs)
@@ -83,7 +82,7 @@ def direct(
     padding, x, pixels, taps = _windows(binder, g, x)
     yield from padding
     columns = g.group_outputs
-    steps, group = ((0, 0), taps.points * round_up(columns, LANES)) if packed else ((g.outputs, 1), columns)
+    steps, group = ((0, 0), packed_size(binder.bfloat16, taps.points, columns)) if packed else ((g.outputs, 1), columns)
     groups = g.groups, g.group_inputs, group, columns
     yield from launch_product(
         binder, Gemm(x, pixels, taps, weights, *steps, columns, y, y_step, bias, *groups), y_step == g.outputs
@@ -93,7 +92,7 @@ def direct(
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
     if g.depthwise:
         yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw)
-    elif tile := winograd.best_tile(g):
+    elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
     else:
         padding, x, pixels, taps = _windows(binder, g, x)
@@ -110,7 +109,7 @@ def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Outp
         yield stencil.launch_stencil(binder, FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights)
     elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
         yield from _tap_products(binder, g, g.images, dy, weights, dx)
-    elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed())):
+    elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed(), binder.bfloat16)):
         yield from winograd.input_gradient(binder, g, tile, dy, weights, dx)
     else:
         yield from _overlapping_products(binder, g, dy, weights, dx)

@@ -14,12 +14,13 @@ from netrun.backends.cpu.conv.winograd_transforms import DATA, FILTER, RESULT, c
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, specialized, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL
 from netrun.backends.cpu.jit.simd import Output, entry, transpose_block
+from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.matmul.microkernel import (
     Fetching,
     fetch_evenly,
     in_panels,
-    multiply,
+    microkernel,
     rows_computed,
     tile_height,
 )
@@ -32,6 +33,7 @@ TILES = {3: (2, 3, 4, 5, 6), 5: (2, 3, 4)}  # the choices of m, by kernel size
 # The cost model's prices per vector of a plane, in vector multiplications.
 TILE_COST, FILTER_COST = 12, 40
 STREAM_COST = 15  # of packed filters, which arrive from memory during the products
+BFLOAT16_GAIN = 1.8
 
 # A small block of tiles stays in the second-level cache. Filters too large for the third need a larger block to pay
 # for streaming them past it, and so do the sums of a weight gradient.
@@ -41,13 +43,17 @@ GRADIENT_CHANNELS = 256  # of each kind, at most, in one task
 
 
 @by_example
-def best_tile(g: Geometry, packed: bool = False) -> int:
-    """The cheapest m, or 0 if the direct method is cheaper or the only one that applies."""
+def best_tile(g: Geometry, bfloat16: bool, packed: bool = False) -> int:
+    """The cheapest m, or 0 if the direct method is cheaper or the only one that applies.
+
+    Only the direct method works in bfloat16, whose rounding the transforms would magnify.
+    """
     w = g.windows
     if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.depthwise:
         return 0
     r, input_vectors, output_vectors = w.kernel[0], ceil_div(g.group_inputs, LANES), ceil_div(g.group_outputs, LANES)
     matrix = g.group_inputs * output_vectors
+    gain = 1 if depths_per_float(bfloat16, w.taps * g.group_inputs, g.group_outputs) == 1 else BFLOAT16_GAIN
 
     def cost(m: int) -> float:
         rows = rows_computed(_tile_count(g, m) if m else g.images * math.prod(w.outputs))
@@ -55,7 +61,7 @@ def best_tile(g: Geometry, packed: bool = False) -> int:
         return (
             (m + r - 1) ** 2 * (products + rows * TILE_COST * (input_vectors + output_vectors))
             if m
-            else w.taps * products
+            else w.taps * products / gain
         )
 
     return min((0, *TILES.get(r, ())), key=cost)
@@ -193,7 +199,7 @@ def launch_filtering(
     plane = _plane(tile_block * max(x_step, y_step))
     binder.need_scratch((planes + 1) * plane)
     convolution = _Forward(
-        *(multiply.address, *_images(g, m, x, y.address, y_pixel), y, bias, filters, filter_plane),
+        *(microkernel().address, *_images(g, m, x, y.address, y_pixel), y, bias, filters, filter_plane),
         *(inputs, outputs, tiles, tile_block, output_block),
         *(plane, x_step, multiples(binder, tile_block, x_step)),
         *(y_step, multiples(binder, tile_block, y_step)),
@@ -319,7 +325,7 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
     binder.need_scratch(planes * (x_plane + dy_plane + dw_plane))
     parts = Output(binder.temporary(splits * size)) if splits > 1 else dw
     gradient = _Gradient(
-        *(multiply.address, *_images(g, m, x, dy, g.outputs), parts, size, g.groups, inputs, outputs),
+        *(microkernel().address, *_images(g, m, x, dy, g.outputs), parts, size, g.groups, inputs, outputs),
         *(tiles, split_tiles, tile_block, input_block, output_block),
         *(x_plane, x_step, multiples(binder, tile_block, x_step), dy_plane),
         *(dw_plane, multiples(binder, input_block, min(PANEL, width))),

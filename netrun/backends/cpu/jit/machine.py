@@ -5,6 +5,7 @@ import os
 import platform
 
 from llvmlite import binding
+from numba import config
 
 from netrun.errors import require
 
@@ -26,3 +27,6 @@ PANEL = LANES * len(TILE_ROWS)  # columns in the widest tile
 ROW_UNIT = math.lcm(*TILE_ROWS)  # a number of rows that every tile divides
 LOADS_KEEP_UP = VECTORS != "neon"  # whether the processor loads as many vectors in a cycle as it multiplies
 FREE_MASKS = VECTORS == "avx512"  # whether loading or storing part of a vector costs no more than all of it
+# The instruction cannot be compiled where NUMBA_CPU_NAME or NUMBA_CPU_FEATURES leaves it out.
+_features = binding.get_host_cpu_features().flatten() if config.CPU_FEATURES is None else config.CPU_FEATURES
+HAS_BFLOAT16 = VECTORS == "avx512" and "+avx512bf16" in _features

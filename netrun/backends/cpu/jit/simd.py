@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from netrun.backends.cpu.jit import codegen as c
@@ -117,6 +118,12 @@ def finish_channels(
 ) -> None:
     """Like `finish`, with the slopes from this channel's on."""
     c.store_finished(builder, output, [(place, value, count)], [channel])
+
+
+@primitive(INT)
+def local_block(builder: Builder) -> Register:
+    """The address of room for LANES vectors, until the kernel returns."""
+    return builder.udiv(builder.ptrtoint(cgutils.alloca_once(builder, c.FLOATS, LANES), c.I64), c.I64(4))
 
 
 @primitive(types.void, INT)

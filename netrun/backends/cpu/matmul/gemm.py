@@ -20,7 +20,8 @@ from netrun.backends.cpu.jit.simd import (
     transpose_block,
     widen,
 )
-from netrun.backends.cpu.matmul.microkernel import Fetching, fetch_evenly, in_panels, multiply, tile_height
+from netrun.backends.cpu.matmul.bfloat16 import Rounding, depths_per_float, pack_pairs, rounding
+from netrun.backends.cpu.matmul.microkernel import Fetching, fetch_evenly, in_panels, microkernel, tile_height
 from netrun.backends.cpu.matmul.sparse import MOST, USUAL, Skipping, is_sparse, panels_at_once, skipping, transpose_left
 from netrun.backends.cpu.offset_tables import Grid, Offsets, look_up, multiples
 from netrun.backends.cpu.thread_pool import Launch
@@ -61,6 +62,8 @@ class Gemm:
 
 class _Blocks(NamedTuple):
     multiply: int
+    pack: int
+    together: int  # depths in each float of the packed operand
     a: int
     a_rows: Offsets
     a_depth: Offsets
@@ -85,47 +88,57 @@ class _Blocks(NamedTuple):
     split_depth: int
     panel_room: int
     fetching: Fetching
+    rounding: Rounding
     skipping: Skipping
 
 
 def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = p.a_rows.points, p.a_depth.points
-    width = round_up(p.columns, LANES)
+    together, b_size = (
+        depths_per_float(binder.bfloat16, depth, p.columns),
+        packed_size(binder.bfloat16, depth, p.columns),
+    )
     if (
         p.b_column
         and rows > 2 * ROW_BLOCK
-        and p.groups * depth * width <= MOST_PACKED
+        and p.groups * b_size <= MOST_PACKED
         and (p.groups == 1 or p.b_group == p.columns * p.b_column)
     ):
-        packed = binder.temporary(p.groups * depth * width)  # once, and not in the tasks of every block of rows
-        yield launch_packing(p.b, p.b_depth, p.b_column, depth, p.columns, p.groups, packed)
-        p = replace(p, b=packed, b_depth=0, b_column=0, b_group=depth * width)
+        packed = binder.temporary(p.groups * b_size)  # once, and not in the tasks of every block of rows
+        yield launch_packing(binder, p.b, p.b_depth, p.b_column, depth, p.columns, p.groups, packed)
+        p = replace(p, b=packed, b_depth=0, b_column=0, b_group=b_size)
     may_split = may_split and not p.y.slopes
     if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
         row_block, column_block, split_depth = *_divide_packed(rows, depth, p.columns, p.groups, binder.threads), depth
     else:
         row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
+    split_depth = round_up(split_depth, together)
     depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, _deepest(p))), LINE)
     splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
     y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
     lines = ceil_div(min(p.columns, PANEL), LINE)
     if not p.b_column:
-        fetching = fetch_evenly(binder, min(rows, row_block), depth_block, p.columns)
+        fetching = fetch_evenly(binder, min(rows, row_block), depth_block, p.columns, together)
     elif p.b_column == 1:
         fetching = Fetching(multiples(binder, depth_block, p.b_depth), LINE, lines)
     else:
         table = Grid((LINE, depth_block // LINE), (p.b_column, LINE)).table(binder)
         fetching = Fetching(table, LINE * p.b_column, lines)
     panel_room = depth_block * PANEL * MOST if p.b_column else 0
-    binder.need_scratch(used := round_up(panel_room + 2 * (depth_block + row_block), LINE))
-    block = min(rows, row_block), min(depth, depth_block), min(p.columns, column_block)
+    used, grids, copying = round_up(panel_room + 2 * (depth_block + row_block), LINE), [p.a_rows, p.a_depth], Rounding()
+    block = min(rows, row_block), ceil_div(min(depth, depth_block), together), min(p.columns, column_block)
+    if together > 1:
+        copying, grids[0], grids[1], used = rounding(binder, p.a_rows, p.a_depth, block[:2], used)
+    binder.need_scratch(used)
     left = p.a, p.a_rows.offsets(binder), p.a_depth.offsets(binder), p.a_group
     right = p.b, p.b_depth, p.b_column, p.b_group, p.bias
     result = y, multiples(binder, row_block, p.y_row), p.y_row, p.y_group, size
     sizes = rows, depth, p.columns, p.groups, row_block, depth_block, column_block, split_depth
-    methods = panel_room, fetching, skipping(binder, p.a_rows, p.a_depth, block, used)
-    blocks = _Blocks(multiply.address, *(left + right + result + sizes + methods))
+    methods = panel_room, fetching, copying, skipping(binder, grids[0], grids[1], block, used, together)
+    blocks = _Blocks(
+        microkernel(together).address, _packer(together).address, together, *(left + right + result + sizes + methods)
+    )
     yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
     if splits > 1:
         yield launch_total(binder, y.address, splits, size, p.y)
@@ -190,8 +203,12 @@ def _divide_packed(rows: int, depth: int, columns: int, groups: int, threads: in
     return _rows_in_block(rows, row_blocks, columns), _columns_in_block(panels, column_blocks)
 
 
-@inline
-def pack_panels(source: int, depth_step: int, column_step: int, depth: int, columns: int, panels: int) -> None:
+def _packer(together: int) -> Kernel:
+    return _pack_floats if together == 1 else pack_pairs
+
+
+@Kernel
+def _pack_floats(source: int, depth_step: int, column_step: int, depth: int, columns: int, panels: int) -> None:
     if column_step == 1:
         for d in range(depth):
             for j in range(0, columns, LINE):
@@ -224,32 +241,38 @@ def _product(arguments: int, task: int, scratch: int) -> None:
     rows = min(p.row_block, p.rows - row)
     right, bottom = min(left + p.column_block, p.columns), min(top + p.split_depth, p.depth)
     a, b = p.a + group * p.a_group, p.b + group * p.b_group
-    room, s = scratch + p.panel_room, p.skipping
+    room, r, s = scratch + p.panel_room, p.rounding, p.skipping
+    halving = p.together - 1
+    packed_depth = (p.depth + halving) >> halving
     a_rows = look_up(p.a_rows, row, rows, room + 2 * p.depth_block)
     for d in range(top, bottom, p.depth_block):
         depth = min(p.depth_block, bottom - d)
-        operand = marked = (a, a_rows, rows, look_up(p.a_depth, d, depth, room), depth)
+        operand, first_row, start = (a, a_rows, rows, look_up(p.a_depth, d, depth, room), depth), row, d
+        if r.kernel:
+            invoke(r.kernel, (*operand, row, d, r.run, scratch + r.copy, r.step))
+            operand, first_row, start = (scratch + r.copy, r.rows, rows, r.depth, (depth + 1) // 2), 0, 0
+        marked, deep = operand, operand[4]
         skips = s.mark != 0 and panels_at_once(right - left) > 0 and is_sparse(*operand)
         if skips:
-            start, run = d, s.run
+            run = s.run
             if s.copy:
-                transpose_left(operand, row, s.run, scratch + s.copy, entry(s.copy_rows + 1))
-                marked, start, run = (scratch + s.copy, s.copy_rows, rows, s.counting, depth), 0, depth
+                transpose_left(operand, first_row, s.run, scratch + s.copy, entry(s.copy_rows + 1))
+                marked, start, run = (scratch + s.copy, s.copy_rows, rows, s.counting, deep), 0, deep
             invoke(s.mark, (*marked, start, run, (scratch + s.marks) // 2))
         j = left
         while j < right:
             panels = panels_at_once(right - j) if skips else 0
-            columns, panel, step = min(max(panels, 1) * PANEL, right - j), scratch, depth * PANEL
+            columns, panel, step = min(max(panels, 1) * PANEL, right - j), scratch, deep * PANEL
             next_d, next_j = (d, j + columns) if j + columns < right else (d + depth, left)
             if p.b_column:
                 source = b + d * p.b_depth + j * p.b_column
-                pack_panels(source, p.b_depth, p.b_column, depth, columns, panel)
+                invoke(p.pack, (source, p.b_depth, p.b_column, depth, columns, panel))
                 ahead = b + next_d * p.b_depth + next_j * p.b_column if next_d < bottom else 0
             else:
                 if next_d == bottom:  # this thread's next task, most likely
                     next_d, next_j = top, right if right < p.columns else 0
-                panel, step = b + in_panels(d, p.depth, j, p.columns), p.depth * PANEL
-                ahead = b + in_panels(next_d, p.depth, next_j, p.columns)
+                panel, step = b + in_panels(d >> halving, packed_depth, j, p.columns), packed_depth * PANEL
+                ahead = b + in_panels(next_d >> halving, packed_depth, next_j, p.columns)
             at = split * p.y_split + group * p.y_group + row * p.y_row + j
             y, last = p.y.address + at, d + depth == bottom
             bias = shifted(p.bias, group * p.columns + j) if d + depth == p.depth else 0
@@ -266,17 +289,28 @@ def _product(arguments: int, task: int, scratch: int) -> None:
 
 
 class _Packing(NamedTuple):
+    pack: int
     b: int
     b_depth: int
     b_column: int
     packed: int
     depth: int
+    packed_depth: int
     columns: int
 
 
-def launch_packing(b: int, b_depth: int, b_column: int, depth: int, columns: int, groups: int, packed: int) -> Launch:
-    """The groups' columns follow one another in b. A packed group is depth x columns rounded up to whole vectors."""
-    return Launch(_pack, _Packing(b, b_depth, b_column, packed, depth, columns), groups * ceil_div(columns, PANEL))
+def packed_size(bfloat16: bool, depth: int, columns: int) -> int:
+    """Of one group of a right operand, in floats."""
+    return ceil_div(depth, depths_per_float(bfloat16, depth, columns)) * round_up(columns, LANES)
+
+
+def launch_packing(
+    binder: Binder, b: int, b_depth: int, b_column: int, depth: int, columns: int, groups: int, packed: int
+) -> Launch:
+    """The groups' columns follow one another in b."""
+    together = depths_per_float(binder.bfloat16, depth, columns)
+    p = _Packing(_packer(together).address, b, b_depth, b_column, packed, depth, ceil_div(depth, together), columns)
+    return Launch(_pack, p, groups * ceil_div(columns, PANEL))
 
 
 @Kernel
@@ -284,8 +318,8 @@ def _pack(arguments: int, task: int, _: int) -> None:
     p = unpack(_Packing, arguments)
     group, panel = divmod(task, -(-p.columns // PANEL))
     left, width = panel * PANEL, -(-p.columns // LANES) * LANES
-    source, target = p.b + (group * p.columns + left) * p.b_column, p.packed + (group * width + left) * p.depth
-    pack_panels(source, p.b_depth, p.b_column, p.depth, min(PANEL, p.columns - left), target)
+    source, target = p.b + (group * p.columns + left) * p.b_column, p.packed + (group * width + left) * p.packed_depth
+    invoke(p.pack, (source, p.b_depth, p.b_column, p.depth, min(PANEL, p.columns - left), target))
 
 
 class _Parts(NamedTuple):

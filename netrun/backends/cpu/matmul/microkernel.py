@@ -4,6 +4,7 @@ Its left operand is gathered: element (i, d) lies at `a + a_rows[i] + a_depth[d]
 is a matrix, its transpose, or the windows of an image, and nothing is copied.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +13,10 @@ from numba.core import cgutils
 
 from netrun.backends.cpu.binding import Binder, ceil_div, round_up
 from netrun.backends.cpu.jit import codegen as c
-from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, Builder, Register, primitive
+from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.compiler import Kernel, inline
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL, TILE_ROWS
+from netrun.backends.cpu.jit.pairs import multiply_add
 from netrun.backends.cpu.offset_tables import Table, shared
 
 # The last few rows of a wide product take lower tiles, which still have enough sums to keep the processor busy.
@@ -48,9 +50,9 @@ class Fetching(NamedTuple):
     tiles: int
 
 
-def fetch_evenly(binder: Binder, rows: int, depth: int, columns: int) -> Fetching:
+def fetch_evenly(binder: Binder, rows: int, depth: int, columns: int, together: int = 1) -> Fetching:
     """Fetches the next packed panel at a steady rate throughout this one's product, as memory is no faster."""
-    width, tiles = round_up(min(columns, PANEL), LANES), ceil_div(rows, tile_height(columns))
+    width, tiles = round_up(min(columns, PANEL), LANES) // together, ceil_div(rows, tile_height(columns))
     return Fetching(
         binder.keep(_spread(depth, min(LINE, width / tiles))), depth * min(LINE * tiles, width) // tiles, tiles
     )
@@ -61,43 +63,52 @@ def _spread(count: int, step: float) -> Table:
     return (np.arange(count) * step).astype(np.int64)
 
 
-@Kernel
-def multiply(
-    a: int,
-    a_rows: int,
-    rows: int,
-    a_depth: int,
-    depth: int,
-    b: int,
-    columns: int,
-    bias: int,
-    y_rows: int,
-    y: int,
-    addend: int,
-    relu: int,
-    gate: int,
-    slopes: int,
-    ahead: int,
-    ahead_depth: int,
-    ahead_step: int,
-    ahead_tiles: int,
+@functools.cache
+def microkernel(together: int = 1) -> Kernel:
+    """For operands that have this many depths in each float: 1, or 2 in bfloat16."""
+
+    def multiply(
+        a: int,
+        a_rows: int,
+        rows: int,
+        a_depth: int,
+        depth: int,
+        b: int,
+        columns: int,
+        bias: int,
+        y_rows: int,
+        y: int,
+        addend: int,
+        relu: int,
+        gate: int,
+        slopes: int,
+        ahead: int,
+        ahead_depth: int,
+        ahead_step: int,
+        ahead_tiles: int,
+    ) -> None:
+        """y = a @ b + bias, through the epilogue, for at most PANEL columns. Row i of y is at `y + y_rows[i]`.
+
+        b is packed: its rows follow one another, each as long as `columns` rounded up to whole vectors.
+        Meanwhile the first `ahead_tiles` tiles t fetch the lines at `ahead + t * ahead_step + ahead_depth[d]`.
+        """
+        _tiles(
+            together,
+            (a, a_rows, rows, a_depth, depth),
+            (b, columns, bias),
+            (y_rows, y, addend, relu, gate, slopes),
+            (ahead, ahead_depth, ahead_step, ahead_tiles),
+        )
+
+    return Kernel(multiply, together)
+
+
+@primitive(types.void, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
+def _tiles(
+    builder: Builder, together: int, left: Register, right: Register, result: Register, upcoming: Register
 ) -> None:
-    """y = a @ b + bias, through the epilogue, for at most PANEL columns. Row i of y starts at `y + y_rows[i]`.
-
-    b is packed: its rows follow one another, each as long as `columns` rounded up to whole vectors.
-    Meanwhile the lines at `ahead + t * ahead_step + ahead_depth[d]` are fetched, by the first `ahead_tiles` tiles t.
-    """
-    _tiles(
-        (a, a_rows, rows, a_depth, depth),
-        (b, columns, bias),
-        (y_rows, y, addend, relu, gate, slopes),
-        (ahead, ahead_depth, ahead_step, ahead_tiles),
-    )
-
-
-@primitive(types.void, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
-def _tiles(builder: Builder, left: Register, right: Register, result: Register, upcoming: Register) -> None:
     rows, columns = left[2], right[1]
+    operands = left, right, result, upcoming
     width = builder.sdiv(builder.add(columns, I64(LANES - 1)), I64(LANES))
     for vectors, height in enumerate(TILE_ROWS, 1):
         with builder.if_then(builder.icmp_signed("==", width, I64(vectors))):
@@ -108,24 +119,15 @@ def _tiles(builder: Builder, left: Register, right: Register, result: Register, 
                     builder.icmp_signed("<=", rest, I64(MOST_TAIL_ROWS)), builder.sub(rows, rest), rows
                 )
             with cgutils.for_range_slice(builder, I64(0), stop, I64(height)) as (first, tile):
-                _tile(builder, height, vectors, first, tile, left, right, result, upcoming)
+                _tile(builder, together, height, vectors, first, tile, *operands)
             if widest:
                 with cgutils.for_range_slice(builder, stop, rows, I64(TAIL_ROWS)) as (first, _):
-                    _tile(
-                        builder,
-                        TAIL_ROWS,
-                        vectors,
-                        first,
-                        builder.sdiv(first, I64(height)),
-                        left,
-                        right,
-                        result,
-                        upcoming,
-                    )
+                    _tile(builder, together, TAIL_ROWS, vectors, first, builder.sdiv(first, I64(height)), *operands)
 
 
 def _tile(
     builder: Builder,
+    together: int,
     height: int,
     vectors: int,
     first: Register,
@@ -157,8 +159,8 @@ def _tile(
     def accumulate(fetching: bool) -> None:
         with cgutils.for_range(builder, depth) as loop:
             d = loop.index
-            if fetching:
-                line = c.entry(builder, builder.add(ahead_depth, d))
+            for i in range(together * fetching):
+                line = c.entry(builder, c.offset(builder, c.offset(builder, ahead_depth, i), d, together))
                 c.prefetch(builder, builder.add(c.offset(builder, ahead, tile, ahead_step), line))
             b_row = c.offset(builder, b, d, vectors * LANES)
             factors = [c.load(builder, c.offset(builder, b_row, j * LANES)) for j in range(vectors)]
@@ -166,7 +168,7 @@ def _tile(
             for source, row in zip(sources, sums, strict=True):
                 x = c.broadcast(builder, builder.load(builder.gep(source, [along])))
                 for factor, total in zip(factors, row, strict=True):
-                    builder.store(c.fma(builder, x, factor, builder.load(total)), total)
+                    builder.store(multiply_add(builder, together, x, factor, builder.load(total)), total)
 
     early = builder.icmp_signed("<", tile, ahead_tiles)
     with builder.if_else(builder.and_(early, c.is_set(builder, ahead))) as (fetching, plain):

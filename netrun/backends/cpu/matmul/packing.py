@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from netrun.backends.cpu.binding import Binder, Launches, round_up, tuned
+from netrun.backends.cpu.binding import Binder, Launches, tuned
 from netrun.backends.cpu.conv import convolution, winograd
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.narrow_groups import launch_merging, merged_together
-from netrun.backends.cpu.jit.machine import LANES
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.matmul import matrices
-from netrun.backends.cpu.matmul.gemm import launch_packing
+from netrun.backends.cpu.matmul.gemm import launch_packing, packed_size
 from netrun.backends.tuning import all_plain
 from netrun.plan import ops
 from netrun.plan.graph import Node, Op, Value
@@ -40,18 +39,20 @@ class PackedProduct(ops.MatrixProduct):
     pass
 
 
-def packed(node: Node) -> Sequence[Node]:
+def packed(node: Node, bfloat16: bool) -> Sequence[Node]:
     op = node.op
     packing: Op
-    if isinstance(op, ops.MatrixProduct) and not matrices.is_dots(op):
-        packing, size = PackMatrix(matrices.b_steps(op), op.depth, op.columns), op.depth * round_up(op.columns, LANES)
+    if isinstance(op, ops.MatrixProduct) and (bfloat16 or not matrices.is_dots(op)):
+        packing = PackMatrix(matrices.b_steps(op), op.depth, op.columns)
+        size = packed_size(bfloat16, op.depth, op.columns)
         op = PackedProduct(**vars(op))
     elif isinstance(op, ops.Convolution) and len(op.windows.kernel) <= 2:
         g = Geometry.of(op, node.inputs[0], node.output).merged()
         if g.depthwise:
             return [node]
-        tile = winograd.best_tile(g, packed=True)
-        size = winograd.filter_size(g, tile) if tile else g.windows.taps * g.inputs * round_up(g.group_outputs, LANES)
+        tile = winograd.best_tile(g, bfloat16, packed=True)
+        direct = g.groups * packed_size(bfloat16, g.windows.taps * g.group_inputs, g.group_outputs)
+        size = winograd.filter_size(g, tile) if tile else direct
         packing, op = PackFilters(op.groups, tile), PackedConvolution(op.windows, op.groups, tile)
     else:
         return [node]
@@ -71,7 +72,7 @@ def pack_filters(op: PackFilters, binder: Binder) -> Launches:
     if op.tile:
         yield winograd.launch_filters(op.tile, kernel[0], groups, inputs, outputs // groups, weights, filters)
     else:
-        yield launch_packing(weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
+        yield launch_packing(binder, weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
 
 
 @tuned(PackedConvolution, activations=lambda node: True)
@@ -86,7 +87,7 @@ def packed_convolution(op: PackedConvolution, binder: Binder) -> Launches:
 
 @tuned(PackMatrix, orders=all_plain, epilogue=False)
 def pack_matrix(op: PackMatrix, binder: Binder) -> Launches:
-    yield launch_packing(binder.inputs[0], *op.steps, op.depth, op.columns, 1, binder.output.address)
+    yield launch_packing(binder, binder.inputs[0], *op.steps, op.depth, op.columns, 1, binder.output.address)
 
 
 @tuned(PackedProduct, orders=all_plain)

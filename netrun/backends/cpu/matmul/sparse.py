@@ -4,6 +4,7 @@ The depth is cut into chunks, and one word for each row and chunk marks the valu
 several panels stay in registers while it visits those. They grow in the microkernel's order, and so get its bits.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -13,10 +14,11 @@ from numba.core import cgutils
 
 from netrun.backends.cpu.binding import Binder, ceil_div, round_up
 from netrun.backends.cpu.jit import codegen as c
-from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, INT, Builder, Register, primitive
+from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, INT, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.compiler import Kernel, inline
 from netrun.backends.cpu.jit.machine import LANES, LINE, LOADS_KEEP_UP, PANEL
-from netrun.backends.cpu.jit.simd import entry, get, prefetch, put_entry, transpose_rows
+from netrun.backends.cpu.jit.pairs import multiply_add
+from netrun.backends.cpu.jit.simd import entry, get_word, prefetch, put_entry, transpose_rows
 from netrun.backends.cpu.offset_tables import Grid, multiples
 
 CHUNK = 512 // LANES  # depths; that many rows of the panels fill half of the first-level cache, or up to 24 KB
@@ -24,6 +26,7 @@ CHUNK = 512 // LANES  # depths; that many rows of the panels fill half of the fi
 FEWEST, USUAL, MOST = (ceil_div(vectors * LANES, PANEL) for vectors in (6, 8, 12))
 SAMPLES, MOST_NONZERO = 64, 48  # of a block's values; with fewer zeros than that, the microkernel is as fast
 LEAST_WORK = 300_000  # multiplications in a block
+UNSIGNED = 0x7FFF7FFF  # the bits that tell a pair of bfloat16 values, or any float that is not denormal, from zero
 
 
 class Skipping(NamedTuple):
@@ -39,7 +42,9 @@ class Skipping(NamedTuple):
     counting: int = 0
 
 
-def skipping(binder: Binder, rows: Grid, depth: Grid, block: tuple[int, int, int], start: int) -> Skipping:
+def skipping(
+    binder: Binder, rows: Grid, depth: Grid, block: tuple[int, int, int], start: int, together: int
+) -> Skipping:
     """For blocks of this many rows, depths and columns, with the scratch memory from `start` on."""
     (height, deep, width), run = block, depth.run if depth.run > 1 else rows.run
     wide = panels_at_once(width) > 0 and math.prod(block) >= LEAST_WORK
@@ -49,7 +54,7 @@ def skipping(binder: Binder, rows: Grid, depth: Grid, block: tuple[int, int, int
     copy, step = sums + height * MOST * PANEL, (ceil_div(deep, LINE) | 1) * LINE
     binder.need_scratch(copy + (height + LANES) * step * (depth.run == 1))
     tables = (copy, multiples(binder, height + 1, step), multiples(binder, deep, 1)) if depth.run == 1 else ()
-    return Skipping(mark.address, multiply_marked.address, run, start, sums, *tables)
+    return Skipping(mark.address, _multiplier(together).address, run, start, sums, *tables)
 
 
 @inline
@@ -65,7 +70,7 @@ def is_sparse(a: int, a_rows: int, rows: int, a_depth: int, depth: int) -> bool:
     nonzero = 0
     for i in range(SAMPLES):
         row, d = (i * 27 % SAMPLES) * rows // SAMPLES, i * depth // SAMPLES
-        nonzero += get(a + entry(a_rows + row) + entry(a_depth + d)) != 0
+        nonzero += get_word(a + entry(a_rows + row) + entry(a_depth + d)) & UNSIGNED != 0
     return nonzero <= MOST_NONZERO
 
 
@@ -87,7 +92,8 @@ def transpose_left(left: tuple[int, int, int, int, int], row: int, run: int, cop
 @primitive(INT, INT, INT)
 def _nonzero(builder: Builder, address: Register, count: Register) -> Register:
     """A bit for each lane."""
-    lanes = builder.fcmp_unordered("!=", c.load(builder, address, count), c.ZEROS)
+    bits = builder.bitcast(c.load(builder, address, count), c.WORDS)
+    lanes = builder.icmp_unsigned("!=", builder.and_(bits, c.WORDS(UNSIGNED)), c.WORDS(0))
     return builder.zext(builder.bitcast(lanes, ir.IntType(LANES)), I64)
 
 
@@ -113,52 +119,57 @@ def mark(a: int, a_rows: int, rows: int, a_depth: int, depth: int, first: int, r
             d += length
 
 
-@Kernel
-def multiply_marked(
-    a: int,
-    a_rows: int,
-    rows: int,
-    a_depth: int,
-    depth: int,
-    b: int,
-    columns: int,
-    bias: int,
-    y_rows: int,
-    y: int,
-    addend: int,
-    relu: int,
-    gate: int,
-    slopes: int,
-    ahead: int,
-    panel_step: int,
-    marks: int,
-    sums: int,
+@functools.cache
+def _multiplier(together: int) -> Kernel:
+    def multiply_marked(
+        a: int,
+        a_rows: int,
+        rows: int,
+        a_depth: int,
+        depth: int,
+        b: int,
+        columns: int,
+        bias: int,
+        y_rows: int,
+        y: int,
+        addend: int,
+        relu: int,
+        gate: int,
+        slopes: int,
+        ahead: int,
+        panel_step: int,
+        marks: int,
+        sums: int,
+    ) -> None:
+        """As the microkernel, for several panels that are `panel_step` apart. Those at `ahead` come next."""
+        d = 0
+        while d < depth:
+            length = entry(marks)
+            last = d + length == depth
+            _chunk(
+                together,
+                (a + entry(a_depth + d), a_rows, rows, marks + 1),
+                (b + d * PANEL, columns, bias, panel_step, ahead if last else b + (d + length) * PANEL),
+                (y_rows, y, addend, relu, gate, slopes),
+                (sums, d, int(last)),
+            )
+            marks, d = marks + rows + 1, d + length
+
+    return Kernel(multiply_marked, together)
+
+
+@primitive(types.void, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
+def _chunk(
+    builder: Builder, together: int, left: Register, right: Register, result: Register, progress: Register
 ) -> None:
-    """As the microkernel's `multiply`, for several panels that are `panel_step` apart. Those at `ahead` come next."""
-    d = 0
-    while d < depth:
-        length = entry(marks)
-        last = d + length == depth
-        _chunk(
-            (a + entry(a_depth + d), a_rows, rows, marks + 1),
-            (b + d * PANEL, columns, bias, panel_step, ahead if last else b + (d + length) * PANEL),
-            (y_rows, y, addend, relu, gate, slopes),
-            (sums, d, int(last)),
-        )
-        marks, d = marks + rows + 1, d + length
-
-
-@primitive(types.void, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
-def _chunk(builder: Builder, left: Register, right: Register, result: Register, progress: Register) -> None:
     count = builder.sdiv(builder.add(right[1], I64(PANEL - 1)), I64(PANEL))
     for panels in range(FEWEST, MOST + 1):
         with builder.if_then(builder.icmp_signed("==", count, I64(panels))), cgutils.for_range(builder, left[2]) as row:
-            _row(builder, panels, row.index, left, right, result, progress)
+            _row(builder, together, panels, row.index, left, right, result, progress)
 
 
-def _row(
-    builder: Builder, panels: int, row: Register, left: Register, right: Register, result: Register, progress: Register
-) -> None:
+def _row(builder: Builder, together: int, panels: int, row: Register, *operands: Register) -> None:
+    left, right, result, progress = operands
     a, a_rows, rows, marks = left
     b, columns, bias, panel_step, ahead = right
     y_rows, *output = result
@@ -189,7 +200,7 @@ def _row(
         for place, total in zip(places, sums, strict=True):
             at = builder.gep(starts[place // PANEL], [c.offset(builder, I64(place % PANEL), d, PANEL)])
             factor = builder.load(builder.bitcast(at, c.FLOATS.as_pointer()), align=4)
-            builder.store(c.fma(builder, x, factor, builder.load(total)), total)
+            builder.store(multiply_add(builder, together, x, factor, builder.load(total)), total)
 
     with builder.if_else(c.is_set(builder, last)) as (finished, unfinished):
         with finished:
