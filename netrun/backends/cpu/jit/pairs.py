@@ -22,7 +22,8 @@ def multiply_add(builder: Builder, together: int, x: Register, y: Register, tota
     if HAS_BFLOAT16:
         return c.call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", c.FLOATS, total, x, y)
     for move, amount in (builder.and_, -(1 << 16)), (builder.shl, 16):
-        total = c.fma(builder, *(builder.bitcast(move(each, c.WORDS(amount)), c.FLOATS) for each in (x, y)), total)
+        left, right = (builder.bitcast(move(each, c.WORDS(amount)), c.FLOATS) for each in (x, y))
+        total = c.fma(builder, left, right, total)
     return total
 
 

@@ -19,6 +19,7 @@ from netrun.backends.cpu.jit.simd import (
     splat,
     store,
     total,
+    transpose_block,
     where,
     widen,
 )
@@ -30,6 +31,7 @@ from netrun.plan import ops
 from netrun.plan.ops.objectives.scores import SMALLEST_PROBABILITY, Targeted
 
 LOSS_ROWS = 1024  # for each task, whatever the threads, so that the sum is the same
+FEW_CLASSES = 2 * LANES  # up to this many, a vector holds one class of several predictions
 
 
 class _Softmax(NamedTuple):
@@ -46,11 +48,33 @@ def softmax(op: ops.Softmax | ops.SoftmaxGradient, binder: Binder) -> Launches:
     dy, x = [0, *binder.inputs][-2:]
     classes = binder.node.output.shape[op.axis]
     rows = binder.node.output.size // classes
-    binder.need_scratch(classes)
-    each, tasks = binder.share(rows, 4 * max(classes, LANES))
-    yield Launch(
-        _softmax_gradient if dy else _softmax, _Softmax(dy, x, binder.output.address, classes, rows, each), tasks
-    )
+    few = classes <= FEW_CLASSES and not dy
+    binder.need_scratch(classes * LANES if few else classes)
+    each, tasks = binder.share(rows, 4 * (classes if few else max(classes, LANES)))
+    kernel = _softmax_gradient if dy else _softmax_of_few if few else _softmax
+    yield Launch(kernel, _Softmax(dy, x, binder.output.address, classes, rows, each), tasks)
+
+
+@Kernel
+def _softmax_of_few(arguments: int, task: int, held: int) -> None:
+    p = unpack(_Softmax, arguments)
+    stop, end = min((task + 1) * p.each, p.rows), held + p.classes * LANES
+    for row in range(task * p.each, stop, LANES):
+        rows, at = min(LANES, stop - row), row * p.classes
+        for c in range(0, p.classes, LANES):
+            transpose_block(p.x + at + c, p.classes, rows, p.classes - c, held + c * LANES, LANES)
+        top, sums = splat(-math.inf), widen(splat(0))
+        for place in range(held, end, LANES):
+            top = where(load(place, rows) > top, load(place, rows), top)
+        for place in range(held, end, LANES):
+            powers = exp(load(place, rows) - top)
+            store(place, powers, LANES)
+            sums += widen(powers)
+        share = 1 / narrow(sums)
+        for place in range(held, end, LANES):
+            store(place, load(place, LANES) * share, LANES)
+        for c in range(0, p.classes, LANES):
+            transpose_block(held + c * LANES, LANES, p.classes - c, rows, p.y + at + c, p.classes)
 
 
 @Kernel
