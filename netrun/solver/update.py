@@ -102,7 +102,7 @@ class Updater:
         self._call()
         for parameter, own in self._borrowed.items():
             self._backend.write(parameter.values.array, self._backend.read(own))
-            parameter.values.writes += 1  # for its owner, to whom this is no update
+            parameter.values.count_write()  # for its owner, to whom this is no update
 
     @functools.cached_property
     def _call(self) -> Callable[[], None]:

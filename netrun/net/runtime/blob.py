@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from netrun.errors import NetrunError, require, shape_text
 from netrun.net.runtime.sides import Sides
-from netrun.net.runtime.synced_array import Loose, Tensor
+from netrun.net.runtime.synced_array import Loose, Tensor, note_disturbance
 from netrun.plan.graph import Shape
 
 
@@ -82,9 +82,9 @@ class Blob:
         As in Caffe, the values stay, in C order, unless there are to be more of them than ever before.
         """
         shape = tuple(map(operator.index, sides))
-        require(min(shape, default=0) >= 0, f"blob {self.name!r} cannot have the shape {shape_text(shape)}")
         if shape == self.shape:
             return
+        require(min(shape, default=0) >= 0, f"blob {self.name!r} cannot have the shape {shape_text(shape)}")
         if self.keeper:
             for diff in True, False:
                 self.tensor(diff)
@@ -114,6 +114,8 @@ class Blob:
 
     def attach(self, values: Tensor, gradient: Tensor) -> None:
         """Become a name for these, under the present shape if they are a parameter's."""
+        if self.values.permanent or values.permanent:
+            note_disturbance()
         self.values, self.gradient, self._shape = values, gradient, tuple(self.shape) if values.permanent else None
 
     def loosen(self) -> None:

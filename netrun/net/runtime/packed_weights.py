@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from netrun.net.runtime.parameters import StoredParameter, StoredParameters
-from netrun.net.runtime.synced_array import Tensor
+from netrun.net.runtime.synced_array import Tensor, latest_disturbance
 from netrun.plan.graph import Array, Node, Value, read_by, written_by
 from netrun.plan.layout import Storage
 from netrun.plan.planner import Plan
@@ -86,13 +86,19 @@ class Prepared:
         entries = [self._entries[recipe] for recipe in recipes]
         tensors = [*dict.fromkeys(tensor for entry in entries for tensor in entry.sources.values())]
         seen: list[object] = []
+        calm: object = None
 
         def refresh() -> None:
+            nonlocal calm
+            if (latest := latest_disturbance()) is calm:
+                return
             versions = [tensor.version for tensor in tensors]
-            if versions != seen:
-                for entry in entries:
-                    self._refresh(entry)
-                seen[:] = versions
+            if versions == seen:  # which those of volatile weights never are
+                calm = latest
+                return
+            for entry in entries:
+                self._refresh(entry)
+            seen[:] = versions
 
         return refresh
 

@@ -14,7 +14,7 @@ from netrun.net.definition.declared_parameters import DeclaredParameter, Declare
 from netrun.net.definition.graph import NetGraph
 from netrun.net.definition.wiring import Wired
 from netrun.net.runtime.blob import Blob, loose_blob
-from netrun.net.runtime.synced_array import Tensor
+from netrun.net.runtime.synced_array import Tensor, latest_disturbance, note_disturbance
 from netrun.plan.graph import Array, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.memory import aligned
@@ -46,6 +46,8 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
         self._gradient_memory: Array = None  # a test net has none until a backward pass
         self._moved: WeakSet[Blob] = WeakSet()  # those that a script has put in another place in this net
         self._lists: dict[str, BlobVec] = {}  # by a layer's label: what Python sees, and may change
+        self._calm: object = None  # the latest disturbance when `enter` last found nothing to do
+        self._calm_lists: list[list[Blob]] = []  # what the lists held then
 
     def blobs(self, wired: Wired) -> BlobVec:
         """The layer's list, as in `net.params`. What a script does to it counts from the next `enter`."""
@@ -120,6 +122,7 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
                 if parameter.gradient.mirror is not None:
                     parameter.gradient.enter(array)
             self._gradient_memory = memory
+            note_disturbance()
 
     @property
     def gradient_memory(self) -> Array:
@@ -222,6 +225,7 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
                         self._take_blob(wired, slot)
 
     def _take_blob(self, wired: Wired, slot: int) -> None:
+        note_disturbance()
         blobs, pairs = self.blobs(wired), self.of(wired)
         require(slot < len(blobs) and isinstance(blobs[slot], Blob), f"its entry {slot} in `params` must be a Blob")
         given, (parameter, former), needed = blobs[slot], pairs[slot], self._shapes[self._key(wired), slot]
@@ -273,15 +277,31 @@ class StoredParameters(DeclaredParameters[StoredParameter, Blob]):
 
     def enter(self, layers: Sequence[Wired] | None = None) -> None:
         """Before a pass, of these layers or of all: take up what Python may have written."""
+        latest = latest_disturbance()
+        if latest is self._calm and self._same_lists():
+            return
         self._take_changes(layers)
+        calm = layers is None
         for parameter in self._used_by(layers):
             if (values := parameter.values).mirror is not None:
+                calm = False
                 values.enter(values.array)
             if (gradient := parameter.gradient).mirror is not None and gradient.array is not None:
+                calm = False
                 gradient.enter(gradient.array)
+        if calm and latest is latest_disturbance():
+            self._calm_lists, self._calm = [*map(list, self._lists.values())], latest
+
+    def _same_lists(self) -> bool:
+        try:
+            return self._calm_lists == [*self._lists.values()]
+        except ValueError:  # a script has put an array in one
+            return False
 
     def leave(self, layers: Sequence[Wired] | None = None) -> None:
         """After that pass: refresh the arrays that Python holds."""
+        if latest_disturbance() is self._calm:
+            return
         for parameter in self._used_by(layers):
             if (values := parameter.values).mirror is not None and values.volatile:
                 values.leave(values.array)

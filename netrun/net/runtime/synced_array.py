@@ -12,6 +12,19 @@ from netrun.plan.graph import Array, Shape
 
 Loan = weakref.ref[NDArray[Any]] | None  # to the base of the arrays that Python was given, which lives while any does
 
+_latest = object()
+
+
+def note_disturbance() -> None:
+    """Some parameter of some net is being shown to Python, written to but not by its solver, or given other storage."""
+    global _latest
+    _latest = object()
+
+
+def latest_disturbance() -> object:
+    """While this stays the same object, a look at the parameters that found nothing to do would find nothing again."""
+    return _latest
+
 
 class Watcher(Protocol):
     def before_change(self, tensor: "Tensor") -> None:
@@ -61,7 +74,16 @@ class Tensor:
         """Tell it before a parameter can change, but for edits of an array that Python holds already."""
         self._watchers = [*filter(_alive, self._watchers), weakref.ref(watcher)]
 
+    def count_write(self) -> None:
+        self.writes += 1
+        self._disturb()
+
+    def _disturb(self) -> None:
+        if self.permanent:
+            note_disturbance()
+
     def before_change(self) -> None:
+        self._disturb()
         for reference in self._watchers:
             if watcher := reference():
                 watcher.before_change(self)
@@ -70,6 +92,7 @@ class Tensor:
         if not self.volatile:
             self.before_change()
             self.volatile = True
+            self._disturb()
 
     def as_entered(self) -> NDArray[Any]:
         """A parameter's values, which have just entered the storage, in an array that will not change."""
@@ -113,7 +136,7 @@ class Tensor:
         if self.mirror is not None:
             self.mirror[...] = values
         self.backend.write(self.array, values)
-        self.writes += 1
+        self.count_write()
 
     def replace(self, values: ArrayLike) -> None:
         """Take these values on the host, leaving the storage alone: a backward pass may still read that."""
@@ -148,7 +171,7 @@ class Tensor:
             self._entered = None
             if mirror is not array:
                 self.backend.write(array, mirror)
-            self.writes += 1
+            self.count_write()
             self._entered = mirror.copy() if held and self.permanent and not self.volatile else None
         self.array, self.given, self._edited = array, True, held
         if not (held or self.resident or self._reshaped):
@@ -246,6 +269,7 @@ class Tensor:
         if self._pinned:
             assert self.array is not None
             self.mirror, self._memory = self.array, self.array.reshape(-1)
+            self._disturb()
         elif self.mirror is None:
             spare, self._spare = self._spare, None
             if spare is None or spare.shape != self.shape:
@@ -258,6 +282,7 @@ class Tensor:
         memory = values.reshape(-1)
         mirror = values if shape is None else memory[: math.prod(shape)].reshape(shape)
         self.mirror, self._memory, self._loan, self._result = mirror, memory, None, None
+        self._disturb()
 
     def _drop_mirror(self) -> None:
         self._spare, self.mirror, self._memory, self._entered = self.mirror if self.resident else None, None, None, None

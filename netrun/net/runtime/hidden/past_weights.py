@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from netrun.net.runtime.parameters import StoredParameter, StoredParameters
-from netrun.net.runtime.synced_array import Tensor
+from netrun.net.runtime.synced_array import Tensor, latest_disturbance
 from netrun.plan import ops
 from netrun.plan.graph import Array, Node, Order, Value
 
@@ -20,6 +20,7 @@ class PastWeights:
         self._arrays: dict[Value, Array] = {}
         self._fixed: dict[Value, Tensor] = {}
         self._saved: dict[Tensor, NDArray[Any]] = {}
+        self._calm: object = None  # the latest disturbance when none had to be saved
         nodes, flat = [], dict[Value, Array]()
         for p in used:
             if p.values.volatile:
@@ -35,7 +36,9 @@ class PastWeights:
     def note(self) -> None:
         """Remember the weights that are in storage now, in place of the earlier ones."""
         self._copy()
-        self._saved = {t: t.as_entered() for t in self._fixed.values() if t.mirror is not None or t.volatile}
+        if (latest := latest_disturbance()) is not self._calm or self._saved:
+            self._saved = {t: t.as_entered() for t in self._fixed.values() if t.mirror is not None or t.volatile}
+            self._calm = None if self._saved else latest
 
     def before_change(self, tensor: Tensor) -> None:
         if tensor not in self._saved:
