@@ -13,7 +13,7 @@ from netrun.backends.cpu.jit.simd import entry, load, local_block, prefetch, sto
 from netrun.backends.cpu.matmul.microkernel import in_panels
 from netrun.backends.cpu.offset_tables import Grid
 
-LEAST_DEPTH, LEAST_COLUMNS = 48, 24  # a smaller product saves less than the copy costs, and stays in float32
+LEAST_DEPTH, LEAST_COLUMNS = 32, 24  # a smaller product saves less than the copy costs, and stays in float32
 ROWS_AHEAD = 12
 
 
