@@ -1,3 +1,4 @@
+import re
 import shlex
 import subprocess
 import sys
@@ -115,9 +116,9 @@ def test_a_bad_image_stops_the_build_or_is_skipped(logged):
     ("line", "message"),
     [
         ("dataset list.txt images", "images exists already"),
-        ("dataset db images", "cannot read db: No such file"),
+        ("dataset db images", "cannot read db: (No such file|.*not (found|find))"),
         ("convert images -o a.npz", "images is a folder, but no Minerva snapshot"),
-        ("dataset list.txt no/db --root images", "cannot write no/db"),
+        ("dataset list.txt no/db --root images", r"cannot write no[/\\]db"),
         ("dataset list.txt db --skip-bad", "none of the images"),
         ("dataset list.txt db --resize-height 4", "both sides"),
         ("dataset list.txt db --split test", "a split is for"),
@@ -154,7 +155,7 @@ def test_no_output_replaces_the_data_or_the_weights():
     build(layer("HDF5Data", "", "x", options) + dense("x", "y", 2)).save_hdf5("w.h5")
     for command in "mean db db/data.mdb", *(f"features net.prototxt w.h5 y {name}" for name in ("rows.h5", "w.h5")):
         before = (target := Path(command.split()[-1])).read_bytes()
-        with pytest.raises(NetrunError, match=f"{target} is also an input"):
+        with pytest.raises(NetrunError, match=re.escape(f"{target} is also an input")):
             call(command)
         assert target.read_bytes() == before
     assert call("mean db db/mean.binaryproto") == call("mean db db/mean.binaryproto")

@@ -91,7 +91,7 @@ def test_they_are_summarised_and_drawn():
     rows = {line.split()[0]: " ".join(line.split()) for line in call("summary net.prototxt").splitlines() if line}
     assert "MaxFeatureMap 12 x 4 x 7 x 7" in rows["mfm"] and "MixedPooling 12 x 4 x 3 x 3" in rows["pool"]
     call("draw net.prototxt -o net.dot")
-    assert ">MixedPooling 3\N{MULTIPLICATION SIGN}3, stride 2<" in Path("net.dot").read_text()
+    assert ">MixedPooling 3\N{MULTIPLICATION SIGN}3, stride 2<" in Path("net.dot").read_text("utf-8")
 
 
 def test_a_layer_that_assumes_its_bottoms_shape_is_drawn(monkeypatch):
@@ -103,7 +103,7 @@ def test_a_layer_that_assumes_its_bottoms_shape_is_drawn(monkeypatch):
     monkeypatch.setitem(LayerType.types, "Rows", Rows)
     write("net.prototxt", source("x", 2, 3) + layer("Rows", "x", "y"))
     call("draw net.prototxt -o net.dot")
-    assert ">Rows<" in Path("net.dot").read_text()
+    assert ">Rows<" in Path("net.dot").read_text("utf-8")
 
 
 def test_they_pass_coord_map():

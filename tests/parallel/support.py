@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from netrun import system
 from tests.helpers import data, dense, layer, project, write
 
 ROOT = Path(__file__).parents[2]
@@ -21,7 +22,8 @@ def environment():
 
 def mpiexec(ranks):
     """The launcher in this environment, which is MPICH's or Open MPI's."""
-    pytest.importorskip("mpi4py")
+    if system.WINDOWS:
+        pytest.skip("pip has no MPI launcher for Windows")
     program = Path(sys.executable).with_name("mpiexec")
     if OPEN_MPI:
         return [program, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-n", str(ranks)]

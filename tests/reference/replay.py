@@ -343,7 +343,7 @@ def replay(module, name, spec):
 def check(module, folder, name, spec):
     """Replay one case in a scratch copy of its files; returns its mismatches."""
     home = os.getcwd()
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows keeps a file that is still open
         sources = glob.glob(os.path.join(glob.escape(folder), name + ".*"))
         sources += [os.path.join(d, f) for d, _, files in os.walk(os.path.join(folder, "data")) for f in files]
         for source in sources:

@@ -168,7 +168,7 @@ def test_a_segmenter_and_an_ssd_learn(net):
     kind, name = ("masks", "Mean IoU") if net == "segmenter" else ("labels", "mAP")
     result = netrun.finetune(*model(text), squares(kind), output="run", epochs=60, lr=1e-3, **FLAGS)
     assert (result.quality.name, result.quality.value > 0.6) == (name, True)
-    assert name in command(f"test {result.net} {result.weights} squares")
+    assert name in command(shlex.join(["test", str(result.net), str(result.weights), "squares"]))
 
 
 HEADS = {

@@ -93,7 +93,7 @@ def test_flags_preprocess_for_a_deploy_net(photos):
     Path("names").write_bytes("\ufeffcat\r\n\r\nbig dog\r\n\x1b[2J\r\nü\r\n".encode())
     flags = "--scale", "1/255", "--rgb", "--top", "2", "--labels", "names"
     found = json.loads(run("photos", "--mean", "1,20,300", "--json", *flags).stdout)
-    assert [each["image"] for each in found] == photos
+    assert [Path(each["image"]).as_posix() for each in found] == photos
     best = np.argsort(-want)[:2].tolist()
     assert found[0]["classes"] == [
         {"class": at, "label": ["cat", "big dog", "\x1b[2J", "ü"][at], "score": pytest.approx(want[at], 1e-4)}

@@ -38,7 +38,6 @@ def compare(text, seed):
         assert_close(*map(run_rounded, nets))
 
 
-@pytest.mark.posix
 @pytest.mark.parametrize("seed", range(24))
 def test_random_convolutions(seed, monkeypatch):
     monkeypatch.setattr(bfloat16, "LEAST_DEPTH", 1)
@@ -48,7 +47,6 @@ def test_random_convolutions(seed, monkeypatch):
     compare(random_convolution(seed), seed)
 
 
-@pytest.mark.posix
 @pytest.mark.parametrize(
     "text",
     [
@@ -64,7 +62,6 @@ def test_several_blocks_of_odd_sizes(text, seed):
     compare(text, seed)
 
 
-@pytest.mark.posix
 @pytest.mark.parametrize("seed", range(6))
 def test_skipping_pairs_of_zeros(seed, monkeypatch):
     monkeypatch.setattr(sparse, "LEAST_WORK", 0)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import netrun
-from netrun import NetrunError
+from netrun import NetrunError, system
 from netrun.backends.cpu import CpuBackend, offset_tables
 from netrun.backends.reference import in_turn
 from tests.backends import cases
@@ -17,15 +17,21 @@ from tests.helpers import RANDOM, assert_close, build, conv, dense, exact, layer
 
 LAYERS = cases.LAYERS | cases.LARGE_WINDOWS
 PAGE = mmap.PAGESIZE
-pytestmark = pytest.mark.posix
+
+
+def forbid(address):
+    page = ctypes.c_void_p(address), ctypes.c_size_t(PAGE)
+    if system.WINDOWS:
+        assert ctypes.windll.kernel32.VirtualProtect(*page, 1, ctypes.byref(ctypes.c_ulong()))
+    else:
+        assert not ctypes.CDLL(None).mprotect(*page, 0)
 
 
 def fenced(size, at_end):
-    mprotect = ctypes.CDLL(None).mprotect
-    mprotect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
     inner = -(-size // PAGE) * PAGE
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * PAGE), np.uint8)
-    assert not any(mprotect(memory.ctypes.data + offset, PAGE, 0) for offset in (0, PAGE + inner))
+    for offset in 0, PAGE + inner:
+        forbid(memory.ctypes.data + offset)
     return memory[PAGE + (inner - size) * at_end :][:size]
 
 

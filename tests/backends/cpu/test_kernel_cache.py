@@ -61,7 +61,7 @@ def test_one_kernels_file_is_never_taken_for_anothers():
 def test_kernels_work_where_nothing_can_be_written(logged):
     write("file", "")
     assert [compiled(folder="file/netrun/kernels").cache_hits for _ in range(2)] == [0, 0]
-    assert logged.text.count("Cannot write in file/netrun") == 1
+    assert logged.text.count(f"Cannot write in {Path('file/netrun')}") == 1
 
 
 def test_processes_compile_at_once():

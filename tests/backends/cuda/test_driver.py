@@ -70,7 +70,7 @@ CUDA_12 = {"built": (12, 12, 12), "cudnn": 91002}
         ({"cards": [37], **CUDA_12}, "capability 3.7, and netrun needs 5.0"),
         ({"cuda": 12080}, r"built for CUDA 13, but the driver runs only 12; .*'\.\[cuda12\]'"),
         ({"built": (12, 12, 13)}, r"different versions of CUDA \(CuPy for 12, NVRTC for 12, cuDNN for 13\)"),
-        ({"cudnn": 8907}, "/opt/libcudnn.so is cuDNN 8.9.7, which is too old"),
+        ({"cudnn": 8907}, r"opt[/\\]libcudnn.so is cuDNN 8.9.7, which is too old"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_gets_one_line_even_when_quiet(settings, message, machine, logged):

@@ -145,6 +145,7 @@ def test_a_process_that_has_the_gpu_to_itself_checks_it_itself(child):
     assert netrun.solver_rank() == 1
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize(("signal", "kind"), [(6, "error"), (15, "unfinished")])
 def test_a_child_that_crashes_or_is_stopped_is_an_outcome(signal, kind, monkeypatch):
     printing = """print('noise\\ncrashing["passed", ""]', flush=True)"""

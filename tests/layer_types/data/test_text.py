@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import netrun
+from netrun import system
 from netrun.data.batches import Share
 from netrun.data.text import pack, read_vocabulary
 from netrun.errors import NetrunError
@@ -98,7 +99,7 @@ def test_ranks_take_stretches_of_one_batch():
     ("content", "definition", "message"),
     [
         (b"\n \n", text_layer(), "train.txt is empty"),
-        (TEXT.encode("cp1252"), text_layer(), "train.txt:2: this line is not UTF-8"),
+        (TEXT.encode("cp1252"), text_layer(), f"train.txt{'' if system.WINDOWS else ':2: this line'} is not UTF-8"),
         (TEXT.encode("utf-16"), text_layer(), "train.txt.* not UTF-8"),
         (b"a", text_layer("batch_size: 1"), "steps must be from 1"),
         (b"a", text_layer(size=2), "vocabulary_size must be from 3"),
