@@ -323,9 +323,33 @@ def test_linked_data_must_be_where_the_model_is():
 
 
 @pytest.mark.parametrize(("direction", "count"), [("forward", 1), ("reverse", 1), ("bidirectional", 2)])
-def test_lstm(direction, count):
-    weights = drawn(count, 12, 4), drawn(count, 12, 3), drawn(count, 24)
-    write_model(
-        node("LSTM", "x", *weights, to="y h", hidden_size=3, direction=direction), shape=(5, 2, 4), outputs="yh"
-    )
+@pytest.mark.parametrize(
+    ("kind", "gates", "options"),
+    [("LSTM", 4, {}), ("GRU", 3, {}), ("GRU", 3, {"linear_before_reset": 1}), ("RNN", 1, {})],
+)
+def test_recurrent_cells(direction, count, kind, gates, options):
+    weights = drawn(count, 3 * gates, 4), drawn(count, 3 * gates, 3), drawn(count, 6 * gates)
+    cell = node(kind, "x", *weights, to="y h", hidden_size=3, direction=direction, **options)
+    write_model(cell, shape=(5, 2, 4), outputs="yh")
     agrees((5, 2, 4), "yh")
+
+
+def test_a_cell_that_gives_only_its_last_state():
+    write_model(node("GRU", "x", drawn(1, 9, 4), drawn(1, 9, 3), to="all y", hidden_size=3), shape=(5, 2, 4))
+    model = onnx.load("model.onnx")
+    model.graph.node[0].output[0] = ""
+    onnx.save(model, "model.onnx")
+    agrees((5, 2, 4))
+
+
+def test_an_operator_that_onnx_runtime_lacks():
+    write_model(node("Relu", "x", to="a"), node("GlobalLpPool", "a", p=3), opset=22)
+    convert("model.onnx", "net.prototxt")
+    x = drawn(*SHAPE)
+    assert_same(forward(loaded("net"), {"x": x}), {"y": np.cbrt((x.clip(0) ** 3).sum((2, 3), keepdims=True))})
+
+
+def test_a_node_that_cannot_run_is_named():
+    write_model(node("Relu", "x", to="a"), node("Add", "a", drawn(5), to="b"), node("Exp", "b"))
+    with pytest.raises(FileError, match="model.onnx: Add node 'b': ONNX Runtime, .* cannot run it"):
+        convert("model.onnx", "net.prototxt")

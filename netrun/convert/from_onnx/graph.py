@@ -1,13 +1,14 @@
 """An ONNX model's nodes in order. Running them once tells every shape and every constant."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.convert.from_onnx.reading import branches, graphs, opset_of, read_model
+from netrun.convert.from_onnx.reading import NEWEST_OPSET, STANDARD, branches, graphs, opset_of, read_model
 from netrun.convert.onnx_files import open_session, running
 from netrun.errors import FileError, located, require, shape_text
 from netrun.extras import extra
@@ -103,7 +104,28 @@ class Graph:
         return self.evaluate(self._all, self._constants | inputs)
 
     def evaluate(self, nodes: Sequence[Any], given: Values) -> Values:
-        """Returns the given values, and all that the nodes make of them. Weights are fed, as that makes no copy."""
+        """Returns the given values, and all that the nodes make of them. An error names the node that cannot run."""
+        try:
+            return given | self._run_at_once(nodes, given)
+        except FileError as error:
+            if half := len(nodes) // 2:
+                return self.evaluate(nodes[half:], self.evaluate(nodes[:half], given))
+            return given | self._run_by_definition(nodes[0], given, str(error.__context__))
+
+    def _run_by_definition(self, node: Any, given: Values, cause: str) -> Values:
+        """Runs ONNX's own NumPy code, where ONNX Runtime only lacks a kernel or was given a random divisor of 0."""
+        if "NOT_IMPLEMENTED" in cause or "division by zero" in cause:
+            with suppress(LookupError, RuntimeError, TypeError, ValueError), np.errstate(all="ignore"):
+                opsets = {each.domain: each.version for each in self._opsets}
+                evaluator = extra("onnx.reference").ReferenceEvaluator(node, opsets=opsets)
+                results = evaluator.run(None, {name: given[name] for name in _reads(node)})
+                return dict(zip(node.output, results, strict=True))
+        cause = " ".join(cause.split(" : ", 3)[-1].split())  # less the runtime's error codes
+        limit = f" has no opset past {NEWEST_OPSET}, and" * (self.opset > NEWEST_OPSET)
+        raise FileError(f"{self.place(node)}: ONNX Runtime, which checks the result,{limit} cannot run it: {cause}")
+
+    def _run_at_once(self, nodes: Sequence[Any], given: Values) -> Values:
+        """Weights are fed, as that makes no copy."""
         onnx, names = extra("onnx"), [name for node in nodes for name in node.output if name]
         exact = [each for node in nodes for each in _exactly(node)]
         graph = onnx.GraphProto(name="net", node=exact, output=[onnx.ValueInfoProto(name=name) for name in names])
@@ -115,9 +137,11 @@ class Graph:
             else:  # settings, which ONNX Runtime checks as it loads, and four-bit weights
                 graph.initializer.append(onnx.numpy_helper.from_array(given[name], name))
         model = onnx.ModelProto(ir_version=8, opset_import=self._opsets, graph=graph)
+        if self.opset == NEWEST_OPSET + 1:  # which only adds operators, and lets older ones take more
+            next(each for each in model.opset_import if each.domain in STANDARD).version = NEWEST_OPSET
         with running(self.path):
             results = open_session(model.SerializeToString()).run(names, feeds) if names else []
-        return given | dict(zip(names, results, strict=True))
+        return dict(zip(names, results, strict=True))
 
 
 def _exactly(node: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Imports ONNX's matrix products, and its LSTM."""
+"""Imports ONNX's matrix products."""
 
 import math
 import string
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from netrun.convert.from_onnx.node import ALL, OnnxNode, imports
-from netrun.convert.from_onnx.symbols import SymbolicBlob, concatenate, resized
+from netrun.convert.from_onnx.symbols import SymbolicBlob
 from netrun.errors import require
 
 
@@ -67,24 +67,3 @@ def _einsum(n: OnnxNode) -> SymbolicBlob:
     pairs = zip([*left.split(","), right], ranks, strict=True)
     *terms, result = (term.replace("...", _leading(rank - len(term) + 3)) for term, rank in pairs)
     return _contracted(n.operands, terms, result).reshape(n.result)
-
-
-@imports("LSTM")
-def _lstm(n: OnnxNode) -> list[SymbolicBlob]:
-    """Imports each direction as an LSTM layer, whose gates come in another order."""
-    plain = {name.lower() for name in n.get("activations", [])} <= {b"sigmoid", b"tanh"}
-    require(plain and not any(map(n.get, ("clip", "input_forget", "layout"))), "Caffe has only the plain LSTM")
-    require(not any(np.any(n.constant(slot, 0)) for slot in (5, 6, 7)), "Caffe starts from zeros, with no peepholes")
-    steps, directions, samples, units = n.result
-    require(np.all(n.constant(4, steps) == steps), "Caffe needs sequences of one length")
-    gates = np.arange(4 * units).reshape(4, -1)[[0, 2, 1, 3]].ravel()
-    ones = n.x.take([0], 2).reshape((steps, samples)).filled(1)
-    continues = concatenate([ones.take([0], 0).filled(0), *ones.split([1][: steps - 1], 0)[1:]], 0)
-    biases, outputs, ends = n.constant(3, np.zeros((directions, 8 * units))).reshape(directions, 2, -1), [], []
-    for index in range(directions):
-        order = range(steps)[:: -1 if index or n.get("direction") == "reverse" else 1]
-        blobs = [blob[index][gates] for blob in (n.constant(1), biases.sum(1), n.constant(2))]
-        y = n.x.take(order, 0).apply("LSTM", continues, shape=(steps, samples, units), blobs=blobs, num_output=units)
-        outputs.append(y.take(order, 0).reshape(resized(n.result, 1, 1)))
-        ends.append(y.take([-1], 0))
-    return [concatenate(outputs, 1), concatenate(ends, 0)]

@@ -1,4 +1,4 @@
-"""Reads an ONNX file into one plain form: float32, with no functions, and in an opset that ONNX Runtime runs."""
+"""Reads an ONNX file into one plain form: float32, with no functions, and in no opset too old for ONNX Runtime."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,8 +33,6 @@ def read_model(path: Path) -> tuple[list[Any], Any, dict[str, NDArray[Any]]]:
         except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
             cause = str(error).split("failed: ")[-1]
             raise FileError(f"{path} has opset {opset}, which ONNX cannot raise to {OLDEST_OPSET}: {cause}") from None
-    if opset == NEWEST_OPSET + 1:  # which only adds operators, and lets older ones take more
-        next(each for each in model.opset_import if each.domain in STANDARD).version = NEWEST_OPSET
     arrays = {tensor.name: _array(tensor, path) for tensor in model.graph.initializer}
     model.graph.ClearField("initializer")
     for graph in graphs(model.graph):
