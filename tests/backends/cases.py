@@ -64,6 +64,20 @@ LARGE_WINDOWS = {
 }
 
 
+def random_depthwise(seed):
+    """With a 3 x 3 filter, after a ReLU that has another reader, so that its input gradient has an epilogue."""
+    random = np.random.default_rng(seed)
+    images, channels, pads = (
+        int(random.integers(1, 4)),
+        int(random.choice([2, 7, 16, 19, 40])),
+        random.integers(4, size=2),
+    )
+    sides = [int(random.integers(max(3 - 2 * pad, 1), 14)) for pad in pads]
+    options = f"kernel_size: 3 stride: {1 + seed % 2} pad_h: {pads[0]} pad_w: {pads[1]} group: {channels}"
+    text = source("in", images, channels, *sides) + layer("ReLU", "in", "x") + layer("TanH", "x", "z")
+    return text + conv("x", "y", channels, options)
+
+
 def random_convolution(seed):
     random = np.random.default_rng(seed)
     groups = random.choice([1, 1, 2, 3])

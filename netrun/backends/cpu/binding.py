@@ -109,5 +109,7 @@ class Binder:
 @step
 def _share(units: int, floats_each: int, threads: int) -> tuple[int, int]:
     tasks = max(1, min(units, units * floats_each // TASK_FLOATS, 8 * threads))
-    each = ceil_div(units, tasks)
+    sizes = [ceil_div(units, count) for count in range(tasks // threads * threads, 0, -threads) or [tasks]]
+    # The busiest thread's units, and a little for large tasks, which the others cannot take over.
+    each = min(sizes, key=lambda each: (ceil_div(units, each * threads) + 1 / 8) * each)
     return each, ceil_div(units, each)

@@ -12,7 +12,7 @@ from netrun import NetrunError, system
 from netrun.backends.cpu import CpuBackend, offset_tables
 from netrun.backends.reference import in_turn
 from tests.backends import cases
-from tests.backends.cases import after_pooling, random_convolution
+from tests.backends.cases import after_pooling, random_convolution, random_depthwise
 from tests.helpers import RANDOM, assert_close, build, conv, dense, exact, layer, pool, project, run, source
 
 LAYERS = cases.LAYERS | cases.LARGE_WINDOWS
@@ -91,6 +91,11 @@ def test_random_convolutions(seed, monkeypatch):
     if seed % 3 == 0:
         monkeypatch.setattr(offset_tables, "MOST_STORED", 0)
     compare(random_convolution(seed), seed)
+
+
+@pytest.mark.parametrize("seed", range(100, 112))
+def test_depthwise_3x3(seed):
+    compare(random_depthwise(seed), seed // 2)
 
 
 @pytest.mark.parametrize("seed", range(16))

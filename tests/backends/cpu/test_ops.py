@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from netrun.backends.cpu import offset_tables
+from netrun.backends.cpu import binding, offset_tables
 from netrun.backends.cpu.binding import tuned
 from netrun.backends.cpu.conv import convolution, winograd
 from tests.backends import cases
@@ -72,6 +72,22 @@ def test_random_convolution(seed):
 )
 def test_large_direct_convolution(shape, outputs, options):
     compare(source("x", *shape) + conv("x", "y", outputs, options), threads=3)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_depthwise_3x3(seed, monkeypatch):
+    monkeypatch.setattr(binding, "TASK_FLOATS", [1, 200, 8192][seed % 3])
+    compare(cases.random_depthwise(seed), threads=1 + seed % 5)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 8])
+def test_every_thread_gets_a_like_share(threads):
+    for units in range(8 * threads, 300):
+        each, tasks = binding.Binder({}, threads, 0).share(units, binding.TASK_FLOATS)
+        assert (tasks - 1) * each < units <= tasks * each
+        assert -(-tasks // threads) * each <= 1.13 * -(-units // threads)
+    for tiles in range(8 * threads, 100):  # of an image with too few outputs to divide
+        assert -(-tiles // winograd._divide(tiles, 10_000, 1, 32, 8, threads)[0]) > threads // 2
 
 
 def test_input_gradient_in_several_batches(monkeypatch):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
-from netrun.backends.cpu.conv import winograd
+from netrun.backends.cpu.conv import depthwise, winograd
 from netrun.backends.cpu.conv.conv3d import Planar, W, X, Y, in_slices
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.narrow_groups import launch_merging
@@ -67,7 +67,9 @@ def convolution(op: Any, binder: Binder) -> Launches:
 
 
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
-    if g.depthwise:
+    if g.depthwise and depthwise.suits(g.windows):
+        yield depthwise.forward(binder, g, x, weights, bias, y)
+    elif g.depthwise:
         yield stencil.launch_stencil(binder, FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias)
     elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
@@ -90,7 +92,9 @@ def direct(
 
 
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
-    if g.depthwise:
+    if g.depthwise and depthwise.suits(g.windows):
+        yield from depthwise.weight_gradient(binder, g, x, dy, dw)
+    elif g.depthwise:
         yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw)
     elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
@@ -105,7 +109,9 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
 
 def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
     w = g.windows
-    if g.depthwise:
+    if g.depthwise and depthwise.suits(w, backward=True):
+        yield depthwise.input_gradient(binder, g, dy, weights, dx)
+    elif g.depthwise:
         yield stencil.launch_stencil(binder, FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights)
     elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
         yield from _tap_products(binder, g, g.images, dy, weights, dx)

@@ -5,10 +5,11 @@ multiplies the planes, and transforms the result back, while all of that is in i
 """
 
 import functools
+import itertools
 import math
 from typing import NamedTuple
 
-from netrun.backends.cpu.binding import Binder, Launches, ceil_div, gcd, round_up
+from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.winograd_transforms import DATA, FILTER, RESULT, contract, expand
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, specialized, unpack
@@ -26,13 +27,14 @@ from netrun.backends.cpu.matmul.microkernel import (
 )
 from netrun.backends.cpu.offset_tables import multiples
 from netrun.backends.cpu.thread_pool import Launch
-from netrun.plan.symbolic import by_example
+from netrun.plan import symbolic
 
 TILES = {3: (2, 3, 4, 5, 6), 5: (2, 3, 4)}  # the choices of m, by kernel size
 
 # The cost model's prices per vector of a plane, in vector multiplications.
 TILE_COST, FILTER_COST = 12, 40
 STREAM_COST = 15  # of packed filters, which arrive from memory during the products
+NEAR_FILTERS = 400_000  # floats; fewer stay in a near cache, and cost less to stream
 BFLOAT16_GAIN = 1.8
 
 # A small block of tiles stays in the second-level cache. Filters too large for the third need a larger block to pay
@@ -42,7 +44,7 @@ CACHED_FILTERS = 4_500_000  # floats
 GRADIENT_CHANNELS = 256  # of each kind, at most, in one task
 
 
-@by_example
+@symbolic.by_example
 def best_tile(g: Geometry, bfloat16: bool, packed: bool = False) -> int:
     """The cheapest m, or 0 if the direct method is cheaper or the only one that applies.
 
@@ -51,20 +53,22 @@ def best_tile(g: Geometry, bfloat16: bool, packed: bool = False) -> int:
     w = g.windows
     if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.depthwise:
         return 0
-    r, input_vectors, output_vectors = w.kernel[0], ceil_div(g.group_inputs, LANES), ceil_div(g.group_outputs, LANES)
-    matrix = g.group_inputs * output_vectors
-    gain = 1 if depths_per_float(bfloat16, w.taps * g.group_inputs, g.group_outputs) == 1 else BFLOAT16_GAIN
+    r, inputs, outputs = w.kernel[0], g.group_inputs, g.group_outputs
+    gain = 1 if depths_per_float(bfloat16, w.taps * inputs, outputs) == 1 else BFLOAT16_GAIN
 
     def cost(m: int) -> float:
         rows = rows_computed(_tile_count(g, m) if m else g.images * math.prod(w.outputs))
-        products = matrix * (math.hypot(rows, STREAM_COST) if packed else rows + FILTER_COST * bool(m))
-        return (
-            (m + r - 1) ** 2 * (products + rows * TILE_COST * (input_vectors + output_vectors))
-            if m
-            else w.taps * products / gain
-        )
+        passes = math.hypot(rows, STREAM_COST) if packed else rows + FILTER_COST * bool(m)
+        plane = _plane_cost(rows * bool(m), passes, inputs, outputs)
+        return (m + r - 1) ** 2 * plane if m else w.taps * plane / gain
 
     return min((0, *TILES.get(r, ())), key=cost)
+
+
+def _plane_cost(tiles: int, passes: float, inputs: int, outputs: int) -> float:
+    """To transform these tiles there and back, and to multiply this many rows by the filters."""
+    output_vectors = ceil_div(outputs, LANES)
+    return passes * inputs * output_vectors + tiles * TILE_COST * (ceil_div(inputs, LANES) + output_vectors)
 
 
 def _tile_count(g: Geometry, m: int) -> int:
@@ -187,13 +191,7 @@ def launch_filtering(
     r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
     planes, filter_plane = (m + r - 1) ** 2, _filter_plane(inputs, outputs)
     x_step = _plane(inputs) if inputs >= 8 * LINE else round_up(inputs, LANES)
-    most = SMALL_BLOCK if planes * filter_plane <= CACHED_FILTERS else LARGE_BLOCK
-    blocks, output_blocks = ceil_div(tiles, most), 1
-    if (g.groups * blocks) % binder.threads and blocks < 4 * binder.threads:
-        blocks = max(blocks, min(round_up(blocks, binder.threads), 2 * tiles // most))
-        output_blocks = binder.threads // gcd(g.groups * blocks, binder.threads)
-    tile_block = round_up(ceil_div(tiles, blocks), tile_height(outputs))
-    output_block = round_up(ceil_div(outputs, output_blocks), PANEL)
+    tile_block, output_block = _divide(tiles, planes * filter_plane, g.groups, inputs, outputs, binder.threads)
     y_step = min(output_block, round_up(outputs, LANES))
     y_step = _plane(y_step) if y_step >= 8 * LINE else y_step
     plane = _plane(tile_block * max(x_step, y_step))
@@ -207,6 +205,25 @@ def launch_filtering(
     )
     tasks = g.groups * ceil_div(tiles, tile_block) * ceil_div(outputs, output_block)
     return Launch(_forward_kernel(m, r), convolution, tasks)
+
+
+@symbolic.step
+def _divide(tiles: int, filters: int, groups: int, inputs: int, outputs: int, threads: int) -> tuple[int, int]:
+    """The tiles and outputs of a task. Fewer tiles fetch the filters more often; fewer outputs repeat transforms."""
+    panels = ceil_div(outputs, PANEL)
+    fewest = ceil_div(tiles, SMALL_BLOCK if filters <= CACHED_FILTERS else LARGE_BLOCK)  # blocks
+    if groups * fewest >= 8 * threads:
+        return round_up(ceil_div(tiles, fewest), tile_height(outputs)), panels * PANEL
+
+    def time(task: tuple[int, int]) -> float:
+        rows, columns = task[0], min(task[1], outputs)
+        rounds = ceil_div(groups * ceil_div(tiles, rows) * ceil_div(outputs, columns), threads)
+        stream = STREAM_COST * min(1, filters / NEAR_FILTERS)
+        return rounds * _plane_cost(rows, math.hypot(rows_computed(rows, columns), stream), inputs, columns)
+
+    heights = dict.fromkeys(ceil_div(tiles, blocks) for blocks in range(fewest, fewest + 2 * threads))
+    widths = dict.fromkeys(PANEL * ceil_div(panels, blocks) for blocks in range(1, min(panels, threads) + 1))
+    return min(itertools.product(heights, widths), key=time)
 
 
 def input_gradient(binder: Binder, g: Geometry, m: int, dy: int, weights: int, dx: Output) -> Launches:
@@ -313,6 +330,7 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
             output_block = round_up(output_block // 2, PANEL)
         else:
             break
+    splits = max(splits, min(binder.threads // blocks(), tiles // SMALL_BLOCK))  # rather than leave threads idle
     split_tiles = ceil_div(tiles, splits)
     splits = ceil_div(tiles, split_tiles)
     tile_block = ceil_div(split_tiles, ceil_div(split_tiles, 128 if min(inputs, outputs) > 128 else 64))

@@ -112,13 +112,18 @@ def prefetch(builder: Builder, address: Register, nearest: bool = False) -> None
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(0), I32(2 + nearest), I32(1))
 
 
+def claim(builder: Builder, address: Register) -> None:
+    """Ask for a line that is about to be written. Otherwise each store waits while other cores give up their copies."""
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(1), I32(3), I32(1))
+
+
 def prefetch_output(builder: Builder, output: Sequence[Register], places: Sequence[Register]) -> None:
     """These places in an Output and in its epilogue's operands."""
     address, addend, _, gate, _ = output
     for operand in address, addend, gate:
         with builder.if_then(is_set(builder, operand)):
             for place in places:
-                prefetch(builder, builder.add(operand, place))
+                (claim if operand is address else prefetch)(builder, builder.add(operand, place))
 
 
 def first_lanes(builder: Builder, count: Register) -> Register:

@@ -131,6 +131,11 @@ def prefetch(builder: Builder, address: Register) -> None:
     c.prefetch(builder, address)
 
 
+@primitive(types.void, INT)
+def claim(builder: Builder, address: Register) -> None:
+    c.claim(builder, address)
+
+
 @primitive(floats, INT, INT)
 def load_bytes(builder: Builder, address: Register, count: Register) -> Register:
     """Unsigned bytes as floats. The address counts bytes."""

@@ -22,12 +22,13 @@ from netrun.backends.cpu.offset_tables import Table, shared
 # The last few rows of a wide product take lower tiles, which still have enough sums to keep the processor busy.
 TAIL_ROWS = 8 // len(TILE_ROWS)
 MOST_TAIL_ROWS = (TILE_ROWS[-1] - 1) // TAIL_ROWS * TAIL_ROWS
+FETCHES_PER_LINE = 4  # at most; each takes two loads, for which a narrow tile has no time
 
 
-def rows_computed(rows: int) -> int:
-    """In a wide product."""
-    rest = rows % TILE_ROWS[-1]
-    return rows - rest + round_up(rest, TAIL_ROWS if rest <= MOST_TAIL_ROWS else TILE_ROWS[-1])
+def rows_computed(rows: int, columns: int = PANEL) -> int:
+    height = tile_height(columns)
+    rest = rows % height
+    return rows - rest + round_up(rest, TAIL_ROWS if rest <= MOST_TAIL_ROWS and columns > PANEL - LANES else height)
 
 
 def tile_height(columns: int) -> int:
@@ -53,6 +54,7 @@ class Fetching(NamedTuple):
 def fetch_evenly(binder: Binder, rows: int, depth: int, columns: int, together: int = 1) -> Fetching:
     """Fetches the next packed panel at a steady rate throughout this one's product, as memory is no faster."""
     width, tiles = round_up(min(columns, PANEL), LANES) // together, ceil_div(rows, tile_height(columns))
+    tiles = min(tiles, ceil_div(width * FETCHES_PER_LINE, LINE))
     return Fetching(
         binder.keep(_spread(depth, min(LINE, width / tiles))), depth * min(LINE * tiles, width) // tiles, tiles
     )
