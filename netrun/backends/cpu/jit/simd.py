@@ -14,7 +14,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from netrun.backends.cpu.jit import codegen as c
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, INT, LITERAL, Builder, Register, primitive
-from netrun.backends.cpu.jit.machine import LANES
+from netrun.backends.cpu.jit.machine import AHEAD, LANES
 
 Vector = Any
 
@@ -101,6 +101,13 @@ def load(builder: Builder, address: Register, count: Register) -> Register:
     return c.load(builder, address, count)
 
 
+@primitive(floats, INT, INT)
+def stream(builder: Builder, address: Register, count: Register) -> Register:
+    """Like `load`, and asks for what lies further on. The processor's own prefetching does not keep memory busy."""
+    c.prefetch(builder, c.offset(builder, address, AHEAD))
+    return c.load(builder, address, count)
+
+
 @primitive(types.void, INT, floats, INT)
 def store(builder: Builder, address: Register, value: Register, count: Register) -> None:
     c.store(builder, address, value, count)
@@ -108,7 +115,8 @@ def store(builder: Builder, address: Register, value: Register, count: Register)
 
 @primitive(types.void, AS_GIVEN, INT, floats, INT)
 def finish(builder: Builder, output: list[Register], place: Register, value: Register, count: Register) -> None:
-    """Store into an Output, through its epilogue, which has no slopes."""
+    """Store into an Output, through its epilogue, which has no slopes. Like `stream`, it asks ahead."""
+    c.prefetch_output(builder, output, [c.offset(builder, place, AHEAD)])
     c.store_finished(builder, output, [(place, value, count)])
 
 
@@ -116,7 +124,7 @@ def finish(builder: Builder, output: list[Register], place: Register, value: Reg
 def finish_channels(
     builder: Builder, output: list[Register], place: Register, value: Register, count: Register, channel: Register
 ) -> None:
-    """Like `finish`, with the slopes from this channel's on."""
+    """Like `finish`, with the slopes from this channel's on. It does not ask ahead."""
     c.store_finished(builder, output, [(place, value, count)], [channel])
 
 

@@ -13,6 +13,7 @@ from netrun.backends.cpu.jit.machine import AHEAD, LANES, LINE
 from netrun.backends.cpu.jit.simd import (
     Output,
     Vector,
+    claim,
     finish,
     finish_channels,
     get,
@@ -25,6 +26,7 @@ from netrun.backends.cpu.jit.simd import (
     sqrt,
     store,
     store_doubles,
+    stream,
     where,
     widen,
 )
@@ -282,7 +284,8 @@ def _affine(arguments: int, task: int, scratch: int) -> None:
     for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
         for c in range(0, m.width, LANES):
             at, count = row * m.width + c, m.width - c
-            y = (load(p.s.x + at, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
+            y = (stream(p.s.x + at, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
+            claim(output.address + at + AHEAD)
             finish_channels(output, at, where(y < 0, splat(0), y) if p.s.rectified else y, count, c)
 
 
@@ -306,7 +309,7 @@ def _affine_gradient(arguments: int, task: int, scratch: int) -> None:
     for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
         for c in range(0, m.width, LANES):
             at, count, factor = row * m.width + c, m.width - c, load(gain + c, LANES)
-            centred, dy = load(p.s.x + at, count) - load(mean + c, LANES), load(p.dy + at, count)
+            centred, dy = stream(p.s.x + at, count) - load(mean + c, LANES), stream(p.dy + at, count)
             if p.s.rectified:
                 dy = where(centred * factor + load(bias + c, LANES) > 0, dy, splat(0))
             finish(p.y, at, (centred * load(slope + c, LANES) + load(shift + c, LANES) + dy) * factor, count)
@@ -336,7 +339,7 @@ def _prelu(arguments: int, task: int, _: int) -> None:
     for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
         for c in range(0, p.channels, LANES):
             at, count = row * p.channels + c, p.channels - c
-            x = load(p.x + at, count)
+            x = stream(p.x + at, count)
             finish(p.y, at, where(load(p.sign + at, count) > 0, x, x * load(p.slopes + c, count)), count)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, LANES
-from netrun.backends.cpu.jit.simd import Output, finish, get, load, narrow, prefetch, splat, store, total, widen
+from netrun.backends.cpu.jit.simd import Output, finish, get, load, narrow, prefetch, splat, store, stream, total, widen
 from netrun.backends.cpu.kernels.batch_norm import column_sums
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.thread_pool import Launch
@@ -93,7 +93,7 @@ def _scale(arguments: int, task: int, _: int) -> None:
                     load(p.factor + first + i, count) if p.factor else scale,
                     load(p.bias + first + i, count) if p.bias else bias,
                 )
-            finish(p.y, at, (load(p.x + at, count) * scale if p.x else scale) + bias, count)
+            finish(p.y, at, (stream(p.x + at, count) * scale if p.x else scale) + bias, count)
 
 
 @tuned(ops.ProductSum, orders=_orders)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE
-from netrun.backends.cpu.jit.simd import Output, Vector, finish, get_word, lane_numbers, load, splat, where
+from netrun.backends.cpu.jit.simd import Output, Vector, finish, get_word, lane_numbers, splat, stream, where
 from netrun.backends.cpu.jit.vector_math import (
     absolute,
     any_log,
@@ -52,7 +52,7 @@ def _map(arguments: int, task: int, _: int) -> None:
     zero, first, second = splat(0), splat(p.first), splat(p.second)
     for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
         count = p.size - i
-        x, z = load(p.x + i, count) if p.x else zero, load(p.z + i, count) if p.z else zero
+        x, z = stream(p.x + i, count) if p.x else zero, stream(p.z + i, count) if p.z else zero
         if p.formula == Formula.SUM:
             y = x * first + z * second
         elif p.formula == Formula.RELU:
@@ -117,9 +117,9 @@ def _slope(formula: int, x: Vector, a: float, b: float, c: float) -> Vector:
 def _rare_map(arguments: int, task: int, _: int) -> None:
     p = unpack(_Map, arguments)
     for i in range(task * p.each, min((task + 1) * p.each, p.size), LANES):
-        x = load(p.x + i, p.size - i)
+        x = stream(p.x + i, p.size - i)
         if p.z:
-            finish(p.y, i, x * _slope(p.formula, load(p.z + i, p.size - i), p.first, p.second, p.third), p.size - i)
+            finish(p.y, i, x * _slope(p.formula, stream(p.z + i, p.size - i), p.first, p.second, p.third), p.size - i)
         else:
             finish(p.y, i, _function(p.formula, x, p.first, p.second, p.third), p.size - i)
 
@@ -158,5 +158,5 @@ def _dropout(arguments: int, task: int, _: int) -> None:
             bits = (bits ^ (bits >> 15)) * MIX_SECOND
             at, count = row * p.channels + c, p.channels - c
             finish(
-                p.y, at, where((bits ^ (bits >> 16)) < p.threshold, splat(0), load(p.x + at, count) * p.scale), count
+                p.y, at, where((bits ^ (bits >> 16)) < p.threshold, splat(0), stream(p.x + at, count) * p.scale), count
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, round_up, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES
-from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, splat, sqrt, store
+from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, splat, sqrt, store, stream
 from netrun.backends.cpu.jit.vector_math import exp, log
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.plan import ops
@@ -74,11 +74,11 @@ def _lrn(arguments: int, task: int, scratch: int) -> None:
                 inverse = 1 / (_window_sum(squares + held, p.size) * p.alpha + p.k)
                 factor = sqrt(inverse * sqrt(inverse)) if p.beta == 0.75 else exp(log(inverse) * p.beta)
                 if p.dy:
-                    dx = load(p.dy + at, count) * factor
+                    dx = stream(p.dy + at, count) * factor
                     store(direct + held, dx, LANES)
-                    store(ratios + held, dx * load(p.x + at, count) * inverse, LANES)
+                    store(ratios + held, dx * stream(p.x + at, count) * inverse, LANES)
                 else:
-                    finish(p.y, at, load(p.x + at, count) * factor, count)
+                    finish(p.y, at, stream(p.x + at, count) * factor, count)
         for i in range(pixels if p.dy else 0):
             for c in range(0, p.channels, LANES):
                 at, held, count = (first + i) * p.channels + c, i * p.step + c, p.channels - c

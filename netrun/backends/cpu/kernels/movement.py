@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE
-from netrun.backends.cpu.jit.simd import Output, finish, interleave, load, splat, store, transpose_block
+from netrun.backends.cpu.jit.simd import Output, finish, interleave, load, splat, store, stream, transpose_block
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import (
     all_plain,
@@ -44,7 +44,7 @@ def _rows(arguments: int, task: int, _: int) -> None:
     for piece in range(task * p.each, min((task + 1) * p.each, p.pieces)):
         row, part = (piece, 0) if p.length <= STRETCH else divmod(piece, -(-p.length // STRETCH))
         for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
-            finish(p.y, row * p.y_step + i, load(p.x + row * p.x_step + i, p.length - i), p.length - i)
+            finish(p.y, row * p.y_step + i, stream(p.x + row * p.x_step + i, p.length - i), p.length - i)
 
 
 @tuned(ops.Concat, ops.Slice)
@@ -127,7 +127,7 @@ def _pad(arguments: int, task: int, _: int) -> None:
         for i in range(0, p.left, LANES):
             store(y + i, splat(0), p.left - i)
         for i in range(0, p.padded_length - p.left, LANES):
-            store(y + p.left + i, load(x + i, length - i), p.padded_length - p.left - i)
+            store(y + p.left + i, stream(x + i, length - i), p.padded_length - p.left - i)
 
 
 class _Matrices(NamedTuple):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES
-from netrun.backends.cpu.jit.simd import get, load, narrow, splat, sqrt, store, total, where, widen
+from netrun.backends.cpu.jit.simd import get, narrow, splat, sqrt, store, stream, total, where, widen
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import all_plain
@@ -63,10 +63,10 @@ def _update(arguments: int, task: int, _: int) -> None:
         rate, shrink = get(p.rates) * lr_mult, get(p.rates + 1) * lr_mult * decay
         coupled = 0.0 if decoupled else decay
         for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
-            weights = load(p.weights + i, LANES)
+            weights = stream(p.weights + i, LANES)
             decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
-            g, first = load(p.gradient + i, LANES) * factor + decayed * coupled, load(p.history + i, LANES)
-            second = load(p.second_history + i, LANES) if p.second_history else first
+            g, first = stream(p.gradient + i, LANES) * factor + decayed * coupled, stream(p.history + i, LANES)
+            second = stream(p.second_history + i, LANES) if p.second_history else first
             update, first, second = apply_rule(p.rule, sqrt, g, rate, first, second, p.momentum, p.momentum2, delta)
             if decoupled:
                 update += decayed * shrink
@@ -75,7 +75,7 @@ def _update(arguments: int, task: int, _: int) -> None:
             store(p.history + i, first, LANES)
             store(p.weights + i, weights - update, LANES)
             if p.average:
-                average = load(p.average + i, LANES)
+                average = stream(p.average + i, LANES)
                 store(p.average + i, average + (weights - update - average) * p.share, LANES)
             if p.leave_update:
                 store(p.gradient + i, update, LANES)
@@ -101,6 +101,6 @@ def _squares(arguments: int, task: int, _: int) -> None:
     p = unpack(_Squares, arguments)
     sums = widen(splat(0))
     for i in range(task * SQUARES_PER_TASK, min((task + 1) * SQUARES_PER_TASK, p.size), LANES):
-        x = load(p.x + i, p.size - i)
+        x = stream(p.x + i, p.size - i)
         sums += widen(x * x)
     store(p.parts + task, total(narrow(sums)), 1)

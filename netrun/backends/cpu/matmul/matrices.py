@@ -5,7 +5,7 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import LANES
-from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, splat, total
+from netrun.backends.cpu.jit.simd import Output, Vector, finish, load, splat, stream, total
 from netrun.backends.cpu.matmul.gemm import Gemm, launch_product
 from netrun.backends.cpu.offset_tables import Grid
 from netrun.backends.cpu.thread_pool import Launch
@@ -72,8 +72,8 @@ def _dots(arguments: int, task: int, _: int) -> None:
                 for d in range(start, min(start + DOT_BLOCK, p.depth), LANES):
                     count = p.depth - d
                     x = load(p.a + row * p.depth + d, count)
-                    s0, s1 = s0 + x * load(b0 + d, count), s1 + x * load(b1 + d, count)
-                    s2, s3 = s2 + x * load(b2 + d, count), s3 + x * load(b3 + d, count)
+                    s0, s1 = s0 + x * stream(b0 + d, count), s1 + x * stream(b1 + d, count)
+                    s2, s3 = s2 + x * stream(b2 + d, count), s3 + x * stream(b3 + d, count)
                 t0, t1, t2, t3 = t0 + s0, t1 + s1, t2 + s2, t3 + s3
             _store_dot(p, row, j, last, t0)
             _store_dot(p, row, j + apart, last, t1)
