@@ -33,13 +33,14 @@ class Replayed(NamedTuple):
     node: Node
     alone: float  # seconds on one thread
     seconds: float
+    uncapped: float  # with no limit on the memory's bandwidth
     barriers: int
     scratch: int  # bytes for all threads
 
 
 def run(nets: Sequence[str], job: Job) -> Rows:
-    rows = [["Net", "Work", "Batch", "Threads", "One thread, ms", "Simulated, ms", "Efficiency", "Barriers"]]
-    rows[0] += "Scratch, MB", "Loses most"
+    rows = [["Net", "Work", "Batch", "Threads", "One thread, ms", "Simulated, ms", "Efficiency"]]
+    rows[0] += "Without the cap", "Barriers", "Scratch, MB", "Loses most"
     for net in nets or NETS:
         for training, batch, threads in CASES:
             nodes = replay(net, training, batch, threads)
@@ -47,6 +48,7 @@ def run(nets: Sequence[str], job: Job) -> Rows:
             worst = max(nodes, key=lambda each: each.seconds - each.alone / threads)
             rows.append([net, "Training" if training else "Inference", str(batch), str(threads)])
             rows[-1] += f"{1000 * alone:.4g}", f"{1000 * seconds:.4g}", f"{alone / threads / seconds:.0%}"
+            rows[-1].append(f"{alone / threads / sum(each.uncapped for each in nodes):.0%}")
             rows[-1] += str(sum(each.barriers for each in nodes)), f"{max(each.scratch for each in nodes) / 1e6:.0f}"
             rows[-1].append(describe(worst.node))
     return rows
@@ -75,9 +77,10 @@ def replay(name: str, training: bool, batch: int, threads: int) -> list[Replayed
             for launches in zip(*rounds, strict=True)
         )
         streaming = sum(program.arrays[value].nbytes for value in (*node.reads(), *node.writes()) if shared)
-        busy = max(sum(_longest_thread(tasks, threads) for tasks in shared), streaming / GB_PER_THREAD / threads / 1e9)
-        seconds = busy + len(shared) * math.log2(threads) * BARRIER_US / 1e6
-        nodes.append(Replayed(node, sum(map(sum, alone)), seconds, len(shared), 4 * threads * binders[1].scratch_size))
+        busy = sum(_longest_thread(tasks, threads) for tasks in shared)
+        waiting = len(shared) * math.log2(threads) * BARRIER_US / 1e6
+        seconds = max(busy, streaming / GB_PER_THREAD / threads / 1e9) + waiting, busy + waiting
+        nodes.append(Replayed(node, sum(map(sum, alone)), *seconds, len(shared), 4 * threads * binders[1].scratch_size))
     return nodes
 
 
