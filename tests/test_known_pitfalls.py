@@ -5,6 +5,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from netrun.backends.cpu.conv import depthwise
 from netrun.backends.cpu.pooling import stencil
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.plan.ops.scatter import summed_by_row
@@ -77,12 +78,15 @@ def test_the_maximum_of_two_slices_survives_planning(keep):
 
 
 @pytest.mark.parametrize("kind", ["Convolution", "ConvolutionDepthwise", "DepthwiseConvolution"])
-def test_a_group_for_each_channel_takes_the_depthwise_kernels(kind, monkeypatch):
-    monkeypatch.setattr(stencil, "launch_correlation", Mock(wraps=stencil.launch_correlation))
-    options = "convolution_param { num_output: 512 group: 512 kernel_size: 3 }"
-    text = "force_backward: true\n" + source("x", 1, 512, 4, 4) + layer(kind, "x", "y", options)
+@pytest.mark.parametrize(
+    ("size", "module", "name"), [(3, depthwise, "weight_gradient"), (5, stencil, "launch_correlation")]
+)
+def test_a_group_for_each_channel_takes_the_depthwise_kernels(kind, size, module, name, monkeypatch):
+    monkeypatch.setattr(module, name, kernel := Mock(wraps=getattr(module, name)))
+    options = f"convolution_param {{ num_output: 512 group: 512 kernel_size: {size} }}"
+    text = "force_backward: true\n" + source("x", 1, 512, 6, 6) + layer(kind, "x", "y", options)
     run(build(text, backend=(backend := Poisoned())))
-    assert stencil.launch_correlation.called and not backend.untuned
+    assert kernel.called and not backend.untuned
 
 
 @on_stand_in
