@@ -38,6 +38,10 @@ class Graph:
     def place(self, node: Any) -> str:
         return f"{self.path}: {_described(node)}"
 
+    def result(self, node: Any) -> Any:
+        """Returns the value of the first output that the node has. An LSTM may leave out its first."""
+        return self.values[next(filter(None, node.output))]
+
     def _arrange(self, nodes: list[Any]) -> None:
         """Keeps the nodes that the outputs need, each after those that it reads, and finds the values that vary."""
         known = {*self._declared, *self._constants}

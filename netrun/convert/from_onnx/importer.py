@@ -81,7 +81,7 @@ class Importer:
 
     def _add(self, node: Any) -> None:
         graph, operator = self._graph, OPERATORS[node.op_type]
-        value = graph.values[next(filter(None, node.output))]
+        value = graph.result(node)
         require(isinstance(value, np.ndarray), "its result is not a tensor")
         require(operator.integers or value.dtype.kind in "fb", f"it computes in {value.dtype}, and Caffe in float32")
         require(value.size, f"its result is {shape_text(value.shape)}, and Caffe has no empty blobs")

@@ -41,7 +41,7 @@ class OnnxNode:
         self.graph, self.writer, self.symbols = graph, writer, symbols
         self.kind, self.opset, self.inputs, self.outputs = node.op_type, graph.opset, node.input[:], node.output[:]
         self.attributes = {each.name: extra("onnx").helper.get_attribute_value(each) for each in node.attribute}
-        self.result: Shape = graph.values[next(filter(None, node.output))].shape
+        self.result: Shape = graph.result(node).shape
 
     def get(self, attribute: str, default: Any = None) -> Any:
         value = self.attributes.get(attribute, default)

@@ -1,6 +1,6 @@
 """Imports ONNX's LSTM, GRU and RNN."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +11,13 @@ from netrun.convert.from_onnx.symbols import SymbolicBlob, concatenate, resized
 from netrun.errors import require
 
 _ACTIVATIONS = {"LSTM": [b"sigmoid", b"tanh", b"tanh"], "GRU": [b"sigmoid", b"tanh"], "RNN": [b"tanh"]}
-# From a sequence, and one direction's input weights, hidden weights and two biases, gives the state after each step.
-Direction = Callable[[OnnxNode, SymbolicBlob, NDArray[Any], NDArray[Any], NDArray[Any]], SymbolicBlob]
 
 
-def _each_direction(n: OnnxNode, run: Direction) -> Sequence[SymbolicBlob]:
+@imports(*_ACTIVATIONS)
+def _recurrent(n: OnnxNode) -> Sequence[SymbolicBlob]:
     """Returns all the states, and the last ones."""
-    steps, weights, usual = n.x.shape[0], n.constant(1), _ACTIVATIONS[n.kind] * len(n.constant(1))
+    steps, weights = n.x.shape[0], n.constant(1)
+    usual = _ACTIVATIONS[n.kind] * len(weights)
     plain = [name.lower() for name in n.get("activations", usual)] == usual
     require(plain and not any(map(n.get, ("clip", "input_forget", "layout"))), f"Caffe has only the plain {n.kind}")
     require(not any(np.any(n.constant(slot, 0)) for slot in (5, 6, 7)), "Caffe starts from zeros, with no peepholes")
@@ -25,25 +25,14 @@ def _each_direction(n: OnnxNode, run: Direction) -> Sequence[SymbolicBlob]:
     biases, states, ends = n.constant(3, np.zeros((len(weights), 2 * weights.shape[1]))), [], []
     for index, arrays in enumerate(zip(weights, n.constant(2), biases.reshape(len(weights), 2, -1), strict=True)):
         order = range(steps)[:: -1 if index or n.get("direction") == "reverse" else 1]
-        y = run(n, n.x.take(order, 0), *arrays)
+        x = n.x.take(order, 0)
+        y = _lstm_layer(x, *arrays) if n.kind == "LSTM" else _step_by_step(n, x, *arrays)
         states.append(y.take(order, 0).reshape((steps, 1, *y.shape[1:])))
         ends.append(y.take([-1], 0))
     return concatenate(states, 1), concatenate(ends, 0)
 
 
-@imports("LSTM")
-def _lstm(n: OnnxNode) -> Sequence[SymbolicBlob]:
-    return _each_direction(n, _lstm_layer)
-
-
-@imports("GRU", "RNN")
-def _other_cells(n: OnnxNode) -> Sequence[SymbolicBlob]:
-    return _each_direction(n, _step_by_step)
-
-
-def _lstm_layer(
-    n: OnnxNode, x: SymbolicBlob, weights: NDArray[Any], hidden: NDArray[Any], biases: NDArray[Any]
-) -> SymbolicBlob:
+def _lstm_layer(x: SymbolicBlob, weights: NDArray[Any], hidden: NDArray[Any], biases: NDArray[Any]) -> SymbolicBlob:
     """Caffe's gates come in another order."""
     steps, units = x.shape[0], hidden.shape[1]
     gates = np.arange(4 * units).reshape(4, -1)[[0, 2, 1, 3]].ravel()
@@ -67,8 +56,7 @@ def _step_by_step(
         for_gates, for_state = given.split([gates], 2)
         keep, reset = (for_gates + h.mix(hidden[:gates], 2, biases[1, :gates])).apply("Sigmoid").split([units], 2)
         rest = hidden[gates:], 2, biases[1, gates:]
-        new = (for_state + (reset * h.mix(*rest) if n.get("linear_before_reset") else (reset * h).mix(*rest))).apply(
-            "TanH"
-        )
+        recalled = reset * h.mix(*rest) if n.get("linear_before_reset") else (reset * h).mix(*rest)
+        new = (for_state + recalled).apply("TanH")
         states.append(new + keep * (h - new))
     return concatenate(states[1:], 0)

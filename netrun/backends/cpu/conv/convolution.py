@@ -67,7 +67,7 @@ def convolution(op: Any, binder: Binder) -> Launches:
 
 
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
-    if g.depthwise and depthwise.suits(g.windows):
+    if depthwise.suits(g):
         yield depthwise.forward(binder, g, x, weights, bias, y)
     elif g.depthwise:
         yield stencil.launch_stencil(binder, FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias)
@@ -92,7 +92,7 @@ def direct(
 
 
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
-    if g.depthwise and depthwise.suits(g.windows):
+    if depthwise.suits(g):
         yield from depthwise.weight_gradient(binder, g, x, dy, dw)
     elif g.depthwise:
         yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw)
@@ -109,7 +109,7 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
 
 def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
     w = g.windows
-    if g.depthwise and depthwise.suits(w, backward=True):
+    if depthwise.suits(g) and w.stride == (1, 1):
         yield depthwise.input_gradient(binder, g, dy, weights, dx)
     elif g.depthwise:
         yield stencil.launch_stencil(binder, FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights)

@@ -11,12 +11,12 @@ import numpy as np
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.jit.compiler import Kernel, inline, specialized, unpack
-from netrun.backends.cpu.jit.machine import FREE_MASKS, LANES, LINE
+from netrun.backends.cpu.jit.machine import LANES, LINE
 from netrun.backends.cpu.jit.simd import Output, Vector, claim, finish_channels, load, prefetch, splat, store
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
+from netrun.backends.cpu.pooling.stencil import takes_whole_vectors
 from netrun.backends.cpu.thread_pool import Launch
-from netrun.plan.ops import Windows
 
 MOST_PIXELS = 2048  # in a task, or else two rows: few enough to keep a weight gradient's rounding low
 
@@ -24,8 +24,9 @@ Column = tuple[Vector, Vector, Vector]  # of a window or of the filter, from the
 Pair = tuple[Vector, Vector]  # of results, in an upper and a lower row
 
 
-def suits(w: Windows, backward: bool = False) -> bool:
-    return w.kernel == (3, 3) and w.dilation == (1, 1) and w.stride in [(1, 1), (2, 2)][: 2 - backward]
+def suits(g: Geometry) -> bool:
+    w = g.windows
+    return g.depthwise and w.kernel == (3, 3) and w.dilation == (1, 1) and w.stride in ((1, 1), (2, 2))
 
 
 class _Arguments(NamedTuple):
@@ -53,8 +54,9 @@ def _zeros(count: int) -> Table:
     return np.zeros(count, np.float32)
 
 
-def _arguments(binder: Binder, g: Geometry, w: Windows, x: int, weights: int, bias: int, y: Output) -> _Arguments:
-    rows, channels = g.images * w.outputs[0], g.inputs
+def _arguments(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output) -> _Arguments:
+    w, channels = g.windows, g.inputs
+    rows = g.images * w.outputs[0]
     pairs, tasks = binder.share(ceil_div(rows, 2), 4 * w.outputs[1] * channels)
     parts, each = min(tasks, binder.threads), 2 * min(pairs, ceil_div(MOST_PIXELS, 2 * w.outputs[1]))
     source = x, w.inputs[0], w.inputs[1], w.pad[0], w.pad[1], binder.keep(_zeros(w.inputs[1] * channels))
@@ -63,25 +65,23 @@ def _arguments(binder: Binder, g: Geometry, w: Windows, x: int, weights: int, bi
 
 
 def _launch(p: _Arguments, stride: int, summing: bool) -> Launch:
-    # A last vector overlaps the one before it, so its values must not add to what is there.
-    may_overlap = p.y.addend != p.y.address and not summing
-    whole = not FREE_MASKS and p.channels >= LANES and (may_overlap or not p.channels % LANES)
+    whole = takes_whole_vectors(p.channels, p.y, summing)
     plain = not (p.y.addend or p.y.gate or p.y.slopes)
     return Launch(_kernel(stride, summing, bool(whole), plain), p, p.parts * p.tasks)
 
 
 def forward(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output) -> Launch:
-    return _launch(_arguments(binder, g, g.windows, x, weights, bias, y), g.windows.stride[0], False)
+    return _launch(_arguments(binder, g, x, weights, bias, y), g.windows.stride[0], False)
 
 
 def input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launch:
     """For a stride of 1, where it is a convolution with the taps in reverse."""
-    p = _arguments(binder, g, g.transposed().windows, dy, weights + 8 * g.inputs, 0, dx)
+    p = _arguments(binder, g.transposed(), dy, weights + 8 * g.inputs, 0, dx)
     return _launch(p._replace(tap_step=-g.inputs), 1, False)
 
 
 def weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
-    p = _arguments(binder, g, g.windows, x, 0, 0, Output(dy))
+    p = _arguments(binder, g, x, 0, 0, Output(dy))
     tasks, size = p.parts * p.tasks, 9 * p.channels
     p = p._replace(weights=binder.temporary(tasks * size))
     return _launch(p, g.windows.stride[0], True), launch_total(binder, p.weights, tasks, size, dw)

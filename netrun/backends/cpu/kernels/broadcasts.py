@@ -7,8 +7,8 @@ import numpy as np
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
-from netrun.backends.cpu.jit.machine import AHEAD, LANES
-from netrun.backends.cpu.jit.simd import Output, finish, get, load, narrow, prefetch, splat, store, stream, total, widen
+from netrun.backends.cpu.jit.machine import LANES
+from netrun.backends.cpu.jit.simd import Output, finish, get, load, narrow, splat, store, stream, total, widen
 from netrun.backends.cpu.kernels.batch_norm import column_sums
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.thread_pool import Launch
@@ -119,6 +119,6 @@ def _sum(arguments: int, task: int, _: int) -> None:
         (row, part), sums = divmod(piece, parts), widen(splat(0))
         for i in range(part * STRETCH, min((part + 1) * STRETCH, p.length), LANES):
             at, count = row * p.length + i, p.length - i
-            prefetch(p.x + at + AHEAD)
-            sums += widen(load(p.x + at, count) * load(p.factor + at, count) if p.factor else load(p.x + at, count))
+            x = stream(p.x + at, count)
+            sums += widen(x * load(p.factor + at, count) if p.factor else x)
         store(p.y.address + (row // p.middle * parts + part) * p.middle + row % p.middle, total(narrow(sums)), 1)

@@ -137,6 +137,16 @@ class _Arguments(NamedTuple):
     column_step: int
 
 
+def _may_overlap(y: Output) -> bool:
+    """A last run or vector overlaps the one before it, so its values must not add to what is there."""
+    return y.addend != y.address
+
+
+def takes_whole_vectors(channels: int, y: Output, summing: bool) -> bool:
+    """Whether a kernel should do without masks. One that is `summing` over its pixels must count no channel twice."""
+    return not FREE_MASKS and channels >= LANES and ((_may_overlap(y) and not summing) or not channels % LANES)
+
+
 def launch_stencil(
     binder: Binder,
     mode: int,
@@ -155,10 +165,8 @@ def launch_stencil(
     source, (height, width) = (windows.outputs, windows.inputs) if backward else (windows.inputs, windows.outputs)
     pixel, tap = (channels * windows.taps, channels) if per_tap else (channels, 0)
     size, stride, pad = windows.kernel[1], windows.stride[1], windows.pad[1]
-    # A last run or vector overlaps the one before it, so its values must not add to what is there.
-    may_overlap, pad = y.addend != y.address, size - 1 - pad if backward else pad
-    whole = int(not FREE_MASKS and channels >= LANES and ((may_overlap and mode != CORRELATE) or not channels % LANES))
-    slides = mode not in (SUM, SHARES, ROUTE) and width >= RUN and windows.dilation[1] == 1 and may_overlap
+    pad, whole = size - 1 - pad if backward else pad, int(takes_whole_vectors(channels, y, mode == CORRELATE))
+    slides = mode not in (SUM, SHARES, ROUTE) and width >= RUN and windows.dilation[1] == 1 and _may_overlap(y)
     jutting = max(pad, (width - 1) * stride + size - pad - source[1])
     if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward and jutting <= size // 2:
         kernel, limit = _kernel(mode, whole, -size if backward else size, stride), source[1]
