@@ -49,11 +49,8 @@ class Backend:
     def packed(self, node: Node) -> Sequence[Node]:
         return [node]
 
-    def writes_parts(self, node: Node) -> bool:
-        return False
-
-    def reads_parts(self, node: Node) -> bool:
-        return False
+    def takes_as_parts(self, node: Node) -> Collection[Value]:
+        return ()
 
     def demands(self, node: Node, plain_inputs: bool) -> Sequence[Order | None]:
         return [None] * (len(node.inputs) + len(node.outputs))
@@ -92,6 +89,9 @@ class Backend:
     def read(self, array: Array) -> NDArray[Any]:
         """The array's values on the host; the array itself if it is there already."""
         return array
+
+    def read_into(self, target: NDArray[Any], array: Array) -> None:
+        target[...] = self.read(array)
 
     def write(self, array: Array, values: Any) -> None:
         array[...] = values

@@ -74,6 +74,7 @@ class Tuned:
     orders: Callable[[Any], Sequence[Order | None]]
     epilogue: bool
     activations: Callable[[Any], bool]  # whether the epilogue's ReLU may have a slope or a ceiling
+    parts: Callable[[Any], Sequence[int]]  # the slots that may hold some of the channels of a wider image
 
 
 class Registry(dict[type[Op], Tuned]):
@@ -84,11 +85,12 @@ class Registry(dict[type[Op], Tuned]):
         orders: Callable[[Any], Sequence[Order | None]] = all_channels_last,
         epilogue: bool = True,
         activations: Callable[[Any], bool] = lambda node: False,
+        parts: Callable[[Any], Sequence[int]] = lambda node: (),
     ) -> Callable[[Lowering], Lowering]:
         """A decorator that registers `lower(op, binder)` for the nodes of these kinds that it `applies` to."""
 
         def register(lower: Lowering) -> Lowering:
-            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue, activations)))
+            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue, activations, parts)))
             return lower
 
         return register
@@ -111,6 +113,15 @@ class TunedBackend(Backend):
 
     def absorbs(self, node: Node) -> bool:
         return self.tuned(node) is not None
+
+    def takes_as_parts(self, node: Node) -> Collection[Value]:
+        """An epilogue's images are laid out as the output is, so with any of those the output is no part."""
+        if not (found := self.tuned(node)) or not (slots := found.parts(node)):
+            return ()
+        values, output = (*node.inputs, *node.outputs), len(node.inputs)
+        beside = {value for step in node.epilogue for value in step.operands if len(value.shape) > 1}
+        others = {value for slot, value in enumerate(values) if slot not in slots or (slot == output and beside)}
+        return {values[slot] for slot in slots if values[slot] and len(values[slot].shape) == 4} - others - beside
 
     def rewritten(self, forward: Sequence[Node], pinned: Collection[Value], cuts: Collection[int]) -> Sequence[Node]:
         return fusion.fuse(forward, fusion.relu_after_norm, pinned, cuts)

@@ -11,10 +11,10 @@ from netrun.plan.ops.folding import FoldedBias, FoldedWeights
 class Constants:
     """`nodes` compute `values` from the `fixed` parameters. Nothing in `visible` is one: Python may write to that."""
 
-    def __init__(self, fixed: Mapping[Value, Order], visible: Collection[Value]) -> None:
+    def __init__(self, fixed: Mapping[Value, Order], visible: Collection[Value], tuned: Callable[[Node], bool]) -> None:
         self.values, self.orders = set(fixed), dict(fixed)
         self.nodes: list[Node] = []
-        self._visible = visible
+        self._visible, self._tuned = visible, tuned
 
     def hoist(self, nodes: Sequence[Node]) -> list[Node]:
         """Take the nodes that can be, and return the rest."""
@@ -41,14 +41,18 @@ class Constants:
 
     def _folding(self, node: Node) -> Iterator[tuple[Value, fusion.Merge]]:
         def merge(producer: Node) -> Node | None:
-            op = producer.op
+            op, groups = producer.op, 1
             if isinstance(op, ops.Convolution):
                 axis = 0
+            elif isinstance(op, ops.ConvolutionInputGradient):
+                if not self._tuned(replace(producer, inputs=(*producer.inputs[:2], Value(node.output.shape[1:2])))):
+                    return None
+                axis, groups = 1, op.groups
             elif isinstance(op, ops.MatrixProduct) and producer.output.shape == (op.rows, op.columns):
                 axis = 0 if op.transposed_b else 1
             else:
                 return None
-            x, weights, bias = producer.inputs
+            x, weights, bias = (*producer.inputs, None)[:3]
             if weights not in self.orders or not self._is_constant([weights, bias]):
                 return None
             mean, variance, scale, shift = node.inputs[1:]
@@ -57,7 +61,9 @@ class Constants:
             if variance or scale:
                 new_weights = weights.like()
                 self.orders[new_weights] = self.orders[weights]
-                made.append(Node(FoldedWeights(eps, axis), (weights, variance, scale), (new_weights,), producer.layer))
+                made.append(
+                    Node(FoldedWeights(eps, axis, groups), (weights, variance, scale), (new_weights,), producer.layer)
+                )
             self.hoist(made)
             return replace(producer, inputs=(x, new_weights, new_bias))
 

@@ -84,10 +84,13 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         found[0] for values in choices if (found := [gradients[value] for value in values if value in gradients])
     ]
     backward = repeats.merge_products(fusion.prune(derived.nodes, results))
+    backward = backward if cuts else sharing.gate_wholes(forward, backward, target, {*results})
 
     rule = epilogues.rule(target.absorbs, {*request.parameters.values()})
     pinned = {*request.visible, *read_by(backward)}
-    constants = Constants({value: request.external[value] for value in request.fixed}, {*request.visible})
+    constants = Constants(
+        {value: request.external[value] for value in request.fixed}, {*request.visible}, target.absorbs
+    )
     forward = fusion.prune(forward, pinned)
     if request.fixed:
         forward = constants.pack(constants.fold(forward, pinned, cuts), target.packed)
@@ -112,9 +115,10 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         forward = [*dict.fromkeys([*conversions, *forward])]
         backward = neighbours.sums_after_producers(backward)
         backward = neighbours.gradient_copies_together(backward, {*request.parameters.values()})
+    # Between the passes Python may write to a blob, which must then change no other value.
+    separate = {*external, *((*request.visible, *results) if backward else ())}
     nodes = forward + backward
-    parts = {} if cuts else sharing.parts(nodes, layout.storage, target)
-    parts = {value: part for value, part in parts.items() if value not in views.values() and part.whole not in external}
+    parts = {} if cuts else sharing.parts(nodes, layout.storage, target, separate, {*views.values()})
     made = written_by(nodes)
     given = [value for node in nodes for value in node.reads() if views.get(value, value) not in made]
     lasting = [*given, *request.visible, *results, *request.seeds.values()]

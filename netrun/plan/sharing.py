@@ -1,11 +1,13 @@
 """Finds the values that need no memory of their own, as they can lie within others."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 from netrun.plan import ops
-from netrun.plan.graph import Node, Value, read_counts
+from netrun.plan.epilogues import GATE
+from netrun.plan.graph import Node, Value, read_counts, written_by
 from netrun.plan.layout import Storage, channels_last, plain, same_storage
 
 
@@ -17,30 +19,80 @@ class Part(NamedTuple):
 class Sharer(Protocol):
     """Where a backend can use a value that is some of the channels of a wider image."""
 
-    part_unit: int  # the channels of each of a Concat's inputs must be a multiple of this
+    part_unit: int  # the channels in a part, before it and in its whole must be multiples of this
 
-    def writes_parts(self, node: Node) -> bool:
-        """Whether the node's output may be one."""
-
-    def reads_parts(self, node: Node) -> bool:
-        """Whether the operands of the node's epilogue may be."""
+    def takes_as_parts(self, node: Node) -> Collection[Value]:
+        """Those of the node's values that may be parts."""
 
 
-def parts(nodes: Sequence[Node], storage: Mapping[Value, Storage], backend: Sharer) -> dict[Value, Part]:
-    """The images that their producers can write straight into a Concat's output, as nothing else needs them whole."""
-    able = {node.output for node in nodes if node.outputs and backend.writes_parts(node)}
-    readers = read_counts(replace(n, epilogue=()) if n.epilogue and backend.reads_parts(n) else n for n in nodes)
-    found: dict[Value, Part] = {}
+def parts(
+    nodes: Sequence[Node],
+    storage: Mapping[Value, Storage],
+    backend: Sharer,
+    separate: Collection[Value],
+    viewed: Collection[Value],
+) -> dict[Value, Part]:
+    """The images that can lie within the one that a Concat joins them into, or that a Slice cuts them from.
+
+    No whole is a part itself. The `separate` values are neither, and the `viewed` ones are no parts.
+    The Concat or Slice stays, and copies only what is not in its place.
+    """
+    made, found, refusals = written_by(nodes), dict[Value, Part](), None
     for node in nodes:
-        if node.op == ops.Concat(1) and not node.epilogue:
-            start, stored = 0, storage[node.output]
-            sides = [value.shape[1] for value in node.inputs]
-            fits = stored.order == channels_last(node.output.shape) and not any(n % backend.part_unit for n in sides)
-            for value in node.inputs if fits else ():
-                if value in able and readers[value] == 1 and storage[value] == stored:
-                    found[value] = Part(node.output, start)
-                start += value.shape[1]
-    return found
+        for value, (whole, start) in _channels_copied(node):
+            if value in found or value in viewed or not all(v in made and v not in separate for v in (value, whole)):
+                continue
+            refusals = refusals or Counter(each for other in nodes for each in _refused(other, backend))
+            own = node.inputs.count(value) == 1 and value in _refused(node, backend)  # a Concat need not read it
+            alike = storage[value] == storage[whole] and storage[whole].order == channels_last(whole.shape)
+            fits = not any(n % backend.part_unit for n in (start, value.shape[1], whole.shape[1]))
+            if refusals[value] == own and alike and fits:
+                found[value] = Part(whole, start)
+
+    def outermost(part: Part) -> Part:
+        while outer := found.get(part.whole):
+            part = Part(outer.whole, outer.start + part.start)
+        return part
+
+    return {value: outermost(part) for value, part in found.items()}
+
+
+def _channels_copied(node: Node) -> Iterator[tuple[Value, Part]]:
+    if node.op == ops.Concat(1) and not node.epilogue:
+        start = 0
+        for value in node.inputs:
+            yield value, Part(node.output, start)
+            start += value.shape[1]
+    elif isinstance(node.op, ops.Slice) and node.op.axis == 1 and not node.epilogue:
+        yield node.output, Part(node.inputs[0], node.op.start)
+
+
+def _refused(node: Node, backend: Sharer) -> set[Value]:
+    return {*node.reads(), *node.writes()}.difference(backend.takes_as_parts(node))
+
+
+def gate_wholes(
+    forward: Sequence[Node], backward: Sequence[Node], backend: Sharer, pinned: Collection[Value]
+) -> list[Node]:
+    """Where every input of a Concat is a ReLU's, their gradients become one, and its Slices need copy nothing."""
+    readers, makers = read_counts(backward), {node.output: node for node in backward if node.outputs}
+    gates = {node.inputs[1]: node for node in backward if node.op == GATE}
+    replaced: dict[Node, list[Node]] = {}
+    for concat in (node for node in forward if node.op == ops.Concat(1) and gates.keys() >= {*node.inputs}):
+        own = [gates[value] for value in concat.inputs]
+        cuts = [cut for gate in own if (cut := makers.get(gate.inputs[0])) and readers[cut.output] == 1]
+        if len(cuts) < len(own) or not all(cut.inputs == cuts[0].inputs and cut.output not in pinned for cut in cuts):
+            continue
+        places = [[Part(cuts[0].inputs[0], part.start)] for _, part in _channels_copied(concat)]
+        if places != [[part for _, part in _channels_copied(cut)] for cut in cuts]:
+            continue
+        [dy], gated = cuts[0].inputs, concat.output.like()
+        if dy.shape == gated.shape and cuts[0].output in backend.takes_as_parts(cuts[0]):
+            for cut, gate in zip(cuts, own, strict=True):
+                replaced |= {gate: [], cut: [replace(cut, inputs=(gated,), outputs=gate.outputs)]}
+            first = next(node for node in backward if node in cuts)
+            replaced[first].insert(0, Node(GATE, (dy, concat.output), (gated,), first.layer))
+    return [new for node in backward for new in replaced.get(node, [node])]
 
 
 def views(nodes: Sequence[Node], storage: Mapping[Value, Storage], external: Collection[Value]) -> dict[Value, Value]:

@@ -1,6 +1,7 @@
 """Binds runs of tuned nodes to jobs for the thread pool."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +29,7 @@ from netrun.backends.cpu.pooling import methods  # noqa: F401 (each registers it
 from netrun.backends.cpu.thread_pool import Job, Pool, address
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend
-from netrun.plan.graph import Node, Order, Shape
+from netrun.plan.graph import Array, Node, Order, Shape
 from netrun.plan.layout import plain
 from netrun.plan.precision import BFLOAT16
 from netrun.plan.symbolic import apart, live
@@ -55,9 +56,15 @@ class CpuBackend(TunedBackend):
     def packed(self, node: Node) -> Sequence[Node]:
         return packing.packed(node, self.precision == BFLOAT16) if self.tuned(node) else [node]
 
-    def writes_parts(self, node: Node) -> bool:
-        dense = any(value.shape == node.output.shape for step in node.epilogue for value in step.operands)
-        return isinstance(node.op, packing.PackedConvolution) and len(node.output.shape) == 4 and not dense
+    def write(self, array: Array, values: Any) -> None:
+        if array.size >= movement.WORTH_A_JOB and isinstance(values, np.ndarray):
+            launch = movement.launch_assignment(Binder({}, self.threads, 0), array, values)
+            if launch:
+                Job([launch], self._pool, self._scratch, ())()
+                return
+        array[...] = values
+
+    read_into = write
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
         workspace = self._workspace_address()

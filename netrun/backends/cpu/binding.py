@@ -64,6 +64,17 @@ class Binder:
     def at(self, value: Value | None) -> int:
         return address(self.arrays[value]) if value else 0
 
+    def step(self, value: Value | None) -> int:
+        """From a pixel of a channels-last value to the next. In a part of a wider image, that passes its channels."""
+        if not value:
+            return 0
+        array = self.arrays[value]
+        in_part = array.ndim == 4 and array.strides[1] == array.itemsize < array.strides[3]
+        return array.strides[3] // array.itemsize if in_part else value.shape[1]
+
+    def is_part(self, value: Value | None) -> bool:
+        return bool(value and len(value.shape) == 4 and self.step(value) != value.shape[1])
+
     @property
     def inputs(self) -> list[int]:
         return [self.at(value) for value in self.node.inputs]

@@ -7,6 +7,7 @@ Each backend has a pool of its own, so separate nets run at once.
 
 import atexit
 import functools
+import itertools
 import queue
 import threading
 import weakref
@@ -60,16 +61,19 @@ class Job:
     """Launches that run one after another. `owners` are the arrays that their addresses point into."""
 
     def __init__(self, launches: Sequence[Launch], pool: "Pool", scratch: NDArray[np.float32], owners: object) -> None:
-        threads = pool.threads
         packed = [pack(launch.arguments) for launch in launches]
-        arguments = np.frombuffer(b"".join(packed), np.int64).copy()
-        starts = address(arguments) + np.cumsum([0, *map(len, packed)]) // 8
-        table = np.array([(each.kernel.address, at, each.tasks) for each, at in zip(launches, starts, strict=False)])
-        counters = np.zeros((threads + 1) * APART, np.int64)
-        header = _Header(len(launches), address(table), threads, address(counters), address(scratch), scratch.shape[1])
-        self._header = np.array(header)
-        self._owners = arguments, table, counters, scratch, owners
-        self._pool, self._address = pool, address(self._header)
+        arguments, table = np.frombuffer(b"".join(packed), np.int64), 3 * len(launches)
+        # Its words are the header, the table, the arguments and, apart from those, the counters.
+        starts = [*itertools.accumulate((len(each) // 8 for each in packed), initial=len(_Header._fields) + table)]
+        words = np.zeros(starts[-1] + (pool.threads + 2) * APART, np.int64)
+        at, counters = address(words), starts[-1] + APART
+        places = at + len(_Header._fields), pool.threads, at + counters, address(scratch), scratch.shape[1]
+        rows = [
+            (launch.kernel.address, at + start, launch.tasks) for launch, start in zip(launches, starts, strict=False)
+        ]
+        words[: starts[0]] = [*itertools.chain(_Header(len(launches), *places), *rows)]
+        words[starts[0] : starts[-1]] = arguments
+        self._pool, self._address, self._owners = pool, at, (words, scratch, owners)
         self._shared = any(launch.tasks > 1 for launch in launches)
 
     def __call__(self) -> None:
@@ -92,7 +96,7 @@ class Pool:
     def _reset(self) -> None:
         self._words = np.zeros(2 * APART, np.int64)
         self._address = address(self._words)
-        self._turn = threading.Lock()
+        self._turn = threading.RLock()  # a signal's handler, which runs as a job ends, may start another
         self._workers.clear()
 
     def run(self, job: int, shared: bool) -> None:

@@ -77,14 +77,16 @@ class CudaBackend(TunedBackend):
             forward = bottlenecks.fold_norms(forward, pinned, self.absorbs)
         return super().rewritten(forward, pinned, cuts)
 
-    def writes_parts(self, node: Node) -> bool:
+    def takes_as_parts(self, node: Node) -> Collection[Value]:
+        if isinstance(node.op, ops.Slice) and node.op.axis == 1 and self.tuned(node):
+            return {value for step in node.epilogue for value in step.operands}.difference(node.inputs)
+        return [node.output] if node.outputs and self.writes_part(node) else ()
+
+    def writes_part(self, node: Node) -> bool:
         # Only a kernel that cuDNN compiles can. For a smaller result, the Concat's one copy is the better.
         direct = isinstance(node.op, ops.Convolution) and node.output.size >= WORTH_COMPILING
         able = isinstance(node.op, _WRITE_PARTS) or (direct and self.precision != "float32")
         return able and self.tuned(node) is not None
-
-    def reads_parts(self, node: Node) -> bool:
-        return isinstance(node.op, ops.Slice) and node.op.axis == 1 and self.tuned(node) is not None
 
     def short_type(self, node: Node) -> str | None:
         return BFLOAT16 if self.precision == BFLOAT16 and self.tuned(node) else None

@@ -54,6 +54,7 @@ class Tensor:
         self.writes = 0  # rises whenever the storage is written to, other than by a pass or a solver
         self._pinned = False
         self._reshaped = False  # by Python, since the last pass; it is likely to be again, so the mirror is kept
+        self._returned = False  # whether the last pass returned it; the next is likely to, so the mirror is kept
         self._edited = False  # whether the mirror may have changed since it entered the storage
         self._entered: NDArray[Any] | None = None  # a copy of a held parameter as it entered, to tell an edit by
         self._loan: Loan = None
@@ -111,7 +112,7 @@ class Tensor:
     def export_result(self) -> NDArray[Any]:
         """Like `export`, but `spare_result` can part the array from the blob."""
         base = self._lend(self._result)
-        self._result = weakref.ref(base)
+        self._result, self._returned = weakref.ref(base), True
         return base[: math.prod(self.shape)].reshape(self.shape)
 
     def spare_result(self) -> None:
@@ -197,10 +198,11 @@ class Tensor:
         self.reshape(array.shape)  # an in-place layer may have changed it
         self.array = array
         if (mirror := self.mirror) is not None:
-            if not self.is_held():
+            if not (self._returned or self.is_held()):
                 self._drop_mirror()
             elif mirror is not array:
-                mirror[...] = self.backend.read(array)
+                self.backend.read_into(mirror, array)
+        self._returned = False
 
     def vacate(self, keep: bool) -> None:
         """The storage is about to be put to another use."""
@@ -274,7 +276,10 @@ class Tensor:
             spare, self._spare = self._spare, None
             if spare is None or spare.shape != self.shape:
                 spare = np.empty(self.shape, self.backend.real)
-            spare[...] = self.read()
+            if self.array is None:
+                spare[...] = self.default
+            else:
+                self.backend.read_into(spare, self.array)
             self._use(spare)
 
     def _use(self, values: NDArray[Any], shape: Shape | None = None) -> None:

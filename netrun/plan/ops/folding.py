@@ -18,9 +18,11 @@ class _Folded(Op):
 @dataclass(frozen=True)
 class FoldedWeights(_Folded):
     axis: int  # of the outputs
+    groups: int = 1  # along the first axis, if each has outputs of its own along the second
 
     def compute(self, xp: Any, weights: Array, variance: Array | None, scale: Array | None) -> Array:
-        return weights * self.gain(xp, variance, scale).reshape(-1, *[1] * (weights.ndim - 1 - self.axis))
+        gain = self.gain(xp, variance, scale).reshape(self.groups, *[1] * self.axis, -1, 1)
+        return weights.reshape(self.groups, *[len(weights) // self.groups] * self.axis, gain.shape[-2], -1) * gain
 
 
 class FoldedBias(_Folded):

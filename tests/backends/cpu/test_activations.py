@@ -8,6 +8,12 @@ from netrun.backends.cpu import CpuBackend
 from tests.backends.cpu.test_bounds import Fenced
 from tests.helpers import assert_close, build, conv, exact, in_place, layer, source
 
+
+def deconvolution(outputs, options):
+    scale = in_place("Scale", "y", 'scale_param { filler { type: "gaussian" } }')
+    return conv("x", "y", outputs, options).replace("Convolution", "Deconvolution") + scale
+
+
 ACTIVATIONS = {
     "leaky": in_place("ReLU", "y", "relu_param { negative_slope: 0.1 }"),
     "learned": in_place("PReLU", "y", 'prelu_param { filler { type: "gaussian" } }'),
@@ -19,6 +25,12 @@ PRODUCERS = {  # with their input channels
     "grouped": (6, conv("x", "y", 38, "kernel_size: 2 group: 2")),
     "winograd": (34, conv("x", "y", 42, "kernel_size: 3 group: 2")),
     "depthwise": (19, conv("x", "y", 19, "kernel_size: 3 pad: 1 group: 19")),
+    "deconvolution": (6, deconvolution(5, "kernel_size: 4 stride: 2 pad: 1")),
+    "dilated deconvolution": (6, deconvolution(38, "kernel_size: 3 stride: 3 dilation: 2 group: 2")),
+    "pointwise deconvolution": (6, deconvolution(40, "kernel_size: 1 group: 2")),
+    "winograd deconvolution": (34, deconvolution(42, "kernel_size: 3")),
+    "depthwise deconvolution": (19, deconvolution(19, "kernel_size: 4 stride: 2 group: 19")),
+    "3x3 depthwise deconvolution": (19, deconvolution(19, "kernel_size: 3 group: 19")),
     "scale": (6, layer("Scale", "x", "y", 'scale_param { filler { type: "gaussian" } }')),
 }
 
@@ -40,6 +52,7 @@ def test_an_activation_is_fused(name, method):
     assert_close(run(net), run(net_of(method, ACTIVATIONS[name], exact())))
     kinds = {type(node.op).__name__ for node in net.executor.programs()[0].plan.forward}
     assert not kinds & {"ReLU", "PReLU", "Clip"}
+    assert ("ChannelAffine" in kinds) == (method == "scale")
 
 
 @pytest.mark.parametrize(

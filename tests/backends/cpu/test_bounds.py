@@ -47,8 +47,8 @@ class Fenced(CpuBackend):
         memory[...] = np.nan
         return memory
 
-    def writes_parts(self, node):
-        return False
+    def takes_as_parts(self, node):
+        return ()
 
     def bind_tuned(self, nodes, arrays):
         return in_turn([self._bind_one(node, arrays) for node in nodes])

@@ -96,7 +96,7 @@ def test_blocks_where_cudnn_fuses_nothing(name, monkeypatch, launched):
     monkeypatch.setattr(
         cudnn_plans, "plans", lambda lib, p, *a, **k: plans(lib, p, *a, **k) if p == p.bare else iter(())
     )
-    monkeypatch.setattr(Watched, "writes_parts", lambda _, node: node.output.shape[2:] == (7, 6) and node.epilogue)
+    monkeypatch.setattr(Watched, "writes_part", lambda _, node: node.output.shape[2:] == (7, 6) and node.epilogue)
     compare(INPUT + BLOCKS[name], keep=())
     assert not {"addend", "bias", "relu", "gate", "gap"} & launched.keys()
 

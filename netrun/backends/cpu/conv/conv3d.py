@@ -12,7 +12,7 @@ from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.plan import ops
 
 X, W, Y = range(3)
-Planar = Callable[[Binder, Geometry, int, int, Output], Launches]
+Planar = Callable[..., Launches]  # of the binder, the geometry, two inputs, the output and maybe a bias
 
 
 def in_slices(binder: Binder, g: Geometry, planar: Planar, roles: tuple[int, int, int], bias: int) -> Launches:

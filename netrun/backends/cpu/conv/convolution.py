@@ -39,18 +39,35 @@ def _orders(node: Node) -> list[Order | None]:
     return orders
 
 
+def _applies(node: Any) -> bool:
+    biased_gradient = isinstance(node.op, ops.ConvolutionInputGradient) and any(node.inputs[2:])
+    return len(node.op.windows.kernel) <= 3 - biased_gradient
+
+
+def _geometry(node: Node, *step: Any) -> Geometry:
+    values = dict(zip(_PASSES[type(node.op)][1], [*node.inputs[:2], node.output], strict=True))
+    return Geometry.of(node.op, values[X], values[Y], *step)
+
+
+def _parts(node: Node) -> list[int]:
+    """Any image may be one, but for an input gradient and those of a depthwise convolution."""
+    slots = {ops.Convolution: [0, 3], ops.ConvolutionWeightGradient: [0, 1], ops.ConvolutionInputGradient: [0]}
+    return [] if _geometry(node).depthwise else slots[type(node.op)]
+
+
 @tuned(
     ops.Convolution,
     ops.ConvolutionInputGradient,
     ops.ConvolutionWeightGradient,
-    applies=lambda node: len(node.op.windows.kernel) <= 3,
+    applies=_applies,
     orders=_orders,
-    activations=lambda node: isinstance(node.op, ops.Convolution) and len(node.op.windows.kernel) < 3,
+    activations=lambda node: len(node.op.windows.kernel) < 3 and not isinstance(node.op, ops.ConvolutionWeightGradient),
+    parts=_parts,
 )
 def convolution(op: Any, binder: Binder) -> Launches:
     planar, roles = _PASSES[type(op)]
     values = dict(zip(roles, [*binder.node.inputs[:2], binder.node.output], strict=True))
-    g, (first, second, bias, *_) = Geometry.of(op, values[X], values[Y]), [*binder.inputs, 0]
+    g, (first, second, bias, *_) = _geometry(binder.node, binder.step), [*binder.inputs, 0]
     if len(g.windows.kernel) == 3:
         yield from in_slices(binder, g, planar, roles, bias)
         return
@@ -63,7 +80,7 @@ def convolution(op: Any, binder: Binder) -> Launches:
             return
         yield launch_merging(binder, values[W].shape, taps, g.groups, second, Output(weights))
         second = weights
-    yield from _forward(binder, merged, first, second, y, bias) if bias else planar(binder, merged, first, second, y)
+    yield from planar(binder, merged, first, second, y, *[bias] if bias else ())
 
 
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
@@ -74,20 +91,17 @@ def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias:
     elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
     else:
-        yield from direct(binder, g, x, weights, bias, y, g.outputs)
+        yield from direct(binder, g, x, weights, bias, y)
 
 
-def direct(
-    binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, y_step: int, packed: bool = False
-) -> Launches:
-    """`y_step` is the distance between y's pixels."""
+def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, packed: bool = False) -> Launches:
     padding, x, pixels, taps = _windows(binder, g, x)
     yield from padding
     columns = g.group_outputs
     steps, group = ((0, 0), packed_size(binder.bfloat16, taps.points, columns)) if packed else ((g.outputs, 1), columns)
     groups = g.groups, g.group_inputs, group, columns
     yield from launch_product(
-        binder, Gemm(x, pixels, taps, weights, *steps, columns, y, y_step, bias, *groups), y_step == g.outputs
+        binder, Gemm(x, pixels, taps, weights, *steps, columns, y, g.y_step, bias, *groups), g.y_step == g.outputs
     )
 
 
@@ -103,25 +117,27 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
         yield from padding
         groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
         yield from launch_product(
-            binder, Gemm(x, taps, pixels, dy, g.outputs, 1, g.group_outputs, dw, g.outputs, 0, *groups)
+            binder, Gemm(x, taps, pixels, dy, g.y_step, 1, g.group_outputs, dw, g.outputs, 0, *groups)
         )
 
 
-def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
+def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output, bias: int = 0) -> Launches:
+    """Only a deconvolution has a bias."""
     w = g.windows
     if depthwise.suits(g) and w.stride == (1, 1):
-        yield depthwise.input_gradient(binder, g, dy, weights, dx)
+        yield depthwise.input_gradient(binder, g, dy, weights, bias, dx)
     elif g.depthwise:
-        yield stencil.launch_stencil(binder, FILTER, w, g.images, g.inputs, dy, dx, backward=True, extra=weights)
+        shape = w, g.images, g.inputs
+        yield stencil.launch_stencil(binder, FILTER, *shape, dy, dx, backward=True, extra=weights, bias=bias)
     elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
-        yield from _tap_products(binder, g, g.images, dy, weights, dx)
+        yield from _tap_products(binder, g, g.images, dy, weights, dx, bias)
     elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed(), binder.bfloat16)):
-        yield from winograd.input_gradient(binder, g, tile, dy, weights, dx)
+        yield from winograd.input_gradient(binder, g, tile, dy, weights, bias, dx)
     else:
-        yield from _overlapping_products(binder, g, dy, weights, dx)
+        yield from _overlapping_products(binder, g, dy, weights, bias, dx)
 
 
-def _overlapping_products(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launches:
+def _overlapping_products(binder: Binder, g: Geometry, dy: int, weights: int, bias: int, dx: Output) -> Launches:
     """An input gradient that multiplies first, and then adds up where the windows overlap.
 
     No product is spent on padding or on a stride's gaps.
@@ -134,11 +150,13 @@ def _overlapping_products(binder: Binder, g: Geometry, dy: int, weights: int, dx
     for first, (tap, w) in itertools.product(range(0, g.images, batch), pieces):
         images, part = min(batch, g.images - first), dx.moved(first * size)
         part = part._replace(addend=part.address) if tap else part
-        part = part._replace(relu=0, gate=0) if tap + w.taps < g.windows.taps else part
-        operands = dy + first * pixels * g.outputs, weights + tap * g.group_inputs * g.outputs
+        part = part._replace(relu=0, gate=0, slopes=0) if tap + w.taps < g.windows.taps else part
+        operands = dy + first * pixels * g.y_step, weights + tap * g.group_inputs * g.outputs
         with binder.reusing():
             yield from _tap_products(binder, replace(g, windows=w), images, *operands, Output(products))
-        yield stencil.launch_stencil(binder, SUM, w, images, g.inputs, products, part, backward=True, per_tap=True)
+        yield stencil.launch_stencil(
+            binder, SUM, w, images, g.inputs, products, part, backward=True, bias=0 if tap else bias
+        )
 
 
 def _kernel_pieces(w: ops.Windows, most: int) -> Iterator[tuple[int, ops.Windows]]:
@@ -157,29 +175,31 @@ _PASSES: dict[Any, tuple[Planar, tuple[int, int, int]]] = {
 }
 
 
-def _tap_products(binder: Binder, g: Geometry, images: int, dy: int, weights: int, y: Output) -> Launches:
+def _tap_products(
+    binder: Binder, g: Geometry, images: int, dy: int, weights: int, y: Output, bias: int = 0
+) -> Launches:
     """y[pixel, tap, input] = the sum over outputs of dy[pixel, output] * weights[tap, input, output]"""
     pixels, taps = images * math.prod(g.windows.outputs), g.windows.taps
-    rows, depth = Grid((pixels,), (g.outputs,)), Grid((g.group_outputs,), (1,))
+    rows, depth = Grid((pixels,), (g.y_step,)), Grid((g.group_outputs,), (1,))
     width = taps * g.inputs
     if g.groups == 1:
-        yield from launch_product(binder, Gemm(dy, rows, depth, weights, 1, g.outputs, width, y, width))
+        yield from launch_product(binder, Gemm(dy, rows, depth, weights, 1, g.outputs, width, y, width, bias))
         return
     groups = g.groups, g.group_outputs, g.group_outputs, g.group_inputs
     for tap in range(taps):
         matrix, part = weights + tap * g.group_inputs * g.outputs, y.moved(tap * g.inputs)
-        product = Gemm(dy, rows, depth, matrix, 1, g.outputs, g.group_inputs, part, width, 0, *groups)
+        product = Gemm(dy, rows, depth, matrix, 1, g.outputs, g.group_inputs, part, width, bias, *groups)
         yield from launch_product(binder, product, may_split=False)
 
 
 def _windows(binder: Binder, g: Geometry, x: int) -> tuple[list[Launch], int, Grid, Grid]:
     """The launches that pad x if it needs that, its address then, each window's offset, and those within a window."""
-    w, padding = g.windows, []
+    w, padding, step = g.windows, [], g.x_step
     height, width = w.padded
     if w.padded != w.inputs:
-        source, x = x, binder.temporary(g.images * height * width * g.inputs)
-        padding.append(launch_padding(binder, w, g.images, g.inputs, source, x))
-    row = width * g.inputs
-    pixels = Grid((g.images, *w.outputs), (height * row, w.stride[0] * row, w.stride[1] * g.inputs))
-    taps = Grid((*w.kernel, g.group_inputs), (w.dilation[0] * row, w.dilation[1] * g.inputs, 1))
+        source, x, step = x, binder.temporary(g.images * height * width * g.inputs), g.inputs
+        padding.append(launch_padding(binder, w, g.images, g.inputs, source, g.x_step, x))
+    row = width * step
+    pixels = Grid((g.images, *w.outputs), (height * row, w.stride[0] * row, w.stride[1] * step))
+    taps = Grid((*w.kernel, g.group_inputs), (w.dilation[0] * row, w.dilation[1] * step, 1))
     return padding, x, pixels, taps

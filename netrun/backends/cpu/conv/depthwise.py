@@ -74,9 +74,9 @@ def forward(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Out
     return _launch(_arguments(binder, g, x, weights, bias, y), g.windows.stride[0], False)
 
 
-def input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Output) -> Launch:
+def input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, bias: int, dx: Output) -> Launch:
     """For a stride of 1, where it is a convolution with the taps in reverse."""
-    p = _arguments(binder, g.transposed(), dy, weights + 8 * g.inputs, 0, dx)
+    p = _arguments(binder, g.transposed(), dy, weights + 8 * g.inputs, bias, dx)
     return _launch(p._replace(tap_step=-g.inputs), 1, False)
 
 

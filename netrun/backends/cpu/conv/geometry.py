@@ -1,5 +1,6 @@
 """The sizes of a convolution, in the form that the CPU's methods read."""
 
+from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
@@ -24,15 +25,17 @@ class Geometry:
     inputs: int  # channels
     outputs: int
     groups: int
+    x_step: int  # between pixels
+    y_step: int
 
     @classmethod
-    def of(cls, op: Any, x: Value, y: Value) -> Self:
+    def of(cls, op: Any, x: Value, y: Value, step: Callable[[Value], int] = lambda value: value.shape[1]) -> Self:
         """Fewer than two axes are filled up to two."""
         windows = op.windows
         if (missing := 2 - len(windows.kernel)) > 0:
             fields = zip((1, 1, 1, 1, 0, 1), astuple(windows), strict=True)
             windows = Windows(*((neutral,) * missing + sizes for neutral, sizes in fields))
-        return cls(_tightened(windows), x.shape[0], x.shape[1], y.shape[1], op.groups)
+        return cls(_tightened(windows), x.shape[0], x.shape[1], y.shape[1], op.groups, step(x), step(y))
 
     @property
     def group_inputs(self) -> int:
@@ -56,4 +59,4 @@ class Geometry:
         w = self.windows
         pad = tuple((k - 1) * gap - pad for k, gap, pad in zip(w.kernel, w.dilation, w.pad, strict=True))
         windows = replace(w, inputs=w.outputs, outputs=w.inputs, pad=pad)
-        return replace(self, windows=windows, inputs=self.outputs, outputs=self.inputs)
+        return type(self)(windows, self.images, self.outputs, self.inputs, self.groups, self.y_step, self.x_step)

@@ -81,19 +81,19 @@ class _Image(NamedTuple):
     address: int
     height: int
     width: int
-    channels: int
+    step: int  # between pixels
     pad_top: int
     pad_left: int
     tiles_down: int
     tiles_across: int
 
 
-def _images(g: Geometry, m: int, x: int, y: int, y_pixel: int) -> tuple[_Image, _Image]:
+def _images(g: Geometry, m: int, x: int, y: int) -> tuple[_Image, _Image]:
     w = g.windows
     down, across = (ceil_div(side, m) for side in w.outputs)
     return (
-        _Image(x, w.inputs[0], w.inputs[1], g.inputs, w.pad[0], w.pad[1], down, across),
-        _Image(y, w.outputs[0], w.outputs[1], y_pixel, 0, 0, down, across),
+        _Image(x, w.inputs[0], w.inputs[1], g.x_step, w.pad[0], w.pad[1], down, across),
+        _Image(y, w.outputs[0], w.outputs[1], g.y_step, 0, 0, down, across),
     )
 
 
@@ -108,7 +108,7 @@ def _locate(image: _Image, m: int, tile: int) -> tuple[int, int, int]:
     rest, across = divmod(tile, image.tiles_across)
     number, down = divmod(rest, image.tiles_down)
     top, left = down * m - image.pad_top, across * m - image.pad_left
-    return ((number * image.height + top) * image.width + left) * image.channels, top, left
+    return ((number * image.height + top) * image.width + left) * image.step, top, left
 
 
 @specialized
@@ -121,7 +121,7 @@ def _expand_tiles(
         at, top, left = _locate(image, m, first + t)
         inside = (-top, image.height - top, -left, image.width - left)
         for c in range(0, channels, LANES):
-            source = (image.address + at + channel + c, image.width * image.channels, image.channels)
+            source = (image.address + at + channel + c, image.width * image.step, image.step)
             target = planes + (t * step + c if step else in_panels(t, tiles, c, channels))
             expand(which, m, r, source, inside, channels - c, target, plane)
 
@@ -181,13 +181,10 @@ def forward(
 ) -> Launches:
     filters = binder.temporary(filter_size(g, m))
     yield launch_filters(m, g.windows.kernel[0], g.groups, g.group_inputs, g.group_outputs, weights, filters, flipped)
-    yield launch_filtering(binder, g, m, x, filters, bias, y, g.outputs)
+    yield launch_filtering(binder, g, m, x, filters, bias, y)
 
 
-def launch_filtering(
-    binder: Binder, g: Geometry, m: int, x: int, filters: int, bias: int, y: Output, y_pixel: int
-) -> Launch:
-    """`y_pixel` is the distance between y's pixels."""
+def launch_filtering(binder: Binder, g: Geometry, m: int, x: int, filters: int, bias: int, y: Output) -> Launch:
     r, inputs, outputs, tiles = g.windows.kernel[0], g.group_inputs, g.group_outputs, _tile_count(g, m)
     planes, filter_plane = (m + r - 1) ** 2, _filter_plane(inputs, outputs)
     x_step = _plane(inputs) if inputs >= 8 * LINE else round_up(inputs, LANES)
@@ -197,7 +194,7 @@ def launch_filtering(
     plane = _plane(tile_block * max(x_step, y_step))
     binder.need_scratch((planes + 1) * plane)
     convolution = _Forward(
-        *(microkernel().address, *_images(g, m, x, y.address, y_pixel), y, bias, filters, filter_plane),
+        *(microkernel().address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
         *(inputs, outputs, tiles, tile_block, output_block),
         *(plane, x_step, multiples(binder, tile_block, x_step)),
         *(y_step, multiples(binder, tile_block, y_step)),
@@ -226,9 +223,9 @@ def _divide(tiles: int, filters: int, groups: int, inputs: int, outputs: int, th
     return min(itertools.product(heights, widths), key=time)
 
 
-def input_gradient(binder: Binder, g: Geometry, m: int, dy: int, weights: int, dx: Output) -> Launches:
+def input_gradient(binder: Binder, g: Geometry, m: int, dy: int, weights: int, bias: int, dx: Output) -> Launches:
     binder.need_scratch(g.windows.taps * LINE * PANEL)
-    return forward(binder, g.transposed(), m, dy, weights, 0, dx, flipped=True)
+    return forward(binder, g.transposed(), m, dy, weights, bias, dx, flipped=True)
 
 
 @functools.cache
@@ -282,7 +279,7 @@ def _forward_kernel(m: int, r: int) -> Kernel:
             rows, columns = min(m, p.y.height - row), min(m, p.y.width - column)
             for j in range(0, outputs, LANES):
                 channel = group * p.outputs + left + j
-                square = (at + channel, p.y.width * p.y.channels, p.y.channels, rows, columns)
+                square = (at + channel, p.y.width * p.y.step, p.y.step, rows, columns)
                 source = y_planes + t * p.y_step + j
                 contract(RESULT, m, r, source, p.plane, p.bias, channel, p.output, square, outputs - j)
 
@@ -343,7 +340,7 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
     binder.need_scratch(planes * (x_plane + dy_plane + dw_plane))
     parts = Output(binder.temporary(splits * size)) if splits > 1 else dw
     gradient = _Gradient(
-        *(microkernel().address, *_images(g, m, x, dy, g.outputs), parts, size, g.groups, inputs, outputs),
+        *(microkernel().address, *_images(g, m, x, dy), parts, size, g.groups, inputs, outputs),
         *(tiles, split_tiles, tile_block, input_block, output_block),
         *(x_plane, x_step, multiples(binder, tile_block, x_step), dy_plane),
         *(dw_plane, multiples(binder, input_block, min(PANEL, width))),
@@ -381,11 +378,12 @@ def _gradient_kernel(m: int, r: int) -> Kernel:
                     result = (p.dw_rows, dw, 0 if first == start else dw, 0, 0, 0)
                     ahead = panel + PANEL * tiles if j + PANEL < outputs else dy + p.dy_plane
                     invoke(p.multiply, (*x, panel, min(PANEL, outputs - j), 0, *result, ahead, *p.fetching[:]))
-        tap = p.inputs * p.dy.channels
+        row = p.groups * p.outputs
+        tap = p.inputs * row
         for i in range(inputs):
             for j in range(0, outputs, LANES):
                 source = dw_planes + j // PANEL * PANEL * inputs + entry(p.dw_rows + i) + j % PANEL
-                square = (split * p.dw_split + (top + i) * p.dy.channels + channel + j, r * tap, tap, r, r)
+                square = (split * p.dw_split + (top + i) * row + channel + j, r * tap, tap, r, r)
                 contract(FILTER, m, r, source, p.dw_plane, 0, 0, p.dw, square, outputs - j)
 
     return Kernel(correlate, f"{m}_{r}")

@@ -274,7 +274,7 @@ def transpose_block(
     target_step: Register,
 ) -> None:
     """target[j * target_step + i] = source[i * source_step + j], for up to LANES rows i and columns j."""
-    sources = [c.offset(builder, source, i, source_step) for i in range(LANES)]
+    sources = [c.offset(builder, source, i, source_step) for i in _row_numbers(builder, rows)]
     _transpose(builder, sources, rows, columns, target, target_step)
 
 
@@ -289,9 +289,13 @@ def transpose_rows(
     step: Register,
 ) -> None:
     """Like `transpose_block`, with row i at source + table[i]."""
-    numbers = (c.smaller(builder, c.I64(i), builder.sub(rows, c.I64(1))) for i in range(LANES))
-    sources = [builder.add(source, c.entry(builder, builder.add(table, i))) for i in numbers]
+    sources = [builder.add(source, c.entry(builder, builder.add(table, i))) for i in _row_numbers(builder, rows)]
     _transpose(builder, sources, rows, columns, target, step)
+
+
+def _row_numbers(builder: Builder, rows: Register) -> list[Register]:
+    """The last one repeats. Masking off every lane would do, but is very slow at an unmapped address."""
+    return [c.smaller(builder, c.I64(i), builder.sub(rows, c.I64(1))) for i in range(LANES)]
 
 
 def _transpose(
@@ -309,9 +313,6 @@ def _transpose(
             block = [builder.shuffle_vector(block[i], block[i + half], lanes) for i in range(half) for lanes in zips]
         return block
 
-    def within(index: int, limit: Register, count: Register) -> Register:
-        return builder.select(builder.icmp_signed("<", c.I64(index), limit), count, c.I64(0))
-
     targets = [c.offset(builder, target, j, target_step) for j in range(LANES)]
     full = builder.and_(*(builder.icmp_signed(">=", side, c.I64(LANES)) for side in (rows, columns)))
     with builder.if_else(full) as (whole, partial):
@@ -319,9 +320,9 @@ def _transpose(
             for address, column in zip(targets, shuffled([c.load(builder, row) for row in sources]), strict=True):
                 c.store(builder, address, column)
         with partial:
-            block = [c.load(builder, row, within(i, rows, columns)) for i, row in enumerate(sources)]
-            for j, column in enumerate(shuffled(block)):
-                c.store(builder, targets[j], column, within(j, columns, rows))
+            for j, column in enumerate(shuffled([c.load(builder, row, columns) for row in sources])):
+                with builder.if_then(builder.icmp_signed("<", c.I64(j), columns)):
+                    c.store(builder, targets[j], column, rows)
 
 
 @primitive(types.void, LITERAL, INT, INT, INT, INT)

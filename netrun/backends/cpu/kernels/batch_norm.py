@@ -1,10 +1,12 @@
 """Per-channel statistics and scaling: BatchNorm, Scale and the gradients of biases.
 
 Data is a matrix with a few pixels in each row, so that its rows are whole vectors however few the channels are.
+Where an operand is part of a wider image, a row is one pixel.
 A sum over rows is made in parts, one per task, which a second launch adds up in order.
 """
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, gcd, round_up, tuned
@@ -37,7 +39,7 @@ from netrun.backends.tuning import (
     sums_apply,
 )
 from netrun.plan import ops
-from netrun.plan.graph import Value
+from netrun.plan.graph import Node, Value
 from netrun.plan.ops.normalization import RectifiedNorm, RectifiedNormGradient, RectifiedSums
 from netrun.plan.ops.rectifier import PReLU
 
@@ -51,24 +53,36 @@ class _Matrix(NamedTuple):
     width: int
     rows: int
     each: int  # rows in a task
+    x_step: int  # between rows
+    dy_step: int
+    y_step: int
 
     @property
     def tasks(self) -> int:
         return ceil_div(self.rows, self.each)
 
 
-def _matrix(binder: Binder, size: int, channels: int) -> _Matrix:
+def _matrix(binder: Binder, size: int, channels: int, steps: Sequence[int] = ()) -> _Matrix:
+    """`steps` lie between the pixels of x, dy and y, if any of those is a part."""
     pixels = LANES // math.gcd(channels, LANES) if channels < 8 * NARROWEST else 1
     while pixels * channels < NARROWEST:
         pixels *= 2
-    width = gcd(pixels, size // channels) * channels
+    width = channels if steps else gcd(pixels, size // channels) * channels
     binder.need_scratch(5 * (width + LANES))
     each = min(max(binder.share(size // width, width)[0], FEWEST_ROWS), MOST_ROWS)
-    return _Matrix(channels, width, size // width, each)
+    return _Matrix(channels, width, size // width, each, *(steps or (width,) * 3))
 
 
-def _matrix_of(binder: Binder, value: Value) -> _Matrix:
-    return _matrix(binder, value.size, value.shape[1])
+def _matrix_of(binder: Binder, x: Value | None, dy: Value | None = None, y: Value | None = None) -> _Matrix:
+    value, steps = x or dy, [*map(binder.step, (x, dy, y))] if any(map(binder.is_part, (x, dy, y))) else ()
+    assert value
+    return _matrix(binder, value.size, value.shape[1], steps)
+
+
+def _images(node: Node) -> list[int]:
+    """The slots of a node's images, if their pixels fill a vector."""
+    values = enumerate((*node.inputs, *node.outputs))
+    return [slot for slot, value in values if value and value.shape == node.inputs[0].shape and value.shape[1] >= LANES]
 
 
 class _Settings(NamedTuple):
@@ -141,11 +155,12 @@ def _parts(binder: Binder, m: _Matrix, dy: int, settings: _Settings) -> _Sums:
     return _Sums(m, dy, settings, binder.temporary(m.tasks * m.width), binder.temporary(m.tasks * m.width))
 
 
-@tuned(ops.ChannelSums, RectifiedSums, applies=sums_apply)
+@tuned(ops.ChannelSums, RectifiedSums, applies=sums_apply, parts=_images)
 def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
-    node, (dy, *inputs), m = binder.node, binder.inputs, _matrix_of(binder, binder.node.inputs[0])
+    node, (dy, *inputs) = binder.node, binder.inputs
     if len(node.outputs) == 1 or not (node.outputs[1] or isinstance(op, RectifiedSums)):
-        return column_sums(binder, m.rows * m.width // m.channels, m.channels)
+        return _launch_sums(binder, _matrix_of(binder, node.inputs[0], node.inputs[0]), dy, 0, binder.output)
+    m = _matrix_of(binder, node.inputs[1] or node.inputs[0], node.inputs[0])
     parts = _parts(binder, m, dy, _Settings(*inputs)._replace(eps=op.eps, rectified=isinstance(op, RectifiedSums)))
     totals = (binder.at(value) or binder.temporary(m.channels) for value in node.outputs)
     return Launch(_sums, parts, m.tasks), _launch_totals(binder, _combine_sums, parts, *totals)
@@ -154,9 +169,13 @@ def channel_sums(op: ops.ChannelSums, binder: Binder) -> Launches:
 def column_sums(binder: Binder, rows: int, channels: int, factor: int = 0, matrix: int = 0) -> Launches:
     """Of a matrix in the node's first input, times a factor if there is one, into that row of its output."""
     start, m = matrix * rows * channels, _matrix(binder, rows * channels, channels)
-    parts = _parts(binder, m, binder.inputs[0] + start, _Settings(factor and factor + start))
-    y, count = binder.output.moved(matrix * channels), m.tasks * m.width // channels
-    total = launch_total(binder, parts.products if factor else parts.sums, count, channels, y)
+    y = binder.output.moved(matrix * channels)
+    return _launch_sums(binder, m, binder.inputs[0] + start, factor and factor + start, y)
+
+
+def _launch_sums(binder: Binder, m: _Matrix, dy: int, factor: int, y: Output) -> Launches:
+    parts, count = _parts(binder, m, dy, _Settings(factor)), m.tasks * m.width // m.channels
+    total = launch_total(binder, parts.products if factor else parts.sums, count, m.channels, y)
     return Launch(_sums, parts, m.tasks), total
 
 
@@ -165,19 +184,19 @@ def _sums(arguments: int, task: int, scratch: int) -> None:
     """Parts of the sums of dy and of dy * (x - mean)."""
     p = unpack(_Sums, arguments)
     m, x = p.m, p.s.x or p.dy
-    start, stop, ahead = task * m.each, min((task + 1) * m.each, m.rows), max(HELD_ROWS * m.width, AHEAD)
+    start, stop, ahead = task * m.each, min((task + 1) * m.each, m.rows), max(HELD_ROWS, AHEAD // m.width)
     means, gains, biases = _coefficients(m, p.s, scratch)
     for first in range(start, stop, HELD_ROWS):
         for c in range(0, m.width, LANES):
             count, part, total, products = m.width - c, task * m.width + c, splat(0), splat(0)
             mean, gain, bias = load(means + c, count), load(gains + c, count), load(biases + c, count)
             for row in range(first, min(first + HELD_ROWS, stop)):
-                at = row * m.width + c
-                centred, dy = load(x + at, count) - mean, load(p.dy + at, count)
+                x_at, dy_at = x + row * m.x_step + c, p.dy + row * m.dy_step + c
+                centred, dy = load(x_at, count) - mean, load(dy_at, count)
                 if p.s.rectified:
                     dy = where(centred * gain + bias > 0, dy, splat(0))
-                prefetch(p.dy + at + ahead)
-                prefetch(x + at + ahead)
+                prefetch(dy_at + ahead * m.dy_step)
+                prefetch(x_at + ahead * m.x_step)
                 total += dy
                 products += dy * centred
             if first > start:
@@ -206,7 +225,7 @@ class _Moments(NamedTuple):
     totals: _Totals = _Totals(0, 0, 0, 0)
 
 
-@tuned(ops.Moments, applies=has_channels, epilogue=False)
+@tuned(ops.Moments, applies=has_channels, epilogue=False, parts=_images)
 def moments(op: ops.Moments, binder: Binder) -> Launches:
     m = _matrix_of(binder, binder.node.inputs[0])
     mean, variance = (binder.at(value) or binder.temporary(m.channels) for value in binder.node.outputs)
@@ -223,7 +242,7 @@ def _moments(arguments: int, task: int, origins: int) -> None:
     """
     p = unpack(_Moments, arguments)
     m, zero = p.m, widen(splat(0))
-    start, stop, ahead = task * m.each, min((task + 1) * m.each, m.rows), max(HELD_ROWS * m.width, AHEAD)
+    start, stop, ahead = task * m.each, min((task + 1) * m.each, m.rows), max(HELD_ROWS, AHEAD // m.width)
     for c in range(0, m.channels, LANES):
         _repeat(m, origins, c, load(p.x + c, m.channels - c))
     for first in range(start, stop, HELD_ROWS):
@@ -233,9 +252,9 @@ def _moments(arguments: int, task: int, origins: int) -> None:
             if first > start:
                 total, squares = load_doubles(part), load_doubles(part + p.step)
             for row in range(first, min(first + HELD_ROWS, stop)):
-                at = p.x + row * m.width + c
+                at = p.x + row * m.x_step + c
                 x = widen(load(at, count)) - origin
-                prefetch(at + ahead)
+                prefetch(at + ahead * m.x_step)
                 total += x
                 squares += x * x
             store_doubles(part, total)
@@ -267,9 +286,9 @@ class _Affine(NamedTuple):
     weighted: int = 0
 
 
-@tuned(ops.ChannelAffine, RectifiedNorm, applies=has_channels, activations=lambda node: True)
+@tuned(ops.ChannelAffine, RectifiedNorm, applies=has_channels, activations=lambda node: True, parts=_images)
 def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: Binder) -> Launches:
-    m, settings = _matrix_of(binder, binder.node.output), _Settings(*binder.inputs)
+    m, settings = _matrix_of(binder, binder.node.inputs[0], y=binder.node.output), _Settings(*binder.inputs)
     settings = settings._replace(eps=op.eps, rectified=isinstance(op, RectifiedNorm))
     yield Launch(_affine, _Affine(m, settings, binder.output), m.tasks)
 
@@ -281,17 +300,19 @@ def _affine(arguments: int, task: int, scratch: int) -> None:
     output = Output(p.y.address, p.y.addend, p.y.relu, p.y.gate, bias + m.width + LANES if p.y.slopes else 0)
     for c in range(0, m.channels if p.y.slopes else 0, LANES):
         _repeat(m, output.slopes, c, load(p.y.slopes + c, m.channels - c))
+    ahead = -(-AHEAD // m.width)
     for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
         for c in range(0, m.width, LANES):
-            at, count = row * m.width + c, m.width - c
-            y = (stream(p.s.x + at, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
-            claim(output.address + at + AHEAD)
+            x, at, count = p.s.x + row * m.x_step + c, row * m.y_step + c, m.width - c
+            y = (load(x, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
+            prefetch(x + ahead * m.x_step)
+            claim(output.address + at + ahead * m.y_step)
             finish_channels(output, at, where(y < 0, splat(0), y) if p.s.rectified else y, count, c)
 
 
-@tuned(ops.ChannelAffineGradient, RectifiedNormGradient, applies=has_channels)
+@tuned(ops.ChannelAffineGradient, RectifiedNormGradient, applies=has_channels, parts=lambda node: _images(node)[:2])
 def channel_affine_gradient(op: ops.ChannelAffineGradient, binder: Binder) -> Launches:
-    m, (dy, *inputs, total, weighted) = _matrix_of(binder, binder.node.output), binder.inputs
+    m, (dy, *inputs, total, weighted) = _matrix_of(binder, *binder.node.inputs[1::-1]), binder.inputs
     settings = _Settings(*inputs)._replace(eps=op.eps, rectified=isinstance(op, RectifiedNormGradient))
     yield Launch(_affine_gradient, _Affine(m, settings, binder.output, dy, total, weighted), m.tasks)
 
@@ -306,10 +327,14 @@ def _affine_gradient(arguments: int, task: int, scratch: int) -> None:
         count = m.channels - c
         _repeat(m, slope, c, _inverse_deviation(p.s, c, count) * load(p.weighted + c, count) / -pixels)
         _repeat(m, shift, c, load(p.total + c, count) / -pixels)
+    ahead = -(-AHEAD // m.width)
     for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
         for c in range(0, m.width, LANES):
             at, count, factor = row * m.width + c, m.width - c, load(gain + c, LANES)
-            centred, dy = stream(p.s.x + at, count) - load(mean + c, LANES), stream(p.dy + at, count)
+            x_at, dy_at = p.s.x + row * m.x_step + c, p.dy + row * m.dy_step + c
+            centred, dy = load(x_at, count) - load(mean + c, LANES), load(dy_at, count)
+            prefetch(x_at + ahead * m.x_step)
+            prefetch(dy_at + ahead * m.dy_step)
             if p.s.rectified:
                 dy = where(centred * factor + load(bias + c, LANES) > 0, dy, splat(0))
             finish(p.y, at, (centred * load(slope + c, LANES) + load(shift + c, LANES) + dy) * factor, count)

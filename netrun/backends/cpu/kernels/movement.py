@@ -4,22 +4,26 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE
 from netrun.backends.cpu.jit.simd import Output, finish, interleave, load, splat, store, stream, transpose_block
-from netrun.backends.cpu.thread_pool import Launch
+from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.backends.tuning import (
     all_plain,
     copy_orders,
     stretches,
 )
 from netrun.plan import ops
-from netrun.plan.graph import REAL
+from netrun.plan.graph import REAL, Shape
 from netrun.plan.layout import channels_last, plain
 
 STRETCH = 4096  # the most floats of a row that go to one task undivided
 FEW_STREAMS = 4  # up to this many rows or columns are transposed by shuffling that many vectors
+WORTH_A_JOB, WORTH_SHARING = 1 << 16, 1 << 18  # floats, to transpose and to copy; making a job takes 15 microseconds
 
 
 class _Rows(NamedTuple):
@@ -47,13 +51,21 @@ def _rows(arguments: int, task: int, _: int) -> None:
             finish(p.y, row * p.y_step + i, stream(p.x + row * p.x_step + i, p.length - i), p.length - i)
 
 
-@tuned(ops.Concat, ops.Slice)
+def _parts(node: Any) -> range:
+    return range(len(node.inputs) + 1 if node.op.axis == 1 else 0)
+
+
+@tuned(ops.Concat, ops.Slice, parts=_parts)
 def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
-    for x, (rows, step, start, length) in zip(binder.inputs, stretches(op, binder.node, binder.arrays), strict=True):
+    node, y = binder.node, binder.output
+    for value, (rows, step, start, length) in zip(node.inputs, stretches(op, node, binder.arrays), strict=True):
+        x, x_step, target, y_step = binder.at(value), length, y.moved(start), step
         if isinstance(op, ops.Slice):
-            yield _copy_rows(binder, x + start, step, binder.output, length, rows, length)
-        elif x != binder.output.address + start:  # else it was made in its place
-            yield _copy_rows(binder, x, length, binder.output.moved(start), step, rows, length)
+            x, x_step, target, y_step = x + start, step, y, length
+        x_step = binder.step(value) if binder.is_part(value) else x_step
+        y_step = binder.step(node.output) if binder.is_part(node.output) else y_step
+        if x != target.address:  # else it is in its place
+            yield _copy_rows(binder, x, x_step, target, y_step, rows, length)
 
 
 @tuned(ops.Copy, ops.StopGradient, ops.Transpose, orders=copy_orders)
@@ -99,7 +111,9 @@ def _tile(arguments: int, task: int, _: int) -> None:
 class _Padding(NamedTuple):
     x: int
     height: int
-    length: int  # of a row
+    runs: int  # in a row, which is one unless x is part of a wider image
+    length: int  # of a run
+    x_step: int
     y: int
     padded_height: int
     padded_length: int
@@ -109,12 +123,13 @@ class _Padding(NamedTuple):
     each: int
 
 
-def launch_padding(binder: Binder, w: ops.Windows, images: int, channels: int, x: int, y: int) -> Launch:
-    """Puts zeros round channels-last images."""
+def launch_padding(binder: Binder, w: ops.Windows, images: int, channels: int, x: int, step: int, y: int) -> Launch:
+    """Puts zeros round channels-last images, whose pixels are `step` apart."""
     (height, width), (tall, wide), (top, left) = w.inputs, w.padded, w.pad
     each, tasks = binder.share(images * tall, wide * channels)
+    runs = (1, width * channels, width * step) if step == channels else (width, channels, step)
     sizes = tall, wide * channels, top, left * channels, images * tall, each
-    return Launch(_pad, _Padding(x, height, width * channels, y, *sizes), tasks)
+    return Launch(_pad, _Padding(x, height, *runs, y, *sizes), tasks)
 
 
 @Kernel
@@ -122,12 +137,15 @@ def _pad(arguments: int, task: int, _: int) -> None:
     p = unpack(_Padding, arguments)
     for row in range(task * p.each, min((task + 1) * p.each, p.rows)):
         image, place = divmod(row, p.padded_height)
-        x, y = p.x + (image * p.height + place - p.top) * p.length, p.y + row * p.padded_length
-        length = min(p.length, p.padded_length - p.left) if 0 <= place - p.top < p.height else 0
+        x, y = p.x + (image * p.height + place - p.top) * p.runs * p.x_step, p.y + row * p.padded_length
+        runs = p.runs if 0 <= place - p.top < p.height else 0
         for i in range(0, p.left, LANES):
             store(y + i, splat(0), p.left - i)
-        for i in range(0, p.padded_length - p.left, LANES):
-            store(y + p.left + i, stream(x + i, length - i), p.padded_length - p.left - i)
+        for run in range(runs):
+            for i in range(0, p.length, LANES):
+                store(y + p.left + run * p.length + i, stream(x + run * p.x_step + i, p.length - i), p.length - i)
+        for i in range(p.left + runs * p.length, p.padded_length, LANES):
+            store(y + i, splat(0), p.padded_length - i)
 
 
 class _Matrices(NamedTuple):
@@ -148,9 +166,26 @@ def _swaps_channels(node: Any) -> bool:
 @tuned(ops.Reorder, applies=_swaps_channels, orders=lambda node: [node.op.source, node.op.target], epilogue=False)
 def reorder(op: ops.Reorder, binder: Binder) -> Launches:
     shape = binder.node.output.shape
+    yield _swap_channels(binder, shape, op.source == plain(shape), binder.inputs[0], binder.output.address)
+
+
+def launch_assignment(binder: Binder, target: NDArray[Any], source: NDArray[Any]) -> Launch | None:
+    """Does `target[...] = source` for a large batch of images; None where NumPy is as fast, or must do it."""
+    alike = target.shape == source.shape and target.dtype == source.dtype == np.float32 and target.ndim > 2
+    if not (alike and source.flags.aligned) or np.may_share_memory(target, source):
+        return None
+    last = channels_last(target.shape)
+    for x, y, from_plain in (source, target, True), (target, source, False):
+        if x.flags.c_contiguous and not y.flags.c_contiguous and y.transpose(last).flags.c_contiguous:
+            return _swap_channels(binder, target.shape, from_plain, address(source), address(target))
+    if target.size >= WORTH_SHARING and source.flags.c_contiguous and target.flags.c_contiguous:
+        return _copy_rows(binder, address(source), 0, Output(address(target)), 0, 1, target.size)
+    return None
+
+
+def _swap_channels(binder: Binder, shape: Shape, from_plain: bool, x: int, y: int) -> Launch:
     channels, pixels = shape[1], math.prod(shape[2:])
-    rows, columns = (channels, pixels) if op.source == plain(shape) else (pixels, channels)
-    addresses = binder.inputs[0], binder.output.address
+    rows, columns = (channels, pixels) if from_plain else (pixels, channels)
     if min(rows, columns) <= FEW_STREAMS and max(rows, columns) >= LANES:
         blocks = shape[0] * ceil_div(max(rows, columns), STRETCH)
         each, tasks = binder.share(blocks, min(rows, columns) * min(max(rows, columns), STRETCH))
@@ -159,7 +194,7 @@ def reorder(op: ops.Reorder, binder: Binder) -> Launches:
         blocks = shape[0] * ceil_div(pixels, LINE)
         each, tasks = binder.share(blocks, LINE * channels)
         kernel, by_rows = _transpose, rows == pixels
-    yield Launch(kernel, _Matrices(*addresses, rows, columns, by_rows, blocks, each), tasks)
+    return Launch(kernel, _Matrices(x, y, rows, columns, by_rows, blocks, each), tasks)
 
 
 @functools.cache

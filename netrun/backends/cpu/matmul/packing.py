@@ -75,14 +75,13 @@ def pack_filters(op: PackFilters, binder: Binder) -> Launches:
         yield launch_packing(binder, weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
 
 
-@tuned(PackedConvolution, activations=lambda node: True)
+@tuned(PackedConvolution, activations=lambda node: True, parts=lambda node: (0, 3))
 def packed_convolution(op: PackedConvolution, binder: Binder) -> Launches:
     node, (x, filters, bias) = binder.node, binder.inputs
-    g, y = Geometry.of(op, node.inputs[0], node.output).merged(), binder.arrays[node.output]
-    step = y.strides[3] // y.itemsize if y.ndim == 4 and y.strides[1] == y.itemsize < y.strides[3] else g.outputs
+    g = Geometry.of(op, node.inputs[0], node.output, binder.step).merged()
     if op.tile:
-        return [winograd.launch_filtering(binder, g, op.tile, x, filters, bias, binder.output, step)]
-    return convolution.direct(binder, g, x, filters, bias, binder.output, step, packed=True)
+        return [winograd.launch_filtering(binder, g, op.tile, x, filters, bias, binder.output)]
+    return convolution.direct(binder, g, x, filters, bias, binder.output, packed=True)
 
 
 @tuned(PackMatrix, orders=all_plain, epilogue=False)

@@ -11,14 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div
-from netrun.backends.cpu.jit.compiler import Kernel, unpack
+from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, FREE_MASKS, LANES
-from netrun.backends.cpu.jit.simd import Output, entry, put_entry, splat, store
+from netrun.backends.cpu.jit.simd import Output, entry, load, put_entry, splat, store
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
 from netrun.backends.cpu.pooling.stencil_code import (
     CORRELATE,
     LENGTH,
+    OFFSET,
     PLACE,
     ROUTE,
     RUN,
@@ -91,6 +92,25 @@ def _link(
         put_entry(row + SOURCES, (at - row) // 3)
 
 
+@shared
+def _joined_links(w: Windows, channels: int) -> Table:
+    """The columns' links where a source pixel has a value for each tap, and last in each record, its width in floats.
+
+    Neighbouring places that take neighbouring taps of the same windows become one, so that they share vectors.
+    """
+    joined: list[list[int]] = []
+    for record in sorted(_links(w, 1, True, channels * w.taps, channels).tolist()):
+        if joined and channels % LANES:
+            *last, width = joined[-1]
+            offsets = slice(OFFSET, OFFSET + 3 * record[SOURCES], 3)
+            follows = record[:OFFSET] == [last[PLACE] + width // channels, last[LENGTH], last[SOURCES]]
+            if follows and record[offsets] == [at + width for at in last[offsets]] and width < w.stride[1] * channels:
+                joined[-1][-1] += channels
+                continue
+        joined.append([*record, channels])
+    return np.array(joined)
+
+
 def _longest_run(w: Windows) -> int:
     """In pixels. It grows with a wide window, so that the table of runs does not."""
     return RUN * ceil_div(w.kernel[1], WIDEST_SLIDING)
@@ -157,11 +177,11 @@ def launch_stencil(
     y: Output,
     *,
     backward: bool = False,
-    per_tap: bool = False,
     extra: int = 0,
     bias: int = 0,
 ) -> Launch:
-    """From the windows' inputs to their outputs, or `backward`. With `per_tap`, a source pixel has a value for each."""
+    """From the windows' inputs to their outputs, or `backward`. In a SUM, a source pixel has a value for each tap."""
+    per_tap = mode == SUM
     source, (height, width) = (windows.outputs, windows.inputs) if backward else (windows.inputs, windows.outputs)
     pixel, tap = (channels * windows.taps, channels) if per_tap else (channels, 0)
     size, stride, pad = windows.kernel[1], windows.stride[1], windows.pad[1]
@@ -173,10 +193,12 @@ def launch_stencil(
         columns = _sliding_runs(width, stride, pad)
     else:
         kernel, limit = _kernel(mode, whole, 0, 0), size if per_tap else 1 if backward else stride
-        columns = _links(windows, 1, backward, pixel, tap)
+        columns = _joined_links(windows, channels) if per_tap else _links(windows, 1, backward, pixel, 0)
     rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * columns.shape[0]
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
-    each, tasks = binder.share(pieces, _longest_run(windows) * channels * windows.taps // 4)
+    work = windows.taps // windows.stride[0] if per_tap else windows.taps
+    each, tasks = binder.share(pieces, _longest_run(windows) * channels * work // 4 or 1)
+    binder.need_scratch(2 * y_step * per_tap)
     if mode == CORRELATE:  # each task has sums of its own
         each = min(each, ceil_div(MOST_SUMMED, ceil_div(_longest_run(windows), RUN)))
         tasks = ceil_div(pieces, each)
@@ -197,10 +219,26 @@ def launch_correlation(
     return launch, launch_total(binder, _Arguments(*launch.arguments).extra, launch.tasks, windows.taps * channels, dw)
 
 
+@inline
+def _repeated(operand: int, channels: int, length: int, room: int) -> int:
+    """An optional value for each channel, for as many pixels as make up this length."""
+    for start in range(0, length if operand else 0, channels):
+        for c in range(0, channels, LANES):
+            store(room + start + c, load(operand + c, channels - c), channels - c)
+    return room if operand else 0
+
+
 @functools.cache
 def _kernel(mode: int, whole: int, size: int, stride: int) -> Kernel:
-    def stencil(arguments: int, task: int, _: int) -> None:
+    def stencil(arguments: int, task: int, scratch: int) -> None:
         p = unpack(_Arguments, arguments)
+        bias, y = p.bias, p.y
+        if mode == SUM:  # for the pixels of a stride
+            slopes = _repeated(y.slopes, p.channels, p.y_step, scratch + p.y_step)
+            bias, y = (
+                _repeated(bias, p.channels, p.y_step, scratch),
+                Output(y.address, y.addend, y.relu, y.gate, slopes),
+            )
         first, stop = task * p.each, min((task + 1) * p.each, p.pieces)
         extra = p.extra + task * p.weights if mode == CORRELATE else p.extra
         for i in range(0, p.weights if mode == CORRELATE else 0, LANES):
@@ -210,9 +248,10 @@ def _kernel(mode: int, whole: int, size: int, stride: int) -> Kernel:
             for run in range(max(first - row * p.runs, 0), min(stop - row * p.runs, p.runs)):
                 across = p.column_links + run * p.column_step
                 start = (row * p.width + entry(across + PLACE)) * p.channels
+                width = entry(across + p.column_step - 1) if mode == SUM else p.channels
                 for done in range(0, RUN if size else entry(across + LENGTH), RUN):
-                    source = (p.x, image + done * p.x_step, p.x_step, p.ahead, extra, p.bias)
-                    links, target = (down, across, done, p.channels), (start + done * p.y_step, p.y_step)
-                    emit_run(mode, whole, size, stride, source, links, p.y, target, p.limit)
+                    source = (p.x, image + done * p.x_step, p.x_step, p.ahead, extra, bias)
+                    links, target = (down, across, done, width), (start + done * p.y_step, p.y_step)
+                    emit_run(mode, whole, size, stride, source, links, y, target, p.limit)
 
     return Kernel(stencil, f"{mode}_{whole}_{size}_{stride}".replace("-", "r"))

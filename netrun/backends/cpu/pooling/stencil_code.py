@@ -131,7 +131,7 @@ class _Run:
     def _conclude(self) -> None:
         """Add the bias, or take the share. Done last, they round once and not with each source."""
         builder = self.builder
-        if self.mode == FILTER:
+        if self.mode in (SUM, FILTER):
             bias = c.load_optional(builder, self.bias, self.channel, self.count)
             for result in self.results:
                 builder.store(builder.fadd(builder.load(result), bias), result)
@@ -150,7 +150,7 @@ class _Run:
             builder,
             y,
             [(place, builder.load(result), self.count) for place, result in results],
-            [self.channel] * RUN * (self.mode == FILTER),
+            [self.channel] * RUN * (self.mode in (SUM, FILTER)),
         )
         for place, winner in zip(places, self.winners, strict=True) if self.mode == WINNER else ():
             taps = builder.trunc(builder.fptosi(builder.load(winner), c.WORDS), c.BYTES)

@@ -46,6 +46,7 @@ def problem_of(node: Node, precision: str, deterministic: bool) -> Problem:
 @tuned(
     *PRODUCTS,
     NormalizedConvolution,
+    applies=lambda node: not (isinstance(node.op, ops.ConvolutionInputGradient) and any(node.inputs[2:])),
     orders=lambda node: (all_plain if type(node.op) is ops.MatrixProduct else all_channels_last)(node),
 )
 def convolution(op: Any, binder: CudaBinder) -> Calls:

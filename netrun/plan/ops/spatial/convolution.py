@@ -41,12 +41,15 @@ class Convolution(_Filtering):
 
 
 class ConvolutionInputGradient(_Filtering):
+    """It has a bias only once planning has folded one in."""
+
     def output_shape(self, *inputs: Value) -> Shape:
         return inputs[0].shape[0], inputs[1].shape[1] * self.groups, *self.windows.inputs
 
-    def compute(self, xp: Any, dy: Array, weights: Array) -> Array:
+    def compute(self, xp: Any, dy: Array, weights: Array, bias: Array | None = None) -> Array:
         matrices, grouped = self.by_tap(weights).swapaxes(2, 3), self.by_group(dy)
-        return self.windows.scatter(xp, lambda t: (matrices[t] @ grouped).reshape(len(dy), -1, *self.windows.outputs))
+        dx = self.windows.scatter(xp, lambda t: (matrices[t] @ grouped).reshape(len(dy), -1, *self.windows.outputs))
+        return dx if bias is None else dx + bias.reshape(-1, *[1] * (dx.ndim - 2))
 
     def differentiate(self, tape: Tape, node: Node, dy: Value) -> None:
         """As a forward op, this is deconvolution."""
