@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import netrun
-from netrun.backends import Backend
+from netrun.backends import Backend, bfloat16
 from netrun.backends.cpu import CpuBackend
-from netrun.backends.cuda import bfloat16
 from netrun.data.database import write_database
 from netrun.formats.datasets import datum
 

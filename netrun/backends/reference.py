@@ -61,6 +61,9 @@ class Backend:
     def short_type(self, node: Node) -> str | None:
         return None
 
+    def takes_short(self, node: Node) -> Collection[Value]:
+        return ()
+
     def dtype(self, value: Value, stored: str | None = None) -> np.dtype[Any]:
         """The type of the value's array. `stored` is the shorter type that a plan may have given it."""
         if stored == BFLOAT16:

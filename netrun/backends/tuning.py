@@ -75,6 +75,7 @@ class Tuned:
     epilogue: bool
     activations: Callable[[Any], bool]  # whether the epilogue's ReLU may have a slope or a ceiling
     parts: Callable[[Any], Sequence[int]]  # the slots that may hold some of the channels of a wider image
+    short: Callable[[Any], Sequence[int]]  # those that may each be in bfloat16 or not, whatever the others are
 
 
 class Registry(dict[type[Op], Tuned]):
@@ -86,11 +87,12 @@ class Registry(dict[type[Op], Tuned]):
         epilogue: bool = True,
         activations: Callable[[Any], bool] = lambda node: False,
         parts: Callable[[Any], Sequence[int]] = lambda node: (),
+        short: Callable[[Any], Sequence[int]] = lambda node: (),
     ) -> Callable[[Lowering], Lowering]:
         """A decorator that registers `lower(op, binder)` for the nodes of these kinds that it `applies` to."""
 
         def register(lower: Lowering) -> Lowering:
-            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue, activations, parts)))
+            self.update(dict.fromkeys(kinds, Tuned(lower, applies, orders, epilogue, activations, parts, short)))
             return lower
 
         return register

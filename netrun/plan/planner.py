@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from netrun.plan import epilogues, fusion, memory, neighbours, repeats, sharing
+from netrun.plan import epilogues, fusion, memory, neighbours, precision, repeats, sharing
 from netrun.plan.compounds import expanded
 from netrun.plan.constants import Constants
 from netrun.plan.gradients import BackwardPass
@@ -129,6 +129,9 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
     storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
     within = views | {value: part.whole for value, part in parts.items()}
+    if not (backward or cuts):
+        short = precision.short_values(nodes, target, within, {*lasting, *external})
+        storage |= {value: storage[value]._replace(dtype=precision.BFLOAT16) for value in short}
     offsets, size = memory.place(nodes, lasting, external, within, lambda v: room(target.size_of(v, storage[v].dtype)))
     return Plan(
         forward,

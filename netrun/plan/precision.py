@@ -1,14 +1,15 @@
 """Chooses which values are stored in a shorter floating-point type, such as bfloat16.
 
-The operands of convolutions and matrix products are, and other ops work in that type once their data comes that way.
-Statistics, labels, losses and the sums over a batch stay in float32.
+Where kernels work in one type, as a GPU's do, the operands of products are, and other ops work in that type once their
+data comes that way. Statistics, labels, losses and the sums over a batch stay in float32.
+Where kernels convert as they load and store, as a CPU's do, a value is short if all that touch it can take it so.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from netrun.plan import ops
-from netrun.plan.graph import REAL, Node, Value
+from netrun.plan.graph import REAL, Node, Value, written_by
 
 BFLOAT16 = "bfloat16"
 PRODUCTS = ops.Convolution, ops.ConvolutionInputGradient, ops.ConvolutionWeightGradient, ops.MatrixProduct
@@ -33,6 +34,23 @@ class Precision(Protocol):
 
     def short_type(self, node: Node) -> str | None:
         """The shorter type that the node can work in, if one was asked for."""
+
+    def takes_short(self, node: Node) -> Collection[Value]:
+        """The values that the node can convert from and to bfloat16 by itself, if that was asked for."""
+
+
+def short_values(
+    nodes: Sequence[Node], backend: Precision, within: Mapping[Value, Value], full: Collection[Value]
+) -> set[Value]:
+    """Those that need no conversion of their own. A value has the type of the one that it lies `within`."""
+    short = written_by(nodes).union(within).difference(full)
+    for node in nodes:
+        short -= {*node.reads(), *node.writes()}.difference(backend.takes_short(node))
+    alike = [{*node.inputs, node.output} for node in nodes if isinstance(node.op, ops.Concat | ops.Slice)]
+    alike += map(set, within.items())
+    while mixed := [values for values in alike if short & values and not short >= values]:
+        short.difference_update(*mixed)
+    return short
 
 
 def slot_types(node: Node, backend: Precision, shortened: Collection[Value]) -> Sequence[str | None]:

@@ -1,11 +1,12 @@
 """Binds runs of tuned nodes to jobs for the thread pool."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from netrun.backends import bfloat16
 from netrun.backends.cpu.binding import Binder, Lowered, round_up, tuned
 from netrun.backends.cpu.conv import convolution
 from netrun.backends.cpu.jit.machine import LINE, VECTORS
@@ -28,8 +29,8 @@ from netrun.backends.cpu.matmul import gemm, matrices, packing  # noqa: F401 (ea
 from netrun.backends.cpu.pooling import methods  # noqa: F401 (each registers its ops)
 from netrun.backends.cpu.thread_pool import Job, Pool, address
 from netrun.backends.reference import Arrays
-from netrun.backends.tuning import TunedBackend
-from netrun.plan.graph import Array, Node, Order, Shape
+from netrun.backends.tuning import TunedBackend, finish_of
+from netrun.plan.graph import Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.precision import BFLOAT16
 from netrun.plan.symbolic import apart, live
@@ -55,6 +56,18 @@ class CpuBackend(TunedBackend):
 
     def packed(self, node: Node) -> Sequence[Node]:
         return packing.packed(node, self.precision == BFLOAT16) if self.tuned(node) else [node]
+
+    def takes_short(self, node: Node) -> Collection[Value]:
+        """An epilogue's addend may be short wherever the output may."""
+        if self.precision != BFLOAT16 or not (found := self.tuned(node)) or not (f := finish_of(node)):
+            return ()
+        values, slots = (*node.inputs, *node.outputs), found.short(node)
+        others = {value for slot, value in enumerate(values) if slot not in slots} | {f.gate}
+        able = [*(values[slot] for slot in slots), f.addend if len(node.inputs) in slots else None]
+        return {v for v in able if v and len(v.shape) == 4 and v.shape[1] % 2 == 0} - others
+
+    def read(self, array: Array) -> NDArray[Any]:
+        return bfloat16.widen(array) if array.dtype == bfloat16.STORED else array
 
     def write(self, array: Array, values: Any) -> None:
         if array.size >= movement.WORTH_A_JOB and isinstance(values, np.ndarray):

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from netrun.backends.cpu.jit.compiler import pack
 from netrun.backends.cpu.jit.machine import LINE
+from netrun.backends.cpu.jit.short import SHORT
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.backends.reference import Arrays
@@ -62,7 +63,10 @@ class Binder:
         return Lowered(packed, [*self.arrays.values(), *self.kept], self.workspace_size, self.scratch_size)
 
     def at(self, value: Value | None) -> int:
-        return address(self.arrays[value]) if value else 0
+        if not value:
+            return 0
+        array = self.arrays[value]
+        return address(array) + SHORT if array.itemsize == 2 else address(array)
 
     def step(self, value: Value | None) -> int:
         """From a pixel of a channels-last value to the next. In a part of a wider image, that passes its channels."""

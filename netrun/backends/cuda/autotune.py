@@ -10,7 +10,8 @@ from contextlib import suppress
 import numpy as np
 
 from netrun import randomness
-from netrun.backends.cuda import bfloat16, cudnn_plans
+from netrun.backends import bfloat16
+from netrun.backends.cuda import cudnn_plans
 from netrun.backends.cuda.binding import FLOAT, OutputArguments, Pointer, lanes, launch
 from netrun.backends.cuda.cudnn_plans import ADDEND, BIAS, GATE, CudnnPlan, Problem
 from netrun.backends.cuda.device import Device, OutOfMemoryError

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from netrun.backends.cuda import bfloat16
+from netrun.backends import bfloat16
 from netrun.backends.cuda.autotune import Tuner, has_plan
 from netrun.backends.cuda.binding import CudaBinder, tuned
 from netrun.backends.cuda.cudnn_plans import WORTH_COMPILING

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from netrun.backends.cuda import bfloat16
+from netrun.backends import bfloat16
 from netrun.backends.cuda.cudnn_plans import CudnnPlan, Problem
 from netrun.backends.cuda.device import Device
 from netrun.backends.reference import Arrays, Call

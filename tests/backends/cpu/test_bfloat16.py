@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import netrun
+from netrun.backends.bfloat16 import narrow, widen
 from netrun.backends.cpu import CpuBackend, offset_tables
 from netrun.backends.cpu.jit import machine
 from netrun.backends.cpu.matmul import bfloat16, sparse
-from netrun.backends.cuda.bfloat16 import narrow, widen
 from tests.backends.cases import random_convolution
 from tests.backends.cpu.test_bounds import Fenced
 from tests.backends.cpu.test_sparse import rectified_product

@@ -15,8 +15,8 @@ from unittest.mock import MagicMock
 
 import numpy as np
 
-from netrun.backends import Backend
-from netrun.backends.cuda import bfloat16, driver
+from netrun.backends import Backend, bfloat16
+from netrun.backends.cuda import driver
 from netrun.formats.files import cache_folder
 from netrun.parallel.local import LocalTeam, new_uid
 from netrun.plan import ops

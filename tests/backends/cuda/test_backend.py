@@ -12,7 +12,8 @@ from click.testing import CliRunner
 
 import netrun
 from netrun import NetrunError
-from netrun.backends.cuda import bfloat16, driver, options
+from netrun.backends import bfloat16
+from netrun.backends.cuda import driver, options
 from netrun.backends.cuda.backend import CudaBackend
 from netrun.backends.cuda.binding import tuned
 from netrun.cli import netrun as command_group

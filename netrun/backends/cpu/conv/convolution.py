@@ -11,6 +11,7 @@ from netrun.backends.cpu.conv import depthwise, winograd
 from netrun.backends.cpu.conv.conv3d import Planar, W, X, Y, in_slices
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.narrow_groups import launch_merging
+from netrun.backends.cpu.jit.short import as_pairs
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.kernels.movement import launch_padding
 from netrun.backends.cpu.matmul.gemm import Gemm, launch_product, packed_size
@@ -63,6 +64,7 @@ def _parts(node: Node) -> list[int]:
     orders=_orders,
     activations=lambda node: len(node.op.windows.kernel) < 3 and not isinstance(node.op, ops.ConvolutionWeightGradient),
     parts=_parts,
+    short=lambda node: (0, 3) if type(node.op) is ops.Convolution and _geometry(node).depthwise else (),
 )
 def convolution(op: Any, binder: Binder) -> Launches:
     planar, roles = _PASSES[type(op)]
@@ -95,13 +97,17 @@ def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias:
 
 
 def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, packed: bool = False) -> Launches:
+    depth, columns, paired = g.windows.taps * g.group_inputs, g.group_outputs, x < 0
+    if paired:
+        g, x = replace(g, inputs=g.inputs // 2, x_step=g.x_step // 2), as_pairs(x)
     padding, x, pixels, taps = _windows(binder, g, x)
     yield from padding
-    columns = g.group_outputs
-    steps, group = ((0, 0), packed_size(binder.bfloat16, taps.points, columns)) if packed else ((g.outputs, 1), columns)
+    steps, group = ((0, 0), packed_size(binder.bfloat16, depth, columns)) if packed else ((g.outputs, 1), columns)
     groups = g.groups, g.group_inputs, group, columns
     yield from launch_product(
-        binder, Gemm(x, pixels, taps, weights, *steps, columns, y, g.y_step, bias, *groups), g.y_step == g.outputs
+        binder,
+        Gemm(x, pixels, taps, weights, *steps, columns, y, g.y_step, bias, *groups, paired),
+        g.y_step == g.outputs,
     )
 
 

@@ -12,7 +12,19 @@ from netrun.backends.cpu.binding import Binder, Launches, ceil_div
 from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.jit.compiler import Kernel, inline, specialized, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE
-from netrun.backends.cpu.jit.simd import Output, Vector, claim, finish_channels, load, prefetch, splat, store
+from netrun.backends.cpu.jit.short import is_mixed
+from netrun.backends.cpu.jit.simd import (
+    Output,
+    Vector,
+    claim,
+    finish_channels,
+    load,
+    load_blob,
+    prefetch,
+    splat,
+    store,
+    to_fetch,
+)
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
 from netrun.backends.cpu.pooling.stencil import takes_whole_vectors
@@ -67,7 +79,9 @@ def _arguments(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: 
 def _launch(p: _Arguments, stride: int, summing: bool) -> Launch:
     whole = takes_whole_vectors(p.channels, p.y, summing)
     plain = not (p.y.addend or p.y.gate or p.y.slopes)
-    return Launch(_kernel(stride, summing, bool(whole), plain), p, p.parts * p.tasks)
+    return Launch(
+        _kernel(stride, summing, bool(whole), plain, is_mixed(p.x, p.y.address, p.y.addend)), p, p.parts * p.tasks
+    )
 
 
 def forward(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output) -> Launch:
@@ -111,17 +125,17 @@ def _five_rows(p: _Arguments, image: int, r: int) -> tuple[int, ...]:
 
 
 @specialized
-def _pixels(rows: tuple[int, ...], stride: int, at: int, end: int, count: int) -> tuple[Column, Column]:
+def _pixels(rows: tuple[int, ...], stride: int, mixed: int, at: int, end: int, count: int) -> tuple[Column, Column]:
     """A column of the upper window, and the same of the lower one."""
     a = b = c = d = e = splat(0)
     if 0 <= at < end:
         a, b, c, d = (
-            load(rows[0] + at, count),
-            load(rows[1] + at, count),
-            load(rows[2] + at, count),
-            load(rows[3] + at, count),
+            load_blob(mixed, rows[0] + at, count),
+            load_blob(mixed, rows[1] + at, count),
+            load_blob(mixed, rows[2] + at, count),
+            load_blob(mixed, rows[3] + at, count),
         )
-        e = load(rows[4] + at, count) if stride == 2 else e
+        e = load_blob(mixed, rows[4] + at, count) if stride == 2 else e
     return (a, b, c), (c, d, e) if stride == 2 else (b, c, d)
 
 
@@ -138,7 +152,7 @@ def _correlated(sums: Column, pixels: tuple[Column, Column], dy: Pair) -> Column
 
 
 @functools.cache
-def _kernel(stride: int, summing: bool, whole: bool, plain: bool) -> Kernel:
+def _kernel(stride: int, summing: bool, whole: bool, plain: bool, mixed: int) -> Kernel:
     """Each column of x is loaded once, and serves the `older`, `newer` and `newest` windows that it lies in.
 
     Those hold sums so far. If `summing`, they hold the given y, whose products with x each task's `weights` add up.
@@ -171,8 +185,8 @@ def _kernel(stride: int, summing: bool, whole: bool, plain: bool) -> Kernel:
                 bias = load(p.bias + c, count) if p.bias else splat(0)
                 at, place, newer, older = c - p.left * channels, start + c, nothing, nothing
                 for window in range(p.width + lag):
-                    pixels = _pixels(rows, stride, at, end, count)
-                    between = _pixels(rows, stride, at + channels, end, count) if stride == 2 else pixels
+                    pixels = _pixels(rows, stride, mixed, at, end, count)
+                    between = _pixels(rows, stride, mixed, at + channels, end, count) if stride == 2 else pixels
                     if summing:
                         newest = nothing
                         if window < p.width:
@@ -184,23 +198,23 @@ def _kernel(stride: int, summing: bool, whole: bool, plain: bool) -> Kernel:
                     else:
                         if window >= lag:
                             upper, lower = _filtered(older, pixels, right)
-                            finish_channels(y, place - lag * channels, upper + bias, count, c)
+                            finish_channels(mixed, y, place - lag * channels, upper + bias, count, c)
                             if both:
-                                finish_channels(y, place - lag * channels + below, lower + bias, count, c)
+                                finish_channels(mixed, y, place - lag * channels + below, lower + bias, count, c)
                         newest = _filtered(nothing, pixels, left)
                         older, newer = _filtered(newest if stride == 2 else newer, between, middle), newest
                     at, place = at + stride * channels, place + channels
                     for line in range(0, 2 * stride * stride * LANES, LINE):
-                        prefetch(x_ahead + line)
+                        prefetch(to_fetch(mixed, x_ahead + line))
                     for line in range(0, 2 * LANES, LINE):
                         if not summing:
-                            claim(y.address + y_ahead + line)
+                            claim(to_fetch(mixed, y.address + y_ahead + line))
                         if summing or not plain:
-                            prefetch((y.gate or y.addend or y.address) + y_ahead + line)
+                            prefetch(to_fetch(mixed, (y.gate or y.addend or y.address) + y_ahead + line))
                     x_ahead, y_ahead = x_ahead + 2 * stride * stride * LANES, y_ahead + 2 * LANES
                 if summing:
                     _store_taps(weights + c, step, left, count)
                     _store_taps(weights + c + step, step, middle, count)
                     _store_taps(weights + c + 2 * step, step, right, count)
 
-    return Kernel(walk, f"{stride}{summing:d}{whole:d}{plain:d}")
+    return Kernel(walk, f"{stride}{summing:d}{whole:d}{plain:d}{mixed}")

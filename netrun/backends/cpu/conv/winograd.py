@@ -14,6 +14,7 @@ from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.winograd_transforms import DATA, FILTER, RESULT, contract, expand
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, specialized, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL
+from netrun.backends.cpu.jit.short import is_mixed
 from netrun.backends.cpu.jit.simd import Output, entry, transpose_block
 from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
 from netrun.backends.cpu.matmul.gemm import launch_total
@@ -113,7 +114,15 @@ def _locate(image: _Image, m: int, tile: int) -> tuple[int, int, int]:
 
 @specialized
 def _expand_tiles(
-    which: int, m: int, r: int, image: _Image, block: tuple[int, int, int, int], planes: int, plane: int, step: int
+    which: int,
+    m: int,
+    r: int,
+    mixed: int,
+    image: _Image,
+    block: tuple[int, int, int, int],
+    planes: int,
+    plane: int,
+    step: int,
 ) -> None:
     """Transform a block (first tile, tiles, first channel, channels), into rows `step` apart or else into panels."""
     first, tiles, channel, channels = block
@@ -123,7 +132,7 @@ def _expand_tiles(
         for c in range(0, channels, LANES):
             source = (image.address + at + channel + c, image.width * image.step, image.step)
             target = planes + (t * step + c if step else in_panels(t, tiles, c, channels))
-            expand(which, m, r, source, inside, channels - c, target, plane)
+            expand(which, m, r, mixed, source, inside, channels - c, target, plane)
 
 
 class _Filters(NamedTuple):
@@ -194,14 +203,14 @@ def launch_filtering(binder: Binder, g: Geometry, m: int, x: int, filters: int, 
     plane = _plane(tile_block * max(x_step, y_step))
     binder.need_scratch((planes + 1) * plane)
     convolution = _Forward(
-        *(microkernel().address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
+        *(microkernel(1, 0).address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
         *(inputs, outputs, tiles, tile_block, output_block),
         *(plane, x_step, multiples(binder, tile_block, x_step)),
         *(y_step, multiples(binder, tile_block, y_step)),
         *(multiples(binder, inputs, 1), fetch_evenly(binder, tile_block, inputs, outputs)),
     )
     tasks = g.groups * ceil_div(tiles, tile_block) * ceil_div(outputs, output_block)
-    return Launch(_forward_kernel(m, r), convolution, tasks)
+    return Launch(_forward_kernel(m, r, is_mixed(x, y.address, y.addend)), convolution, tasks)
 
 
 @symbolic.step
@@ -250,13 +259,15 @@ def _filter_kernel(m: int, r: int) -> Kernel:
         for i in range(rows):
             for j in range(0, columns, LANES):
                 target = planes + in_panels(top + i, p.inputs, left + j, p.outputs)
-                expand(FILTER, m, r, (source + i * step + j, r * tap, tap), (0, r, 0, r), columns - j, target, p.plane)
+                expand(
+                    FILTER, m, r, 0, (source + i * step + j, r * tap, tap), (0, r, 0, r), columns - j, target, p.plane
+                )
 
     return Kernel(filters, f"{m}_{r}")
 
 
 @functools.cache
-def _forward_kernel(m: int, r: int) -> Kernel:
+def _forward_kernel(m: int, r: int, mixed: int) -> Kernel:
     planes = (m + r - 1) ** 2
 
     def convolve(arguments: int, task: int, y_planes: int) -> None:
@@ -266,7 +277,7 @@ def _forward_kernel(m: int, r: int) -> Kernel:
         first, left = tile_block * p.tile_block, output_block * p.output_block
         tiles, outputs = min(p.tile_block, p.tiles - first), min(p.output_block, p.outputs - left)
         x_planes = y_planes + p.plane  # each product goes where the plane before it has just been read
-        _expand_tiles(DATA, m, r, p.x, (first, tiles, group * p.inputs, p.inputs), x_planes, p.plane, p.x_step)
+        _expand_tiles(DATA, m, r, mixed, p.x, (first, tiles, group * p.inputs, p.inputs), x_planes, p.plane, p.x_step)
         for e in range(planes):
             x = (x_planes + e * p.plane, p.x_rows, tiles, p.counting, p.inputs)
             filters = p.filters + (group * planes + e) * p.filter_plane + left * p.inputs
@@ -281,9 +292,9 @@ def _forward_kernel(m: int, r: int) -> Kernel:
                 channel = group * p.outputs + left + j
                 square = (at + channel, p.y.width * p.y.step, p.y.step, rows, columns)
                 source = y_planes + t * p.y_step + j
-                contract(RESULT, m, r, source, p.plane, p.bias, channel, p.output, square, outputs - j)
+                contract(RESULT, m, r, mixed, source, p.plane, p.bias, channel, p.output, square, outputs - j)
 
-    return Kernel(convolve, f"{m}_{r}")
+    return Kernel(convolve, f"{m}_{r}_{mixed}")
 
 
 class _Gradient(NamedTuple):
@@ -340,7 +351,7 @@ def weight_gradient(binder: Binder, g: Geometry, m: int, x: int, dy: int, dw: Ou
     binder.need_scratch(planes * (x_plane + dy_plane + dw_plane))
     parts = Output(binder.temporary(splits * size)) if splits > 1 else dw
     gradient = _Gradient(
-        *(microkernel().address, *_images(g, m, x, dy), parts, size, g.groups, inputs, outputs),
+        *(microkernel(1, 0).address, *_images(g, m, x, dy), parts, size, g.groups, inputs, outputs),
         *(tiles, split_tiles, tile_block, input_block, output_block),
         *(x_plane, x_step, multiples(binder, tile_block, x_step), dy_plane),
         *(dw_plane, multiples(binder, input_block, min(PANEL, width))),
@@ -368,9 +379,9 @@ def _gradient_kernel(m: int, r: int) -> Kernel:
         for first in range(start, stop, p.tile_block):
             tiles = min(p.tile_block, stop - first)
             _expand_tiles(
-                DATA, m, r, p.x, (first, tiles, group * p.inputs + top, inputs), x_planes, p.x_plane, p.x_step
+                DATA, m, r, 0, p.x, (first, tiles, group * p.inputs + top, inputs), x_planes, p.x_plane, p.x_step
             )
-            _expand_tiles(RESULT, m, r, p.dy, (first, tiles, channel, outputs), dy_planes, p.dy_plane, 0)
+            _expand_tiles(RESULT, m, r, 0, p.dy, (first, tiles, channel, outputs), dy_planes, p.dy_plane, 0)
             for e in range(planes):
                 x, dy = (x_planes + e * p.x_plane, p.counting, inputs, p.x_depth, tiles), dy_planes + e * p.dy_plane
                 for j in range(0, outputs, PANEL):
@@ -384,6 +395,6 @@ def _gradient_kernel(m: int, r: int) -> Kernel:
             for j in range(0, outputs, LANES):
                 source = dw_planes + j // PANEL * PANEL * inputs + entry(p.dw_rows + i) + j % PANEL
                 square = (split * p.dw_split + (top + i) * row + channel + j, r * tap, tap, r, r)
-                contract(FILTER, m, r, source, p.dw_plane, 0, 0, p.dw, square, outputs - j)
+                contract(FILTER, m, r, 0, source, p.dw_plane, 0, 0, p.dw, square, outputs - j)
 
     return Kernel(correlate, f"{m}_{r}")

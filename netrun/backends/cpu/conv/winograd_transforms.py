@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit import epilogue, short
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, INT, LITERAL, Builder, Register, primitive
 
 DATA, FILTER, RESULT = range(3)  # which matrix: B', G or A
@@ -89,12 +90,13 @@ def _both_sides(
         write_column(column.index, _apply(builder, stages, vectors))
 
 
-@primitive(types.void, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, INT, INT, INT)
+@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, INT, INT, INT)
 def expand(
     builder: Builder,
     which: int,
     m: int,
     r: int,
+    mixed: int,
     source: Register,
     inside: Register,
     count: Register,
@@ -117,13 +119,15 @@ def expand(
     def read_row(i: Register) -> list[Register]:
         slots = [cgutils.alloca_once_value(builder, c.ZEROS) for _ in range(size)]
         with builder.if_then(c.is_set(builder, lanes(i, top, bottom, count))):
-            for j, slot in enumerate(slots):
-                at = c.offset(builder, c.offset(builder, start, i, row_step), j, column_step)
-                builder.store(c.load(builder, at, lanes(I64(j), left, right, count)), slot)
+            places = [c.offset(builder, c.offset(builder, start, i, row_step), j, column_step) for j in range(size)]
+            for is_short in short.either(builder, mixed, start):
+                for j, (at, slot) in enumerate(zip(places, slots, strict=True)):
+                    builder.store(short.load(builder, is_short, at, lanes(I64(j), left, right, count)), slot)
+            for j, at in enumerate(places):
                 if which == FILTER:
                     c.prefetch(builder, c.offset(builder, at, PLANE_AHEAD))
                 elif j >= size - m:  # what the next tile does not share with this one
-                    c.prefetch(builder, c.offset(builder, at, m, column_step))
+                    c.prefetch(builder, short.to_fetch(builder, mixed, c.offset(builder, at, m, column_step)))
         return [builder.load(slot) for slot in slots]
 
     def write_column(j: Register, vectors: list[Register]) -> None:
@@ -135,12 +139,13 @@ def expand(
     _both_sides(builder, stages, read_row, write_column, I64(points))
 
 
-@primitive(types.void, LITERAL, LITERAL, LITERAL, INT, INT, INT, INT, AS_GIVEN, AS_GIVEN, INT)
+@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, INT, INT, INT, INT, AS_GIVEN, AS_GIVEN, INT)
 def contract(
     builder: Builder,
     which: int,
     m: int,
     r: int,
+    mixed: int,
     source: Register,
     plane: Register,
     bias: Register,
@@ -171,7 +176,9 @@ def contract(
             with builder.if_then(builder.icmp_signed("<", I64(i), rows)):
                 value = vector if shift is None else builder.fadd(vector, shift)
                 at = c.offset(builder, top, i, row_step)
-                c.store_finished(builder, output, [(at, value, count)], [channel] if which == RESULT else ())
-                c.prefetch_output(builder, output, [builder.add(at, ahead)])
+                epilogue.store_finished(
+                    builder, output, [(at, value, count)], [channel] if which == RESULT else (), mixed
+                )
+                epilogue.prefetch_output(builder, output, [builder.add(at, ahead)], mixed)
 
     _both_sides(builder, stages, read_row, write_column, columns)

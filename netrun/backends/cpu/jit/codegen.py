@@ -4,7 +4,7 @@ An address is an integer that counts elements from the start of memory: floats u
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +20,8 @@ Register = Any  # one of its values
 
 I8, I32, I64, F32 = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.FloatType()
 FLOATS, WORDS, BYTES, FLAGS = (ir.VectorType(lane, LANES) for lane in (F32, I32, I8, ir.IntType(1)))
-DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
+DOUBLES, SHORTS = ir.VectorType(ir.DoubleType(), LANES), ir.VectorType(ir.IntType(16), LANES)
+_LANES = {FLOATS: (4, "f32"), SHORTS: (2, "i16"), BYTES: (1, "i8")}  # each one's bytes, and LLVM's name for it
 ZEROS = ir.Constant(FLOATS, None)
 INT = types.int64
 LITERAL = object()  # an integer known at compile time, which the emitter receives as a Python int
@@ -117,15 +118,6 @@ def claim(builder: Builder, address: Register) -> None:
     call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer(builder, address, I8), I32(1), I32(3), I32(1))
 
 
-def prefetch_output(builder: Builder, output: Sequence[Register], places: Sequence[Register]) -> None:
-    """These places in an Output and in its epilogue's operands."""
-    address, addend, _, gate, _ = output
-    for operand in address, addend, gate:
-        with builder.if_then(is_set(builder, operand)):
-            for place in places:
-                (claim if operand is address else prefetch)(builder, builder.add(operand, place))
-
-
 def first_lanes(builder: Builder, count: Register) -> Register:
     lanes = ir.Constant(WORDS, list(range(LANES)))
     return builder.icmp_signed("<", lanes, broadcast(builder, builder.trunc(count, I32)))
@@ -133,7 +125,7 @@ def first_lanes(builder: Builder, count: Register) -> Register:
 
 def load(builder: Builder, address: Register, count: Register | None = None, kind: Any = FLOATS) -> Register:
     """A vector. With `count`, only that many lanes are read, and the rest are zero."""
-    width, name = (1, "i8") if kind is BYTES else (4, "f32")
+    width, name = _LANES[kind]
     source = pointer(builder, address, kind, width)
     if count is None:
         return builder.load(source, align=width)
@@ -163,7 +155,7 @@ def load_optional(builder: Builder, operand: Register, place: Register, count: R
 
 def store(builder: Builder, address: Register, value: Register, count: Register | None = None) -> None:
     """A vector, or its first `count` lanes."""
-    width, name = (1, "i8") if value.type == BYTES else (4, "f32")
+    width, name = _LANES[value.type]
     target = pointer(builder, address, value.type, width)
 
     if count is None:
@@ -189,60 +181,3 @@ def _store_in_pieces(builder: Builder, byte: Register, value: Register, count: R
             builder.store(piece, pointer(builder, offset(builder, byte, done, width), piece.type, 1), align=width)
             moved = ir.Constant(WORDS, [lane % size + size for lane in range(LANES)])
             builder.store(builder.shuffle_vector(lanes, lanes, moved), rest)
-
-
-def store_finished(
-    builder: Builder,
-    output: Sequence[Register],
-    vectors: Sequence[tuple[Register, Register, Register | None]],
-    channels: Sequence[Register] = (),
-) -> None:
-    """Apply an Output's epilogue to each (place, value, count), and store it. All loads precede all stores.
-
-    Only a kernel that gives each vector's first channel can apply slopes.
-    """
-    address, addend, relu, gate, slopes = output
-    slots = [(place, cgutils.alloca_once_value(builder, value), count) for place, value, count in vectors]
-    with builder.if_then(is_set(builder, addend)):
-        for place, slot, count in slots:
-            builder.store(builder.fadd(builder.load(slot), load(builder, builder.add(addend, place), count)), slot)
-    if channels:
-        with builder.if_then(is_set(builder, slopes)):
-            for (_, slot, count), channel in zip(slots, channels, strict=True):
-                value = builder.load(slot)
-                sloped = builder.fmul(value, load(builder, builder.add(slopes, channel), count))
-                builder.store(builder.select(builder.fcmp_ordered(">", value, ZEROS), value, sloped), slot)
-        relu = builder.select(is_set(builder, slopes), I64(0), relu)
-    with builder.if_then(is_set(builder, relu)):
-        ceiling = broadcast(builder, builder.bitcast(builder.trunc(relu, I32), F32))
-        for _, slot, _ in slots:
-            value = builder.load(slot)
-            value = builder.select(builder.fcmp_ordered("<", value, ZEROS), ZEROS, value)
-            builder.store(builder.select(builder.fcmp_ordered(">", value, ceiling), ceiling, value), slot)
-    with builder.if_then(is_set(builder, gate)):
-        for place, slot, count in slots:
-            is_open = builder.fcmp_ordered(">", load(builder, builder.add(gate, place), count), ZEROS)
-            builder.store(builder.select(is_open, builder.load(slot), ZEROS), slot)
-    for place, slot, count in slots:
-        store(builder, builder.add(address, place), builder.load(slot), count)
-
-
-def store_sums(
-    builder: Builder,
-    output: Sequence[Register],
-    bias: Register,
-    rows: Sequence[tuple[Register, Sequence[Register]]],
-    counts: Sequence[Register | None],
-) -> None:
-    """Finish a product's rows, each a place and the slots of its vectors. These have `counts` lanes."""
-    with builder.if_then(is_set(builder, bias)):  # last, so that a large one does not round each product
-        for j, count in enumerate(counts):
-            shift = load(builder, offset(builder, bias, j * LANES), count)
-            for _, sums in rows:
-                builder.store(builder.fadd(builder.load(sums[j]), shift), sums[j])
-    vectors = [
-        (offset(builder, place, j * LANES), builder.load(sums[j]), count)
-        for place, sums in rows
-        for j, count in enumerate(counts)
-    ]
-    store_finished(builder, output, vectors, [I64(j * LANES) for j in range(len(counts))] * len(rows))

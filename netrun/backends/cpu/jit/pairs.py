@@ -9,9 +9,8 @@ from numba import types
 from netrun.backends.cpu.jit import codegen as c
 from netrun.backends.cpu.jit.codegen import INT, Builder, Register, primitive
 from netrun.backends.cpu.jit.machine import HAS_BFLOAT16, LANES
+from netrun.backends.cpu.jit.short import HALVES, rounded
 from netrun.backends.cpu.jit.simd import floats
-
-HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
 
 
 def multiply_add(builder: Builder, together: int, x: Register, y: Register, total: Register) -> Register:
@@ -27,18 +26,6 @@ def multiply_add(builder: Builder, together: int, x: Register, y: Register, tota
     return total
 
 
-def _rounded(builder: Builder, first: Register, second: Register) -> Register:
-    """The lanes of one vector and then of the other, each to the nearest bfloat16, or the even one of two."""
-    if HAS_BFLOAT16:
-        return c.call(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", HALVES, second, first)
-    both = builder.shuffle_vector(first, second, _lanes(list(range(2 * LANES))))
-    kind = ir.VectorType(c.I32, 2 * LANES)
-    bits = builder.bitcast(both, kind)
-    nudge = builder.add(builder.and_(builder.lshr(bits, kind(16)), kind(1)), kind(0x7FFF))
-    bits = builder.select(builder.fcmp_ordered("==", both, both), builder.add(bits, nudge), kind(-1))
-    return builder.trunc(builder.lshr(bits, kind(16)), HALVES)
-
-
 def _lanes(numbers: list[int]) -> Register:
     return ir.Constant(ir.VectorType(c.I32, len(numbers)), numbers)
 
@@ -46,7 +33,7 @@ def _lanes(numbers: list[int]) -> Register:
 @primitive(floats, floats, floats)
 def pair_lanes(builder: Builder, first: Register, second: Register) -> Register:
     """Each lane of one vector with the same lane of the other."""
-    halves, order = _rounded(builder, first, second), [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
+    halves, order = rounded(builder, first, second), [i // 2 + i % 2 * LANES for i in range(2 * LANES)]
     return builder.bitcast(builder.shuffle_vector(halves, halves, _lanes(order)), c.FLOATS)
 
 
@@ -55,4 +42,4 @@ def pair_neighbours(builder: Builder, source: Register, count: Register, target:
     """Rounds up to two vectors' floats, and stores a whole vector, padded with zeros. `target` counts halves."""
     first = c.load(builder, source, count)
     second = c.load(builder, c.offset(builder, source, LANES), c.offset(builder, count, -LANES))
-    builder.store(_rounded(builder, first, second), c.pointer(builder, target, HALVES, 2), align=2)
+    builder.store(rounded(builder, first, second), c.pointer(builder, target, HALVES, 2), align=2)

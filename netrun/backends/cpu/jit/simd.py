@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit import epilogue, short
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, INT, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.machine import AHEAD, LANES
 
@@ -116,16 +117,27 @@ def store(builder: Builder, address: Register, value: Register, count: Register)
 @primitive(types.void, AS_GIVEN, INT, floats, INT)
 def finish(builder: Builder, output: list[Register], place: Register, value: Register, count: Register) -> None:
     """Store into an Output, through its epilogue, which has no slopes. Like `stream`, it asks ahead."""
-    c.prefetch_output(builder, output, [c.offset(builder, place, AHEAD)])
-    c.store_finished(builder, output, [(place, value, count)])
+    epilogue.prefetch_output(builder, output, [c.offset(builder, place, AHEAD)])
+    epilogue.store_finished(builder, output, [(place, value, count)])
 
 
-@primitive(types.void, AS_GIVEN, INT, floats, INT, INT)
+@primitive(types.void, LITERAL, AS_GIVEN, INT, floats, INT, INT)
 def finish_channels(
-    builder: Builder, output: list[Register], place: Register, value: Register, count: Register, channel: Register
+    builder: Builder, mixed: int, y: list[Register], at: Register, value: Register, count: Register, channel: Register
 ) -> None:
-    """Like `finish`, with the slopes from this channel's on. It does not ask ahead."""
-    c.store_finished(builder, output, [(place, value, count)], [channel])
+    """Like `finish`, with the slopes from this channel's on. It does not ask ahead. For `mixed`, see short.py."""
+    epilogue.store_finished(builder, y, [(at, value, count)], [channel], mixed)
+
+
+@primitive(floats, LITERAL, INT, INT)
+def load_blob(builder: Builder, mixed: int, address: Register, count: Register) -> Register:
+    return short.load_either(builder, mixed, address, count)
+
+
+@primitive(INT, LITERAL, INT)
+def to_fetch(builder: Builder, mixed: int, address: Register) -> Register:
+    """A place in a blob, as `prefetch` and `claim` take it."""
+    return short.to_fetch(builder, mixed, address)
 
 
 @primitive(INT)

@@ -5,6 +5,7 @@ Where an operand is part of a wider image, a row is one pixel.
 A sum over rows is made in parts, one per task, which a second launch adds up in order.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, gcd, round_up, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, LANES, LINE
+from netrun.backends.cpu.jit.short import is_mixed
 from netrun.backends.cpu.jit.simd import (
     Output,
     Vector,
@@ -20,6 +22,7 @@ from netrun.backends.cpu.jit.simd import (
     finish_channels,
     get,
     load,
+    load_blob,
     load_doubles,
     narrow,
     prefetch,
@@ -29,6 +32,7 @@ from netrun.backends.cpu.jit.simd import (
     store,
     store_doubles,
     stream,
+    to_fetch,
     where,
     widen,
 )
@@ -286,28 +290,39 @@ class _Affine(NamedTuple):
     weighted: int = 0
 
 
-@tuned(ops.ChannelAffine, RectifiedNorm, applies=has_channels, activations=lambda node: True, parts=_images)
+@tuned(
+    ops.ChannelAffine,
+    RectifiedNorm,
+    applies=has_channels,
+    activations=lambda node: True,
+    parts=_images,
+    short=lambda node: (0, 5),
+)
 def channel_affine(op: ops.ChannelAffine | RectifiedNorm, binder: Binder) -> Launches:
     m, settings = _matrix_of(binder, binder.node.inputs[0], y=binder.node.output), _Settings(*binder.inputs)
     settings = settings._replace(eps=op.eps, rectified=isinstance(op, RectifiedNorm))
-    yield Launch(_affine, _Affine(m, settings, binder.output), m.tasks)
+    y = binder.output
+    yield Launch(_affine(is_mixed(settings.x, y.address, y.addend)), _Affine(m, settings, y), m.tasks)
 
 
-@Kernel
-def _affine(arguments: int, task: int, scratch: int) -> None:
-    p = unpack(_Affine, arguments)
-    m, (mean, gain, bias) = p.m, _coefficients(p.m, p.s, scratch)
-    output = Output(p.y.address, p.y.addend, p.y.relu, p.y.gate, bias + m.width + LANES if p.y.slopes else 0)
-    for c in range(0, m.channels if p.y.slopes else 0, LANES):
-        _repeat(m, output.slopes, c, load(p.y.slopes + c, m.channels - c))
-    ahead = -(-AHEAD // m.width)
-    for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
-        for c in range(0, m.width, LANES):
-            x, at, count = p.s.x + row * m.x_step + c, row * m.y_step + c, m.width - c
-            y = (load(x, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
-            prefetch(x + ahead * m.x_step)
-            claim(output.address + at + ahead * m.y_step)
-            finish_channels(output, at, where(y < 0, splat(0), y) if p.s.rectified else y, count, c)
+@functools.cache
+def _affine(mixed: int) -> Kernel:
+    def affine(arguments: int, task: int, scratch: int) -> None:
+        p = unpack(_Affine, arguments)
+        m, (mean, gain, bias) = p.m, _coefficients(p.m, p.s, scratch)
+        output = Output(p.y.address, p.y.addend, p.y.relu, p.y.gate, bias + m.width + LANES if p.y.slopes else 0)
+        for c in range(0, m.channels if p.y.slopes else 0, LANES):
+            _repeat(m, output.slopes, c, load(p.y.slopes + c, m.channels - c))
+        ahead = -(-AHEAD // m.width)
+        for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
+            for c in range(0, m.width, LANES):
+                x, at, count = p.s.x + row * m.x_step + c, row * m.y_step + c, m.width - c
+                y = (load_blob(mixed, x, count) - load(mean + c, LANES)) * load(gain + c, LANES) + load(bias + c, LANES)
+                prefetch(to_fetch(mixed, x + ahead * m.x_step))
+                claim(to_fetch(mixed, output.address + at + ahead * m.y_step))
+                finish_channels(mixed, output, at, where(y < 0, splat(0), y) if p.s.rectified else y, count, c)
+
+    return Kernel(affine, mixed)
 
 
 @tuned(ops.ChannelAffineGradient, RectifiedNormGradient, applies=has_channels, parts=lambda node: _images(node)[:2])

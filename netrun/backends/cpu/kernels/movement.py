@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE
+from netrun.backends.cpu.jit.short import as_pairs
 from netrun.backends.cpu.jit.simd import Output, finish, interleave, load, splat, store, stream, transpose_block
 from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.backends.tuning import (
@@ -55,7 +56,12 @@ def _parts(node: Any) -> range:
     return range(len(node.inputs) + 1 if node.op.axis == 1 else 0)
 
 
-@tuned(ops.Concat, ops.Slice, parts=_parts)
+def _short(node: Any) -> range:
+    """Short values are copied in pairs."""
+    return range(0) if node.epilogue or (isinstance(node.op, ops.Slice) and node.op.start % 2) else _parts(node)
+
+
+@tuned(ops.Concat, ops.Slice, parts=_parts, short=_short)
 def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
     node, y = binder.node, binder.output
     for value, (rows, step, start, length) in zip(node.inputs, stretches(op, node, binder.arrays), strict=True):
@@ -64,7 +70,13 @@ def concat_or_slice(op: ops.Concat | ops.Slice, binder: Binder) -> Launches:
             x, x_step, target, y_step = x + start, step, y, length
         x_step = binder.step(value) if binder.is_part(value) else x_step
         y_step = binder.step(node.output) if binder.is_part(node.output) else y_step
-        if x != target.address:  # else it is in its place
+        if x == target.address:  # it is in its place
+            continue
+        if x < 0:
+            yield _copy_rows(
+                binder, as_pairs(x), x_step // 2, Output(as_pairs(target.address)), y_step // 2, rows, length // 2
+            )
+        else:
             yield _copy_rows(binder, x, x_step, target, y_step, rows, length)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, round_up
 from netrun.backends.cpu.jit.compiler import Kernel, inline, invoke, unpack
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL, ROW_UNIT
+from netrun.backends.cpu.jit.short import is_mixed
 from netrun.backends.cpu.jit.simd import (
     Output,
     Vector,
@@ -58,6 +59,7 @@ class Gemm:
     a_group: int = 0
     b_group: int = 0
     y_group: int = 0
+    paired: bool = False  # whether a is stored in bfloat16; its places and its depth then count pairs
 
 
 class _Blocks(NamedTuple):
@@ -95,10 +97,9 @@ class _Blocks(NamedTuple):
 def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = p.a_rows.points, p.a_depth.points
-    together, b_size = (
-        depths_per_float(binder.bfloat16, depth, p.columns),
-        packed_size(binder.bfloat16, depth, p.columns),
-    )
+    together = 1 if p.paired else depths_per_float(binder.bfloat16, depth, p.columns)
+    b_size, mixed = packed_size(binder.bfloat16, depth, p.columns), is_mixed(p.y.address, p.y.addend)
+    variant = together + p.paired, mixed
     if (
         p.b_column
         and rows > 2 * ROW_BLOCK
@@ -108,18 +109,19 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
         packed = binder.temporary(p.groups * b_size)  # once, and not in the tasks of every block of rows
         yield launch_packing(binder, p.b, p.b_depth, p.b_column, depth, p.columns, p.groups, packed)
         p = replace(p, b=packed, b_depth=0, b_column=0, b_group=b_size)
-    may_split = may_split and not p.y.slopes
+    may_split = may_split and not (p.y.slopes or mixed)
     if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
         row_block, column_block, split_depth = *_divide_packed(rows, depth, p.columns, p.groups, binder.threads), depth
     else:
         row_block, column_block, split_depth = _divide(rows, depth, p.columns, p.groups, binder.threads, may_split)
     split_depth = round_up(split_depth, together)
-    depth_block = round_up(ceil_div(split_depth, ceil_div(split_depth, _deepest(p))), LINE)
+    # A block's sums pass to the next through y, which must not round them.
+    depth_block = round_up(ceil_div(split_depth, 1 if mixed else ceil_div(split_depth, _deepest(p))), LINE)
     splits, size = ceil_div(depth, split_depth), p.groups * rows * p.columns
     y = Output(binder.temporary(splits * size)) if splits > 1 else p.y
     lines = ceil_div(min(p.columns, PANEL), LINE)
     if not p.b_column:
-        fetching = fetch_evenly(binder, min(rows, row_block), depth_block, p.columns, together)
+        fetching = fetch_evenly(binder, min(rows, row_block), depth_block << p.paired, p.columns, variant[0])
     elif p.b_column == 1:
         fetching = Fetching(multiples(binder, depth_block, p.b_depth), LINE, lines)
     else:
@@ -135,9 +137,9 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     right = p.b, p.b_depth, p.b_column, p.b_group, p.bias
     result = y, multiples(binder, row_block, p.y_row), p.y_row, p.y_group, size
     sizes = rows, depth, p.columns, p.groups, row_block, depth_block, column_block, split_depth
-    methods = panel_room, fetching, copying, skipping(binder, grids[0], grids[1], block, used, together)
+    methods = panel_room, fetching, copying, skipping(binder, grids[0], grids[1], block, used, variant)
     blocks = _Blocks(
-        microkernel(together).address, _packer(together).address, together, *(left + right + result + sizes + methods)
+        microkernel(*variant).address, _packer(together).address, together, *(left + right + result + sizes + methods)
     )
     yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
     if splits > 1:

@@ -13,6 +13,7 @@ from numba.core import cgutils
 
 from netrun.backends.cpu.binding import Binder, ceil_div, round_up
 from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit import epilogue
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.compiler import Kernel, inline
 from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL, TILE_ROWS
@@ -66,8 +67,8 @@ def _spread(count: int, step: float) -> Table:
 
 
 @functools.cache
-def microkernel(together: int = 1) -> Kernel:
-    """For operands that have this many depths in each float: 1, or 2 in bfloat16."""
+def microkernel(together: int, mixed: int) -> Kernel:
+    """For operands that have this many depths in each float: 1, or 2 in bfloat16. For `mixed`, see jit/short.py."""
 
     def multiply(
         a: int,
@@ -96,18 +97,19 @@ def microkernel(together: int = 1) -> Kernel:
         """
         _tiles(
             together,
+            mixed,
             (a, a_rows, rows, a_depth, depth),
             (b, columns, bias),
             (y_rows, y, addend, relu, gate, slopes),
             (ahead, ahead_depth, ahead_step, ahead_tiles),
         )
 
-    return Kernel(multiply, together)
+    return Kernel(multiply, f"{together}{mixed}")
 
 
-@primitive(types.void, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
+@primitive(types.void, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
 def _tiles(
-    builder: Builder, together: int, left: Register, right: Register, result: Register, upcoming: Register
+    builder: Builder, together: int, mixed: int, left: Register, right: Register, result: Register, upcoming: Register
 ) -> None:
     rows, columns = left[2], right[1]
     operands = left, right, result, upcoming
@@ -121,15 +123,18 @@ def _tiles(
                     builder.icmp_signed("<=", rest, I64(MOST_TAIL_ROWS)), builder.sub(rows, rest), rows
                 )
             with cgutils.for_range_slice(builder, I64(0), stop, I64(height)) as (first, tile):
-                _tile(builder, together, height, vectors, first, tile, *operands)
+                _tile(builder, together, mixed, height, vectors, first, tile, *operands)
             if widest:
                 with cgutils.for_range_slice(builder, stop, rows, I64(TAIL_ROWS)) as (first, _):
-                    _tile(builder, together, TAIL_ROWS, vectors, first, builder.sdiv(first, I64(height)), *operands)
+                    _tile(
+                        builder, together, mixed, TAIL_ROWS, vectors, first, builder.sdiv(first, I64(height)), *operands
+                    )
 
 
 def _tile(
     builder: Builder,
     together: int,
+    mixed: int,
     height: int,
     vectors: int,
     first: Register,
@@ -154,7 +159,9 @@ def _tile(
         return [c.entry(builder, builder.add(y_rows, i)) for i in numbers]
 
     lines = range(0, vectors * LANES, LINE)
-    c.prefetch_output(builder, output, [c.offset(builder, place, line) for place in places() for line in lines])
+    epilogue.prefetch_output(
+        builder, output, [c.offset(builder, place, line) for place in places() for line in lines], mixed
+    )
 
     sums = [[cgutils.alloca_once_value(builder, c.ZEROS) for _ in range(vectors)] for _ in range(height)]
 
@@ -179,4 +186,4 @@ def _tile(
         with plain:
             accumulate(fetching=False)
 
-    c.store_sums(builder, output, bias, list(zip(places(), sums, strict=True)), counts)
+    epilogue.store_sums(builder, output, bias, list(zip(places(), sums, strict=True)), counts, mixed)

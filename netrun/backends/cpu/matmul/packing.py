@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from netrun.backends.cpu.binding import Binder, Launches, tuned
 from netrun.backends.cpu.conv import convolution, winograd
@@ -9,10 +10,13 @@ from netrun.backends.cpu.conv.geometry import Geometry
 from netrun.backends.cpu.conv.narrow_groups import launch_merging, merged_together
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.matmul import matrices
+from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
 from netrun.backends.cpu.matmul.gemm import launch_packing, packed_size
 from netrun.backends.tuning import all_plain
 from netrun.plan import ops
 from netrun.plan.graph import Node, Op, Value
+
+DEEPEST_SHORT = 4608  # a panel of that many pairs stays in the second-level cache
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,15 @@ def pack_filters(op: PackFilters, binder: Binder) -> Launches:
         yield launch_packing(binder, weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
 
 
-@tuned(PackedConvolution, activations=lambda node: True, parts=lambda node: (0, 3))
+def _short(node: Any) -> list[int]:
+    """The direct method reads pairs of channels as they are stored, and sums in one go what it is to round."""
+    g = Geometry.of(node.op, node.inputs[0], node.output).merged()
+    depth = g.windows.taps * g.group_inputs
+    paired = g.group_inputs % 2 == 0 and depths_per_float(True, depth, g.group_outputs) == 2
+    return [0, 3] if node.op.tile else [0] * paired + [3] * (depth <= DEEPEST_SHORT)
+
+
+@tuned(PackedConvolution, activations=lambda node: True, parts=lambda node: (0, 3), short=_short)
 def packed_convolution(op: PackedConvolution, binder: Binder) -> Launches:
     node, (x, filters, bias) = binder.node, binder.inputs
     g = Geometry.of(op, node.inputs[0], node.output, binder.step).merged()

@@ -14,6 +14,7 @@ from numba.core import cgutils
 
 from netrun.backends.cpu.binding import Binder, ceil_div, round_up
 from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit import epilogue
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, INT, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.compiler import Kernel, inline
 from netrun.backends.cpu.jit.machine import LANES, LINE, LOADS_KEEP_UP, PANEL
@@ -43,9 +44,12 @@ class Skipping(NamedTuple):
 
 
 def skipping(
-    binder: Binder, rows: Grid, depth: Grid, block: tuple[int, int, int], start: int, together: int
+    binder: Binder, rows: Grid, depth: Grid, block: tuple[int, int, int], start: int, variant: tuple[int, int]
 ) -> Skipping:
-    """For blocks of this many rows, depths and columns, with the scratch memory from `start` on."""
+    """For blocks of this many rows, depths and columns, with the scratch memory from `start` on.
+
+    The `variant` is the microkernel's.
+    """
     (height, deep, width), run = block, depth.run if depth.run > 1 else rows.run
     wide = panels_at_once(width) > 0 and math.prod(block) >= LEAST_WORK
     if not (LOADS_KEEP_UP and wide and min(run, deep) >= CHUNK // 2):
@@ -54,7 +58,7 @@ def skipping(
     copy, step = sums + height * MOST * PANEL, (ceil_div(deep, LINE) | 1) * LINE
     binder.need_scratch(copy + (height + LANES) * step * (depth.run == 1))
     tables = (copy, multiples(binder, height + 1, step), multiples(binder, deep, 1)) if depth.run == 1 else ()
-    return Skipping(mark.address, _multiplier(together).address, run, start, sums, *tables)
+    return Skipping(mark.address, _multiplier(*variant).address, run, start, sums, *tables)
 
 
 @inline
@@ -120,7 +124,7 @@ def mark(a: int, a_rows: int, rows: int, a_depth: int, depth: int, first: int, r
 
 
 @functools.cache
-def _multiplier(together: int) -> Kernel:
+def _multiplier(together: int, mixed: int) -> Kernel:
     def multiply_marked(
         a: int,
         a_rows: int,
@@ -148,6 +152,7 @@ def _multiplier(together: int) -> Kernel:
             last = d + length == depth
             _chunk(
                 together,
+                mixed,
                 (a + entry(a_depth + d), a_rows, rows, marks + 1),
                 (b + d * PANEL, columns, bias, panel_step, ahead if last else b + (d + length) * PANEL),
                 (y_rows, y, addend, relu, gate, slopes),
@@ -155,20 +160,20 @@ def _multiplier(together: int) -> Kernel:
             )
             marks, d = marks + rows + 1, d + length
 
-    return Kernel(multiply_marked, together)
+    return Kernel(multiply_marked, f"{together}{mixed}")
 
 
-@primitive(types.void, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
+@primitive(types.void, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN)
 def _chunk(
-    builder: Builder, together: int, left: Register, right: Register, result: Register, progress: Register
+    builder: Builder, together: int, mixed: int, left: Register, right: Register, result: Register, progress: Register
 ) -> None:
     count = builder.sdiv(builder.add(right[1], I64(PANEL - 1)), I64(PANEL))
     for panels in range(FEWEST, MOST + 1):
         with builder.if_then(builder.icmp_signed("==", count, I64(panels))), cgutils.for_range(builder, left[2]) as row:
-            _row(builder, together, panels, row.index, left, right, result, progress)
+            _row(builder, together, mixed, panels, row.index, left, right, result, progress)
 
 
-def _row(builder: Builder, together: int, panels: int, row: Register, *operands: Register) -> None:
+def _row(builder: Builder, together: int, mixed: int, panels: int, row: Register, *operands: Register) -> None:
     left, right, result, progress = operands
     a, a_rows, rows, marks = left
     b, columns, bias, panel_step, ahead = right
@@ -207,8 +212,10 @@ def _row(builder: Builder, together: int, panels: int, row: Register, *operands:
             counts = [None] * (len(places) - 1) + [builder.sub(columns, I64(places[-1]))]
             start = c.entry(builder, builder.add(y_rows, row))
             upcoming = c.entry(builder, builder.add(y_rows, later))
-            c.prefetch_output(builder, output, [c.offset(builder, upcoming, at) for at in places if not at % LINE])
-            c.store_sums(builder, output, bias, [(start, sums)], counts)
+            epilogue.prefetch_output(
+                builder, output, [c.offset(builder, upcoming, at) for at in places if not at % LINE], mixed
+            )
+            epilogue.store_sums(builder, output, bias, [(start, sums)], counts, mixed)
         with unfinished:
             for total, at in zip(sums, kept, strict=True):
                 c.store(builder, at, builder.load(total))

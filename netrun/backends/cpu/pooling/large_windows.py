@@ -16,14 +16,17 @@ from netrun.backends.cpu.jit.simd import (
     finish,
     from_bits,
     load,
+    load_blob,
     load_doubles,
     load_low_bytes,
     narrow,
+    prefetch,
     splat,
     store,
     store_doubles,
     store_low_bytes,
     to_bits,
+    to_fetch,
     where,
     widen,
 )
@@ -101,6 +104,13 @@ def _tap(p: _Pooling, down: int, across: int, row: int, column: int) -> Vector:
     return to_bits(splat(0)) + ((row - _start(p.down, down)) * p.across.kernel + column - _start(p.across, across))
 
 
+@inline
+def _pixel(p: _Pooling, at: int, count: int) -> Vector:
+    """Also asks for the same channels in the next pixels to be held."""
+    prefetch(to_fetch(1, at + 2 * HELD * p.channels))
+    return load_blob(1, at, count)
+
+
 @Kernel
 def _average(arguments: int, task: int, sums: int) -> None:
     p = unpack(_Pooling, arguments)
@@ -116,7 +126,7 @@ def _average(arguments: int, task: int, sums: int) -> None:
                 for c in range(0, channels, LANES):
                     held = splat(0)
                     for column in range(start, min(start + HELD, right)):
-                        held += load(x + column * p.channels + c, channels - c)
+                        held += _pixel(p, x + column * p.channels + c, channels - c)
                     store_doubles(sums + 2 * c, load_doubles(sums + 2 * c) + widen(held))
         share = _share(p, down, across)
         for c in range(0, channels, LANES):
@@ -139,7 +149,7 @@ def _maximum(arguments: int, task: int, maxima: int) -> None:
                 for c in range(0, channels, LANES):
                     best, winner = load(maxima + c, LANES), load(taps + c, LANES)
                     for column in range(start, min(start + HELD, right)):
-                        value = load(x + column * p.channels + c, channels - c)
+                        value = _pixel(p, x + column * p.channels + c, channels - c)
                         if p.winners:
                             winner = where(value > best, from_bits(_tap(p, down, across, row, column)), winner)
                         best = where(value == value, where(value > best, value, best), value)

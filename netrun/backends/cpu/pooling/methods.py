@@ -12,18 +12,23 @@ from netrun.plan import ops
 MOST_STENCIL_TAPS = 256  # a stencil's winners are bytes
 
 
+def _is_large(w: ops.Windows) -> bool:
+    return w.taps > MOST_STENCIL_TAPS or w.outputs == w.dilation == (1, 1)
+
+
 @tuned(
     ops.MaxPool,
     ops.MaxPoolGradient,
     ops.AveragePool,
     ops.AveragePoolGradient,
     applies=lambda node: node.op.windows.dilation == (1, 1) or node.op.windows.taps <= MOST_STENCIL_TAPS,
+    short=lambda node: (0,) if _is_large(node.op.windows) else (0, 1),
 )
 def pool(op: Any, binder: Binder) -> Launches:
     node, w, backward = binder.node, op.windows, isinstance(op, ops.MaxPoolGradient | ops.AveragePoolGradient)
     maximum = isinstance(op, ops.MaxPool | ops.MaxPoolGradient)
     winners = (node.inputs if backward else node.outputs)[1] if maximum else None
-    if w.taps > MOST_STENCIL_TAPS or w.outputs == w.dilation == (1, 1):
+    if _is_large(w):
         return [large_windows.launch_pooling(binder, w, maximum, backward, winners)]
     if maximum:
         mode, extra = ROUTE if backward else WINNER if winners else MAXIMUM, binder.at(winners)

@@ -13,6 +13,7 @@ import numpy as np
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, FREE_MASKS, LANES
+from netrun.backends.cpu.jit.short import is_mixed
 from netrun.backends.cpu.jit.simd import Output, entry, load, put_entry, splat, store
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
@@ -181,7 +182,7 @@ def launch_stencil(
     bias: int = 0,
 ) -> Launch:
     """From the windows' inputs to their outputs, or `backward`. In a SUM, a source pixel has a value for each tap."""
-    per_tap = mode == SUM
+    per_tap, mixed = mode == SUM, is_mixed(x, y.address, y.addend)
     source, (height, width) = (windows.outputs, windows.inputs) if backward else (windows.inputs, windows.outputs)
     pixel, tap = (channels * windows.taps, channels) if per_tap else (channels, 0)
     size, stride, pad = windows.kernel[1], windows.stride[1], windows.pad[1]
@@ -189,10 +190,10 @@ def launch_stencil(
     slides = mode not in (SUM, SHARES, ROUTE) and width >= RUN and windows.dilation[1] == 1 and _may_overlap(y)
     jutting = max(pad, (width - 1) * stride + size - pad - source[1])
     if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward and jutting <= size // 2:
-        kernel, limit = _kernel(mode, whole, -size if backward else size, stride), source[1]
+        kernel, limit = _kernel(mode, whole, mixed, -size if backward else size, stride), source[1]
         columns = _sliding_runs(width, stride, pad)
     else:
-        kernel, limit = _kernel(mode, whole, 0, 0), size if per_tap else 1 if backward else stride
+        kernel, limit = _kernel(mode, whole, mixed, 0, 0), size if per_tap else 1 if backward else stride
         columns = _joined_links(windows, channels) if per_tap else _links(windows, 1, backward, pixel, 0)
     rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * columns.shape[0]
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
@@ -229,7 +230,7 @@ def _repeated(operand: int, channels: int, length: int, room: int) -> int:
 
 
 @functools.cache
-def _kernel(mode: int, whole: int, size: int, stride: int) -> Kernel:
+def _kernel(mode: int, whole: int, mixed: int, size: int, stride: int) -> Kernel:
     def stencil(arguments: int, task: int, scratch: int) -> None:
         p = unpack(_Arguments, arguments)
         bias, y = p.bias, p.y
@@ -252,6 +253,6 @@ def _kernel(mode: int, whole: int, size: int, stride: int) -> Kernel:
                 for done in range(0, RUN if size else entry(across + LENGTH), RUN):
                     source = (p.x, image + done * p.x_step, p.x_step, p.ahead, extra, bias)
                     links, target = (down, across, done, width), (start + done * p.y_step, p.y_step)
-                    emit_run(mode, whole, size, stride, source, links, y, target, p.limit)
+                    emit_run(mode, whole, mixed, size, stride, source, links, y, target, p.limit)
 
-    return Kernel(stencil, f"{mode}_{whole}_{size}_{stride}".replace("-", "r"))
+    return Kernel(stencil, f"{mode}_{whole}{mixed}_{size}_{stride}".replace("-", "r"))

@@ -8,6 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from netrun.backends.cpu.jit import codegen as c
+from netrun.backends.cpu.jit import epilogue, short
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, I64, LITERAL, Builder, Register, primitive
 from netrun.backends.cpu.jit.machine import LANES, LINE
 
@@ -31,8 +32,8 @@ AddRow = Callable[[Register, Register], None]  # takes a source row's record, an
 class _Run:
     """The next RUN pixels of a run, after those that are `done`. Past the run's end, its last pixel repeats."""
 
-    def __init__(self, builder: Builder, mode: int, whole: int, source: Register, links: Register) -> None:
-        self.builder, self.mode, self.whole = builder, mode, whole
+    def __init__(self, builder: Builder, mode: int, whole: int, mixed: int, source: Register, links: Register) -> None:
+        self.builder, self.mode, self.whole, self.mixed = builder, mode, whole, mixed
         self.x, self.image, self.x_step, self.ahead, self.extra, self.bias = source
         self.down, self.across, self.done, self.channels = links
         self.covered, self.length = I64(0), builder.sub(self.field(self.across, LENGTH), self.done)
@@ -40,6 +41,12 @@ class _Run:
 
     def field(self, record: Register, index: int) -> Register:
         return c.entry(self.builder, c.offset(self.builder, record, index))
+
+    def load(self, source: Register) -> Register:
+        return short.load_either(self.builder, self.mixed, source, self.count)
+
+    def prefetch(self, source: Register) -> None:
+        c.prefetch(self.builder, short.to_fetch(self.builder, self.mixed, source))
 
     def as_vector(self, integer: Register) -> Register:
         return c.broadcast(self.builder, self.builder.sitofp(integer, c.F32))
@@ -144,24 +151,26 @@ class _Run:
         builder, (at, step) = self.builder, target
         places = [c.offset(builder, builder.add(at, self.channel), pixel, step) for pixel in self.pixels]
         with self.at_new_line():
-            c.prefetch_output(builder, y, [c.offset(builder, place, RUN, step) for place in places])
+            epilogue.prefetch_output(builder, y, [c.offset(builder, place, RUN, step) for place in places], self.mixed)
         results = zip(places, self.results, strict=True)
-        c.store_finished(
+        epilogue.store_finished(
             builder,
             y,
             [(place, builder.load(result), self.count) for place, result in results],
             [self.channel] * RUN * (self.mode in (SUM, FILTER)),
+            self.mixed,
         )
         for place, winner in zip(places, self.winners, strict=True) if self.mode == WINNER else ():
             taps = builder.trunc(builder.fptosi(builder.load(winner), c.WORDS), c.BYTES)
             c.store(builder, builder.add(self.extra, place), taps, self.count)
 
 
-@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN, types.int64)
+@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN, types.int64)
 def emit_run(
     builder: Builder,
     mode: int,
     whole: int,
+    mixed: int,
     size: int,
     stride: int,
     source: Register,
@@ -174,7 +183,7 @@ def emit_run(
 
     With `whole`, only whole vectors are loaded and stored.
     """
-    run = _Run(builder, mode, whole, source, links)
+    run = _Run(builder, mode, whole, mixed, source, links)
     run.emit(*(_sliding(run, size, stride, limit) if size else _gathering(run, limit)), y, target)
 
 
@@ -190,10 +199,10 @@ def _gathering(run: _Run, fetching: Register) -> tuple[list[Register], AddRow]:
             places = [c.offset(builder, first, pixel, run.x_step) for pixel in run.pixels]
             with builder.if_then(builder.icmp_signed("<", loop.index, fetching)), run.at_new_line():
                 for place in places:
-                    c.prefetch(builder, builder.add(builder.add(run.x, run.ahead), place))
+                    run.prefetch(builder.add(builder.add(run.x, run.ahead), place))
             with run.operands([tap]) as [operand]:
                 for pixel, place in enumerate(places):
-                    value = c.load(builder, builder.add(run.x, place), run.count)
+                    value = run.load(builder.add(run.x, place))
                     if mode == ROUTE:
                         won = c.load(builder, builder.add(run.extra, place), run.count, c.BYTES)
                         here = builder.icmp_unsigned("==", won, c.broadcast(builder, builder.trunc(tap, c.I8)))
@@ -219,13 +228,13 @@ def _sliding(run: _Run, size: int, stride: int, width: Register) -> tuple[list[R
         first = c.offset(builder, builder.add(builder.add(run.x, start), run.ahead), columns[0], run.channels)
         with builder.if_then(run.is_new(row, stride)), run.at_new_line():
             for i in range(RUN * stride):
-                c.prefetch(builder, c.offset(builder, first, i, run.channels))
+                run.prefetch(c.offset(builder, first, i, run.channels))
         with run.operands([builder.add(run.field(row, TAP), I64(tap)) for tap in taps]) as operands:
             for i, column in enumerate(columns):
                 outer, inside = min(i, len(columns) - 1 - i) < len(taps) // 2, builder.icmp_unsigned("<", column, width)
                 safe = builder.select(inside, column, I64(0)) if outer else column
                 at = c.offset(builder, builder.add(run.x, start), safe, run.channels)
-                value = c.load(builder, at, run.count)
+                value = run.load(at)
                 if outer:
                     value = builder.select(inside, value, c.constant(-np.inf if mode in (MAXIMUM, WINNER) else 0))
                 for pixel in range(RUN):
