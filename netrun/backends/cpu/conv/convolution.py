@@ -14,6 +14,7 @@ from netrun.backends.cpu.conv.narrow_groups import launch_merging
 from netrun.backends.cpu.jit.short import as_pairs
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.kernels.movement import launch_padding
+from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
 from netrun.backends.cpu.matmul.gemm import Gemm, launch_product, packed_size
 from netrun.backends.cpu.offset_tables import Grid
 from netrun.backends.cpu.pooling import stencil
@@ -102,7 +103,8 @@ def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Outp
         g, x = replace(g, inputs=g.inputs // 2, x_step=g.x_step // 2), as_pairs(x)
     padding, x, pixels, taps = _windows(binder, g, x)
     yield from padding
-    steps, group = ((0, 0), packed_size(binder.bfloat16, depth, columns)) if packed else ((g.outputs, 1), columns)
+    size = packed_size(depths_per_float(binder.bfloat16, depth, columns, packed), depth, columns)
+    steps, group = ((0, 0), size) if packed else ((g.outputs, 1), columns)
     groups = g.groups, g.group_inputs, group, columns
     yield from launch_product(
         binder,

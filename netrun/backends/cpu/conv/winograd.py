@@ -36,7 +36,7 @@ TILES = {3: (2, 3, 4, 5, 6), 5: (2, 3, 4)}  # the choices of m, by kernel size
 TILE_COST, FILTER_COST = 12, 40
 STREAM_COST = 15  # of packed filters, which arrive from memory during the products
 NEAR_FILTERS = 400_000  # floats; fewer stay in a near cache, and cost less to stream
-BFLOAT16_GAIN = 1.8
+BFLOAT16_GAIN = 2
 
 # A small block of tiles stays in the second-level cache. Filters too large for the third need a larger block to pay
 # for streaming them past it, and so do the sums of a weight gradient.
@@ -55,7 +55,7 @@ def best_tile(g: Geometry, bfloat16: bool, packed: bool = False) -> int:
     if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.depthwise:
         return 0
     r, inputs, outputs = w.kernel[0], g.group_inputs, g.group_outputs
-    gain = 1 if depths_per_float(bfloat16, w.taps * inputs, outputs) == 1 else BFLOAT16_GAIN
+    gain = 1 if depths_per_float(bfloat16, w.taps * inputs, outputs, packed) == 1 else BFLOAT16_GAIN
 
     def cost(m: int) -> float:
         rows = rows_computed(_tile_count(g, m) if m else g.images * math.prod(w.outputs))

@@ -1,6 +1,7 @@
 """Rounds a product's operands to bfloat16 as it copies them, with two neighbouring depths in each float's room.
 
-To the microkernel that is a product of half the depth. Sums, and all that is stored between layers, stay float32.
+To the microkernel that is a product of half the depth. Sums stay float32. A left operand that is stored in bfloat16
+is in pairs already.
 """
 
 from typing import NamedTuple
@@ -17,9 +18,9 @@ LEAST_DEPTH, LEAST_COLUMNS = 32, 24  # a smaller product saves less than the cop
 ROWS_AHEAD = 12
 
 
-def depths_per_float(bfloat16: bool, depth: int, columns: int) -> int:
-    """2 if a product of this size is done in pairs, and else 1."""
-    return 2 if bfloat16 and depth >= LEAST_DEPTH and columns >= LEAST_COLUMNS else 1
+def depths_per_float(bfloat16: bool, depth: int, columns: int, packed: bool) -> int:
+    """2 if a product of this size is done in pairs, and else 1. With `packed` weights, it seldom has to copy."""
+    return 2 if bfloat16 and depth >= LEAST_DEPTH and (packed or columns >= LEAST_COLUMNS) else 1
 
 
 class Rounding(NamedTuple):

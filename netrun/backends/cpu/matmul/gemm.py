@@ -97,8 +97,8 @@ class _Blocks(NamedTuple):
 def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     """`may_split` lets tasks share the depth, which needs the groups to fill y without gaps."""
     rows, depth = p.a_rows.points, p.a_depth.points
-    together = 1 if p.paired else depths_per_float(binder.bfloat16, depth, p.columns)
-    b_size, mixed = packed_size(binder.bfloat16, depth, p.columns), is_mixed(p.y.address, p.y.addend)
+    together = 1 if p.paired else depths_per_float(binder.bfloat16, depth, p.columns, not p.b_column)
+    b_size, mixed = packed_size(together, depth, p.columns), is_mixed(p.y.address, p.y.addend)
     variant = together + p.paired, mixed
     if (
         p.b_column
@@ -107,7 +107,7 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
         and (p.groups == 1 or p.b_group == p.columns * p.b_column)
     ):
         packed = binder.temporary(p.groups * b_size)  # once, and not in the tasks of every block of rows
-        yield launch_packing(binder, p.b, p.b_depth, p.b_column, depth, p.columns, p.groups, packed)
+        yield launch_packing(together, p.b, p.b_depth, p.b_column, depth, p.columns, p.groups, packed)
         p = replace(p, b=packed, b_depth=0, b_column=0, b_group=b_size)
     may_split = may_split and not (p.y.slopes or mixed)
     if not p.b_column and depth * min(rows, ROW_BLOCK) <= DEPTH_BLOCK * ROW_BLOCK * 2:
@@ -301,16 +301,15 @@ class _Packing(NamedTuple):
     columns: int
 
 
-def packed_size(bfloat16: bool, depth: int, columns: int) -> int:
+def packed_size(together: int, depth: int, columns: int) -> int:
     """Of one group of a right operand, in floats."""
-    return ceil_div(depth, depths_per_float(bfloat16, depth, columns)) * round_up(columns, LANES)
+    return ceil_div(depth, together) * round_up(columns, LANES)
 
 
 def launch_packing(
-    binder: Binder, b: int, b_depth: int, b_column: int, depth: int, columns: int, groups: int, packed: int
+    together: int, b: int, b_depth: int, b_column: int, depth: int, columns: int, groups: int, packed: int
 ) -> Launch:
     """The groups' columns follow one another in b."""
-    together = depths_per_float(binder.bfloat16, depth, columns)
     p = _Packing(_packer(together).address, b, b_depth, b_column, packed, depth, ceil_div(depth, together), columns)
     return Launch(_pack, p, groups * ceil_div(columns, PANEL))
 

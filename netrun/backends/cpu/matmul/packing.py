@@ -12,6 +12,7 @@ from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.matmul import matrices
 from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
 from netrun.backends.cpu.matmul.gemm import launch_packing, packed_size
+from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import all_plain
 from netrun.plan import ops
 from netrun.plan.graph import Node, Op, Value
@@ -43,19 +44,28 @@ class PackedProduct(ops.MatrixProduct):
     pass
 
 
+def _packed_size(bfloat16: bool, depth: int, columns: int) -> int:
+    return packed_size(depths_per_float(bfloat16, depth, columns, True), depth, columns)
+
+
+def _launch_packing(binder: Binder, steps: tuple[int, int], depth: int, columns: int, groups: int, b: int) -> Launch:
+    together = depths_per_float(binder.bfloat16, depth, columns, True)
+    return launch_packing(together, b, *steps, depth, columns, groups, binder.output.address)
+
+
 def packed(node: Node, bfloat16: bool) -> Sequence[Node]:
     op = node.op
     packing: Op
     if isinstance(op, ops.MatrixProduct) and (bfloat16 or not matrices.is_dots(op)):
         packing = PackMatrix(matrices.b_steps(op), op.depth, op.columns)
-        size = packed_size(bfloat16, op.depth, op.columns)
+        size = _packed_size(bfloat16, op.depth, op.columns)
         op = PackedProduct(**vars(op))
     elif isinstance(op, ops.Convolution) and len(op.windows.kernel) <= 2:
         g = Geometry.of(op, node.inputs[0], node.output).merged()
         if g.depthwise:
             return [node]
         tile = winograd.best_tile(g, bfloat16, packed=True)
-        direct = g.groups * packed_size(bfloat16, g.windows.taps * g.group_inputs, g.group_outputs)
+        direct = g.groups * _packed_size(bfloat16, g.windows.taps * g.group_inputs, g.group_outputs)
         size = winograd.filter_size(g, tile) if tile else direct
         packing, op = PackFilters(op.groups, tile), PackedConvolution(op.windows, op.groups, tile)
     else:
@@ -76,14 +86,14 @@ def pack_filters(op: PackFilters, binder: Binder) -> Launches:
     if op.tile:
         yield winograd.launch_filters(op.tile, kernel[0], groups, inputs, outputs // groups, weights, filters)
     else:
-        yield launch_packing(binder, weights, outputs, 1, taps * inputs, outputs // groups, groups, filters)
+        yield _launch_packing(binder, (outputs, 1), taps * inputs, outputs // groups, groups, weights)
 
 
 def _short(node: Any) -> list[int]:
     """The direct method reads pairs of channels as they are stored, and sums in one go what it is to round."""
     g = Geometry.of(node.op, node.inputs[0], node.output).merged()
     depth = g.windows.taps * g.group_inputs
-    paired = g.group_inputs % 2 == 0 and depths_per_float(True, depth, g.group_outputs) == 2
+    paired = g.group_inputs % 2 == 0 and depths_per_float(True, depth, g.group_outputs, True) == 2
     return [0, 3] if node.op.tile else [0] * paired + [3] * (depth <= DEEPEST_SHORT)
 
 
@@ -98,7 +108,7 @@ def packed_convolution(op: PackedConvolution, binder: Binder) -> Launches:
 
 @tuned(PackMatrix, orders=all_plain, epilogue=False)
 def pack_matrix(op: PackMatrix, binder: Binder) -> Launches:
-    yield launch_packing(binder, binder.inputs[0], *op.steps, op.depth, op.columns, 1, binder.output.address)
+    yield _launch_packing(binder, op.steps, op.depth, op.columns, 1, binder.inputs[0])
 
 
 @tuned(PackedProduct, orders=all_plain)
