@@ -231,8 +231,11 @@ def _take(counter: int, first: int, stop: int) -> int:
 def _work(header: int, thread: int) -> None:
     job = unpack(_Header, header)
     mode, done, before = _set_float_mode(-1, FLUSH_DENORMALS), job.counters, 0
-    for row in range(job.table, job.table + 3 * job.launches, 3):
-        tasks = entry(row + 2)
+    following, end = job.table, job.table + 3 * job.launches
+    while following < end:
+        row, tasks, following = following, entry(following + 2), following + 3
+        while tasks == 1 and following < end and entry(following + 2) == 1:  # no barrier is needed between those
+            following += 3
         for turn in range(job.threads):
             owner, finished = (thread + turn) % job.threads, 0
             first, stop = before - (-tasks * owner // job.threads), before - (-tasks * (owner + 1) // job.threads)
@@ -242,7 +245,8 @@ def _work(header: int, thread: int) -> None:
                 ticket = _take(done + (owner + 1) * APART, first, stop)
                 if ticket >= stop:
                     break
-                invoke(entry(row), (entry(row + 1), ticket - before, job.scratch + thread * job.scratch_step))
+                for each in range(row, following, 3):
+                    invoke(entry(each), (entry(each + 1), ticket - before, job.scratch + thread * job.scratch_step))
                 finished += 1
             if finished:
                 _add(done, finished)
