@@ -7,6 +7,8 @@ from netrun.plan.graph import Node, Value
 
 ALIGNMENT = 256  # bytes; whole cache lines, and what cuDNN's fastest kernels ask for
 
+Event = tuple[Value, int, bool]  # a value, its size, and whether its life begins or ends
+
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
@@ -18,10 +20,12 @@ def place(
     external: Collection[Value],
     views: Mapping[Value, Value],
     size_of: Callable[[Value], int],
+    centred: bool = False,
 ) -> tuple[dict[Value, int], int]:
     """Each value's offset in bytes, and the arena's size.
 
     `lasting` values keep their space for good; `external` ones are stored elsewhere; `views` lie where others do.
+    If `centred`, values that take turns in one space share their middle; see `_centred`.
     """
     offsets: dict[Value, int] = {}
     space = _Space()
@@ -33,14 +37,45 @@ def place(
         offsets[value] = space.take(aligned(size_of(value)))
     used = [owners((*node.reads(), *node.writes())) for node in nodes]
     last_use = {value: index for index, values in enumerate(used) for value in values if value not in offsets}
+    sizes = {value: aligned(size_of(value)) for value in last_use}
+    events: list[Event] = []
     for index, values in enumerate(used):
-        for value in values:
-            if value not in offsets:
-                offsets[value] = space.take(aligned(size_of(value)))
-        for value in values:
-            if last_use.get(value) == index:
-                space.release(offsets[value], aligned(size_of(value)))
+        events += ((value, sizes.pop(value), True) for value in values if value in sizes)
+        events += ((value, aligned(size_of(value)), False) for value in values if last_use.get(value) == index)
+    offsets |= (_centred if centred else _packed)(events, space)
     return offsets | {view: offsets[value] for view, value in views.items() if value in offsets}, space.end
+
+
+def _packed(events: Sequence[Event], space: "_Space") -> dict[Value, int]:
+    offsets: dict[Value, int] = {}
+    for value, size, begins in events:
+        if begins:
+            offsets[value] = space.take(size)
+        else:
+            space.release(offsets[value], size)
+    return offsets
+
+
+def _centred(events: Sequence[Event], space: "_Space") -> dict[Value, int]:
+    """Each value lies in the middle of a slot: the last to come free that is large enough, or else the largest, grown.
+
+    The first half of the threads write the first half of each image. So they keep to their own memory, and need not
+    take it from the caches of the others, which may be on another chip.
+    """
+    rooms: list[int] = []
+    free: list[int] = []
+    homes: dict[Value, tuple[int, int]] = {}
+    for value, size, begins in events:
+        if not begins:
+            free.append(homes[value][0])
+            continue
+        if not free:
+            free.append(len(rooms))
+            rooms.append(0)
+        free.remove(slot := max(reversed(free), key=lambda slot: min(rooms[slot], size)))
+        rooms[slot], homes[value] = max(rooms[slot], size), (slot, size)
+    starts = [*map(space.take, rooms)]
+    return {value: starts[slot] + aligned((rooms[slot] - size) // 2) for value, (slot, size) in homes.items()}
 
 
 class _Space:
