@@ -24,7 +24,8 @@ class Backend:
     place = "reference"  # backends with the same place can share parameters
     lag = 0  # how many iterations the solver may queue before it looks at a result
     # These, and the methods from `absorbs` to `size_of`, answer the planner. Its Target describes them.
-    shares_launches = centres_values = False
+    shares_launches = False
+    most_centred = 0
     part_unit = 1
 
     def __init__(self, real: DTypeLike = np.float32) -> None:

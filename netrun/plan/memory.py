@@ -20,12 +20,12 @@ def place(
     external: Collection[Value],
     views: Mapping[Value, Value],
     size_of: Callable[[Value], int],
-    centred: bool = False,
+    most_centred: int = 0,
 ) -> tuple[dict[Value, int], int]:
     """Each value's offset in bytes, and the arena's size.
 
     `lasting` values keep their space for good; `external` ones are stored elsewhere; `views` lie where others do.
-    If `centred`, values that take turns in one space share their middle; see `_centred`.
+    Those of up to `most_centred` bytes share their middle with others that take turns in their space; see `_centred`.
     """
     offsets: dict[Value, int] = {}
     space = _Space()
@@ -42,7 +42,8 @@ def place(
     for index, values in enumerate(used):
         events += ((value, sizes.pop(value), True) for value in values if value in sizes)
         events += ((value, aligned(size_of(value)), False) for value in values if last_use.get(value) == index)
-    offsets |= (_centred if centred else _packed)(events, space)
+    offsets |= _centred([event for event in events if 0 < event[1] <= most_centred], space)
+    offsets |= _packed([event for event in events if not 0 < event[1] <= most_centred], space)
     return offsets | {view: offsets[value] for view, value in views.items() if value in offsets}, space.end
 
 

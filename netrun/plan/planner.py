@@ -17,7 +17,7 @@ class BackendRules(Demands, sharing.Sharer, Protocol):
     """What planning needs to know of a backend."""
 
     shares_launches: bool  # whether it runs neighbouring nodes as one, as plan/neighbours.py expects
-    centres_values: bool  # whether an inference is worth the larger arena that plan/memory.py then makes
+    most_centred: int  # bytes; see plan/memory.py
 
     def absorbs(self, node: Node) -> bool:
         """Whether the node's own call can run all of its epilogue."""
@@ -133,9 +133,8 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
     if not (backward or cuts):
         short = precision.short_values(nodes, target, within, {*lasting, *external})
         storage |= {value: storage[value]._replace(dtype=precision.BFLOAT16) for value in short}
-    centred = target.centres_values and not backward
     offsets, size = memory.place(
-        nodes, lasting, external, within, lambda v: room(target.size_of(v, storage[v].dtype)), centred
+        nodes, lasting, external, within, lambda v: room(target.size_of(v, storage[v].dtype)), target.most_centred
     )
     return Plan(
         forward,

@@ -40,7 +40,7 @@ from netrun.system import usable_cores
 class CpuBackend(TunedBackend):
     registry = tuned
     place = "cpu"
-    centres_values = True
+    most_centred = 1 << 22  # a larger value leaves the caches anyway, and packs more tightly
 
     def __init__(self, threads: int | None = None, precision: str = "float32") -> None:
         super().__init__(np.float32)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
-from netrun.backends.cpu.jit.machine import LANES, LINE
+from netrun.backends.cpu.jit.machine import AHEAD, LANES, LINE
 from netrun.backends.cpu.jit.short import as_pairs
-from netrun.backends.cpu.jit.simd import Output, finish, interleave, load, splat, store, stream, transpose_block
+from netrun.backends.cpu.jit.simd import Output, claim, finish, interleave, load, splat, store, stream, transpose_block
 from netrun.backends.cpu.thread_pool import Launch, address
 from netrun.backends.tuning import (
     all_plain,
@@ -155,6 +155,7 @@ def _pad(arguments: int, task: int, _: int) -> None:
             store(y + i, splat(0), p.left - i)
         for run in range(runs):
             for i in range(0, p.length, LANES):
+                claim(y + run * p.length + i + AHEAD)
                 store(y + p.left + run * p.length + i, stream(x + run * p.x_step + i, p.length - i), p.length - i)
         for i in range(p.left + runs * p.length, p.padded_length, LANES):
             store(y + i, splat(0), p.padded_length - i)

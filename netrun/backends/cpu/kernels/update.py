@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
-from netrun.backends.cpu.jit.machine import LANES
-from netrun.backends.cpu.jit.simd import get, narrow, splat, sqrt, store, stream, total, where, widen
+from netrun.backends.cpu.jit.machine import AHEAD, LANES
+from netrun.backends.cpu.jit.simd import claim, get, load, narrow, splat, sqrt, store, stream, total, where, widen
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.backends.tuning import all_plain
@@ -63,7 +63,8 @@ def _update(arguments: int, task: int, _: int) -> None:
         rate, shrink = get(p.rates) * lr_mult, get(p.rates + 1) * lr_mult * decay
         coupled = 0.0 if decoupled else decay
         for i in range(block * p.block, (block + 1) * p.block if lr_mult else 0, LANES):
-            weights = stream(p.weights + i, LANES)
+            claim(p.weights + i + AHEAD)  # every thread has read them
+            weights = load(p.weights + i, LANES)
             decayed = where(weights > 0, splat(1), where(weights < 0, splat(-1), weights)) if p.l1 else weights
             g, first = stream(p.gradient + i, LANES) * factor + decayed * coupled, stream(p.history + i, LANES)
             second = stream(p.second_history + i, LANES) if p.second_history else first

@@ -197,8 +197,8 @@ def launch_stencil(
         columns = _joined_links(windows, channels) if per_tap else _links(windows, 1, backward, pixel, 0)
     rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * columns.shape[0]
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
-    work = windows.taps // windows.stride[0] if per_tap else windows.taps
-    each, tasks = binder.share(pieces, _longest_run(windows) * channels * work // 4 or 1)
+    work = max(windows.taps // windows.stride[0], 4) if per_tap else windows.taps
+    each, tasks = binder.share(pieces, _longest_run(windows) * channels * work // 4)
     binder.need_scratch(2 * y_step * per_tap)
     if mode == CORRELATE:  # each task has sums of its own
         each = min(each, ceil_div(MOST_SUMMED, ceil_div(_longest_run(windows), RUN)))
