@@ -10,7 +10,7 @@ from netrun.backends.cpu.binding import Binder, Launches, ceil_div, tuned
 from netrun.backends.cpu.conv import depthwise, winograd
 from netrun.backends.cpu.conv.conv3d import Planar, W, X, Y, in_slices
 from netrun.backends.cpu.conv.geometry import Geometry
-from netrun.backends.cpu.conv.narrow_groups import launch_merging
+from netrun.backends.cpu.conv.narrow_groups import launch_merging, launch_transposing
 from netrun.backends.cpu.jit.short import as_pairs
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.kernels.movement import launch_padding
@@ -52,9 +52,9 @@ def _geometry(node: Node, *step: Any) -> Geometry:
 
 
 def _parts(node: Node) -> list[int]:
-    """Any image may be one, but for an input gradient and those of a depthwise convolution."""
+    """Any image may be one, but for an input gradient and those of a stencil."""
     slots = {ops.Convolution: [0, 3], ops.ConvolutionWeightGradient: [0, 1], ops.ConvolutionInputGradient: [0]}
-    return [] if _geometry(node).depthwise else slots[type(node.op)]
+    return [] if _geometry(node).is_stencil else slots[type(node.op)]
 
 
 @tuned(
@@ -65,7 +65,7 @@ def _parts(node: Node) -> list[int]:
     orders=_orders,
     activations=lambda node: len(node.op.windows.kernel) < 3 and not isinstance(node.op, ops.ConvolutionWeightGradient),
     parts=_parts,
-    short=lambda node: (0, 3) if type(node.op) is ops.Convolution and _geometry(node).depthwise else (),
+    short=lambda node: (0, 3) if type(node.op) is ops.Convolution and _geometry(node).is_stencil else (),
 )
 def convolution(op: Any, binder: Binder) -> Launches:
     planar, roles = _PASSES[type(op)]
@@ -89,12 +89,17 @@ def convolution(op: Any, binder: Binder) -> Launches:
 def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias: int = 0) -> Launches:
     if depthwise.suits(g):
         yield depthwise.forward(binder, g, x, weights, bias, y)
-    elif g.depthwise:
-        yield stencil.launch_stencil(binder, FILTER, g.windows, g.images, g.inputs, x, y, extra=weights, bias=bias)
+    elif g.is_stencil:
+        yield _filter(binder, g, x, weights, bias, y)
     elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.forward(binder, g, tile, x, weights, bias, y)
     else:
         yield from direct(binder, g, x, weights, bias, y)
+
+
+def _filter(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, backward: bool = False) -> Launch:
+    shape = g.windows, g.images, g.inputs
+    return stencil.launch_stencil(binder, FILTER, *shape, x, y, backward=backward, extra=weights, bias=bias, group=g.group_inputs)
 
 
 def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, packed: bool = False) -> Launches:
@@ -116,8 +121,8 @@ def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Outp
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
     if depthwise.suits(g):
         yield from depthwise.weight_gradient(binder, g, x, dy, dw)
-    elif g.depthwise:
-        yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw)
+    elif g.is_stencil:
+        yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw, g.group_inputs)
     elif tile := winograd.best_tile(g, binder.bfloat16):
         yield from winograd.weight_gradient(binder, g, tile, x, dy, dw)
     else:
@@ -134,9 +139,11 @@ def _input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, dx: Outp
     w = g.windows
     if depthwise.suits(g) and w.stride == (1, 1):
         yield depthwise.input_gradient(binder, g, dy, weights, bias, dx)
-    elif g.depthwise:
-        shape = w, g.images, g.inputs
-        yield stencil.launch_stencil(binder, FILTER, *shape, dy, dx, backward=True, extra=weights, bias=bias)
+    elif g.is_stencil:
+        if g.group_inputs > 1:
+            stored, weights = weights, binder.temporary(w.taps * g.group_inputs * g.outputs)
+            yield launch_transposing(binder, w.taps, g.groups, g.group_inputs, stored, weights)
+        yield _filter(binder, g, dy, weights, bias, dx, backward=True)
     elif w.taps == 1 and w.stride == (1, 1) and w.pad == (0, 0):
         yield from _tap_products(binder, g, g.images, dy, weights, dx, bias)
     elif w.stride == (1, 1) and (tile := winograd.best_tile(g.transposed(), binder.bfloat16)):

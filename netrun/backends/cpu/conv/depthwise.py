@@ -38,7 +38,7 @@ Pair = tuple[Vector, Vector]  # of results, in an upper and a lower row
 
 def suits(g: Geometry) -> bool:
     w = g.windows
-    return g.depthwise and w.kernel == (3, 3) and w.dilation == (1, 1) and w.stride in ((1, 1), (2, 2))
+    return g.is_stencil and g.group_inputs == 1 and w.kernel == (3, 3) and w.dilation == (1, 1) and w.stride in ((1, 1), (2, 2))
 
 
 class _Arguments(NamedTuple):

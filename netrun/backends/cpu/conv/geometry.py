@@ -5,6 +5,7 @@ from dataclasses import astuple, dataclass, replace
 from typing import Any, Self
 
 from netrun.backends.cpu.conv.narrow_groups import merged_together
+from netrun.backends.cpu.jit.machine import LANES
 from netrun.plan.graph import Value
 from netrun.plan.ops import Windows
 
@@ -46,12 +47,14 @@ class Geometry:
         return self.outputs // self.groups
 
     @property
-    def depthwise(self) -> bool:
-        return self.inputs == self.outputs == self.groups > 1
+    def is_stencil(self) -> bool:
+        """Whether it is depthwise, or has groups so narrow that several of them share a vector exactly."""
+        width = self.group_inputs
+        return self.groups > 1 and self.inputs == self.outputs and width < LANES and LANES % width == 0
 
     def merged(self) -> Self:
         """With narrow groups taken several at a time."""
-        together = 1 if self.depthwise else merged_together(self.groups, self.group_outputs)
+        together = 1 if self.is_stencil else merged_together(self.groups, self.group_outputs)
         return replace(self, groups=self.groups // together) if together > 1 else self
 
     def transposed(self) -> Self:

@@ -1,11 +1,14 @@
-"""Groups that are narrower than a vector are convolved several at a time, with zeros as the weights between them."""
+"""Rearranges the weights of groups that are narrower than a vector.
+
+Those that the stencil cannot take are multiplied several at a time, with zeros as the weights between them.
+"""
 
 from typing import NamedTuple
 
 from netrun.backends.cpu.binding import Binder
 from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import LANES
-from netrun.backends.cpu.jit.simd import Output, finish, load, splat, store
+from netrun.backends.cpu.jit.simd import Output, finish, get, load, put, splat, store
 from netrun.backends.cpu.thread_pool import Launch
 from netrun.plan.graph import Shape
 
@@ -54,3 +57,29 @@ def _merge(arguments: int, task: int, _: int) -> None:
                     finish(p.target, row * width + i, load(p.source + merged + i, p.outputs), p.outputs)
                 else:
                     store(p.target.address + merged + i, load(p.source + row * width + i, p.outputs), p.outputs)
+
+
+class _Squares(NamedTuple):
+    source: int
+    target: int
+    groups: int
+    side: int
+    taps: int
+    each: int
+
+
+def launch_transposing(binder: Binder, taps: int, groups: int, side: int, source: int, target: int) -> Launch:
+    """Exchanges each group's inputs and outputs, of which it has `side` each."""
+    each, tasks = binder.share(taps, groups * side * side * LANES)
+    return Launch(_transpose, _Squares(source, target, groups, side, taps, each), tasks)
+
+
+@Kernel
+def _transpose(arguments: int, task: int, _: int) -> None:
+    p = unpack(_Squares, arguments)
+    width = p.groups * p.side
+    for tap in range(task * p.each, min((task + 1) * p.each, p.taps)):
+        for corner in range(tap * p.side * width, (tap * p.side + 1) * width, p.side):
+            for i in range(p.side):
+                for j in range(p.side):
+                    put(p.target + corner + i * width + j, get(p.source + corner + j * width + i))

@@ -52,7 +52,7 @@ def best_tile(g: Geometry, bfloat16: bool, packed: bool = False) -> int:
     Only the direct method works in bfloat16, whose rounding the transforms would magnify.
     """
     w = g.windows
-    if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.depthwise:
+    if w.stride != (1, 1) or w.dilation != (1, 1) or w.kernel[0] != w.kernel[1] or g.is_stencil:
         return 0
     r, inputs, outputs = w.kernel[0], g.group_inputs, g.group_outputs
     gain = 1 if depths_per_float(bfloat16, w.taps * inputs, outputs, packed) == 1 else BFLOAT16_GAIN

@@ -62,7 +62,7 @@ def packed(node: Node, bfloat16: bool) -> Sequence[Node]:
         op = PackedProduct(**vars(op))
     elif isinstance(op, ops.Convolution) and len(op.windows.kernel) <= 2:
         g = Geometry.of(op, node.inputs[0], node.output).merged()
-        if g.depthwise:
+        if g.is_stencil:
             return [node]
         tile = winograd.best_tile(g, bfloat16, packed=True)
         direct = g.groups * _packed_size(bfloat16, g.windows.taps * g.group_inputs, g.group_outputs)

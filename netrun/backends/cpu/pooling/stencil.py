@@ -1,7 +1,7 @@
 """One kernel for every op in which a pixel combines, channel by channel, a few pixels of another image.
 
 Pooling, depthwise convolution and their gradients differ only in which pixels those are, which a table
-for each axis tells, and in how they are combined.
+for each axis tells, and in how they are combined. A convolution's groups may also be a few lanes wide.
 """
 
 import functools
@@ -180,6 +180,7 @@ def launch_stencil(
     backward: bool = False,
     extra: int = 0,
     bias: int = 0,
+    group: int = 1,
 ) -> Launch:
     """From the windows' inputs to their outputs, or `backward`. In a SUM, a source pixel has a value for each tap."""
     per_tap, mixed = mode == SUM, is_mixed(x, y.address, y.addend)
@@ -190,34 +191,36 @@ def launch_stencil(
     slides = mode not in (SUM, SHARES, ROUTE) and width >= RUN and windows.dilation[1] == 1 and _may_overlap(y)
     jutting = max(pad, (width - 1) * stride + size - pad - source[1])
     if slides and stride < size <= WIDEST_SLIDING and stride <= 2 - backward and jutting <= size // 2:
-        kernel, limit = _kernel(mode, whole, mixed, -size if backward else size, stride), source[1]
+        kernel, limit = _kernel(mode, whole, mixed, group, -size if backward else size, stride), source[1]
         columns = _sliding_runs(width, stride, pad)
     else:
-        kernel, limit = _kernel(mode, whole, mixed, 0, 0), size if per_tap else 1 if backward else stride
+        kernel, limit = _kernel(mode, whole, mixed, group, 0, 0), size if per_tap else 1 if backward else stride
         columns = _joined_links(windows, channels) if per_tap else _links(windows, 1, backward, pixel, 0)
     rows, pieces = _links(windows, 0, backward, source[1] * pixel, tap), images * height * columns.shape[0]
     x_step, y_step = (pixel, stride * channels) if backward else (stride * pixel, channels)
-    work = max(windows.taps // windows.stride[0], 4) if per_tap else windows.taps
+    work = max(windows.taps // windows.stride[0], 4) if per_tap else windows.taps * group
+    weights = windows.taps * group * channels
     each, tasks = binder.share(pieces, _longest_run(windows) * channels * work // 4)
     binder.need_scratch(2 * y_step * per_tap)
     if mode == CORRELATE:  # each task has sums of its own
         each = min(each, ceil_div(MOST_SUMMED, ceil_div(_longest_run(windows), RUN)))
         tasks = ceil_div(pieces, each)
-        extra = binder.temporary(tasks * windows.taps * channels)
+        extra = binder.temporary(tasks * weights)
     arguments = _Arguments(
         *(x, source[0] * source[1] * pixel, x_step, y_step, max(AHEAD, RUN * x_step), limit, extra, bias, y),
-        *(channels, height, width, columns.shape[0], pieces, each, windows.taps * channels),
+        *(channels, height, width, columns.shape[0], pieces, each, weights),
         *(binder.keep(rows), rows.shape[1], binder.keep(columns), columns.shape[1]),
     )
     return Launch(kernel, arguments, tasks)
 
 
 def launch_correlation(
-    binder: Binder, windows: Windows, images: int, channels: int, x: int, dy: int, dw: Output
+    binder: Binder, windows: Windows, images: int, channels: int, x: int, dy: int, dw: Output, group: int
 ) -> Launches:
-    """The weight gradient of a depthwise convolution."""
-    launch = launch_stencil(binder, CORRELATE, windows, images, channels, x, Output(dy))
-    return launch, launch_total(binder, _Arguments(*launch.arguments).extra, launch.tasks, windows.taps * channels, dw)
+    """The weight gradient of a FILTER."""
+    launch = launch_stencil(binder, CORRELATE, windows, images, channels, x, Output(dy), group=group)
+    p = _Arguments(*launch.arguments)
+    return launch, launch_total(binder, p.extra, launch.tasks, p.weights, dw)
 
 
 @inline
@@ -230,7 +233,7 @@ def _repeated(operand: int, channels: int, length: int, room: int) -> int:
 
 
 @functools.cache
-def _kernel(mode: int, whole: int, mixed: int, size: int, stride: int) -> Kernel:
+def _kernel(mode: int, whole: int, mixed: int, group: int, size: int, stride: int) -> Kernel:
     def stencil(arguments: int, task: int, scratch: int) -> None:
         p = unpack(_Arguments, arguments)
         bias, y = p.bias, p.y
@@ -253,6 +256,6 @@ def _kernel(mode: int, whole: int, mixed: int, size: int, stride: int) -> Kernel
                 for done in range(0, RUN if size else entry(across + LENGTH), RUN):
                     source = (p.x, image + done * p.x_step, p.x_step, p.ahead, extra, bias)
                     links, target = (down, across, done, width), (start + done * p.y_step, p.y_step)
-                    emit_run(mode, whole, mixed, size, stride, source, links, y, target, p.limit)
+                    emit_run(mode, whole, mixed, group, size, stride, source, links, y, target, p.limit)
 
-    return Kernel(stencil, f"{mode}_{whole}{mixed}_{size}_{stride}".replace("-", "r"))
+    return Kernel(stencil, f"{mode}_{whole}{mixed}{group}_{size}_{stride}".replace("-", "r"))

@@ -32,8 +32,9 @@ AddRow = Callable[[Register, Register], None]  # takes a source row's record, an
 class _Run:
     """The next RUN pixels of a run, after those that are `done`. Past the run's end, its last pixel repeats."""
 
-    def __init__(self, builder: Builder, mode: int, whole: int, mixed: int, source: Register, links: Register) -> None:
+    def __init__(self, builder: Builder, mode: int, whole: int, mixed: int, group: int, source: Register, links: Register) -> None:
         self.builder, self.mode, self.whole, self.mixed = builder, mode, whole, mixed
+        self.group, self.member = group, 0
         self.x, self.image, self.x_step, self.ahead, self.extra, self.bias = source
         self.down, self.across, self.done, self.channels = links
         self.covered, self.length = I64(0), builder.sub(self.field(self.across, LENGTH), self.done)
@@ -43,10 +44,14 @@ class _Run:
         return c.entry(self.builder, c.offset(self.builder, record, index))
 
     def load(self, source: Register) -> Register:
-        return short.load_either(self.builder, self.mixed, source, self.count)
+        """Each lane gets the present member of its group of channels."""
+        value = short.load_either(self.builder, self.mixed, source, self.count)
+        lanes = [lane - lane % self.group + self.member for lane in range(LANES)]
+        return self.builder.shuffle_vector(value, value, c.WORDS(lanes))
 
     def prefetch(self, source: Register) -> None:
-        c.prefetch(self.builder, short.to_fetch(self.builder, self.mixed, source))
+        if not self.member:
+            c.prefetch(self.builder, short.to_fetch(self.builder, self.mixed, source))
 
     def as_vector(self, integer: Register) -> Register:
         return c.broadcast(self.builder, self.builder.sitofp(integer, c.F32))
@@ -80,7 +85,8 @@ class _Run:
             self.winners = [cgutils.alloca_once_value(builder, self.as_vector(tap)) for tap in taps]
             with cgutils.for_range(builder, self.field(self.down, SOURCES)) as loop:
                 row = c.offset(builder, self.down, loop.index, 3)
-                add_row(row, builder.add(builder.add(self.image, self.channel), self.field(row, OFFSET)))
+                for self.member in range(self.group):
+                    add_row(row, builder.add(builder.add(self.image, self.channel), self.field(row, OFFSET)))
             if self.mode != CORRELATE:
                 self._conclude()
                 self._store(y, target)
@@ -105,7 +111,8 @@ class _Run:
     def operands(self, taps: list[Register]) -> Iterator[list[Register]]:
         """What `add` needs of these taps."""
         builder = self.builder
-        places = [c.offset(builder, builder.add(self.extra, self.channel), tap, self.channels) for tap in taps]
+        rows = (c.offset(builder, I64(self.member), tap, self.group) for tap in taps)
+        places = [c.offset(builder, builder.add(self.extra, self.channel), row, self.channels) for row in rows]
         if self.mode != CORRELATE:
             yield (
                 [c.load(builder, at, self.count) for at in places]
@@ -165,12 +172,13 @@ class _Run:
             c.store(builder, builder.add(self.extra, place), taps, self.count)
 
 
-@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN, types.int64)
+@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN, types.int64)
 def emit_run(
     builder: Builder,
     mode: int,
     whole: int,
     mixed: int,
+    group: int,
     size: int,
     stride: int,
     source: Register,
@@ -181,9 +189,9 @@ def emit_run(
 ) -> None:
     """With a `size`, windows that wide slide over a row of `limit` pixels. Without, the records list the sources.
 
-    With `whole`, only whole vectors are loaded and stored.
+    With `whole`, only whole vectors are loaded and stored. A filter joins the channels of each `group`.
     """
-    run = _Run(builder, mode, whole, mixed, source, links)
+    run = _Run(builder, mode, whole, mixed, group, source, links)
     run.emit(*(_sliding(run, size, stride, limit) if size else _gathering(run, limit)), y, target)
 
 
