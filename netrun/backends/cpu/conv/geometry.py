@@ -50,7 +50,8 @@ class Geometry:
     def is_stencil(self) -> bool:
         """Whether it is depthwise, or has groups so narrow that several of them share a vector exactly."""
         width = self.group_inputs
-        return self.groups > 1 and self.inputs == self.outputs and width < LANES and LANES % width == 0
+        widest = min(LANES // 2, 4 if self.windows.stride == (1, 1) else 8)  # Winograd's method is better for 8
+        return self.groups > 1 and self.inputs == self.outputs and width <= widest and LANES % width == 0
 
     def merged(self) -> Self:
         """With narrow groups taken several at a time."""

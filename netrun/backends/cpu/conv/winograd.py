@@ -17,7 +17,7 @@ from netrun.backends.cpu.jit.machine import LANES, LINE, PANEL
 from netrun.backends.cpu.jit.short import is_mixed
 from netrun.backends.cpu.jit.simd import Output, entry, transpose_block
 from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
-from netrun.backends.cpu.matmul.gemm import launch_total
+from netrun.backends.cpu.matmul.gemm import group_and_block, launch_total
 from netrun.backends.cpu.matmul.microkernel import (
     Fetching,
     fetch_evenly,
@@ -154,6 +154,7 @@ class _Forward(NamedTuple):
     bias: int
     filters: int
     filter_plane: int
+    groups: int
     inputs: int
     outputs: int
     tiles: int
@@ -204,7 +205,7 @@ def launch_filtering(binder: Binder, g: Geometry, m: int, x: int, filters: int, 
     binder.need_scratch((planes + 1) * plane)
     convolution = _Forward(
         *(microkernel(1, 0).address, *_images(g, m, x, y.address), y, bias, filters, filter_plane),
-        *(inputs, outputs, tiles, tile_block, output_block),
+        *(g.groups, inputs, outputs, tiles, tile_block, output_block),
         *(plane, x_step, multiples(binder, tile_block, x_step)),
         *(y_step, multiples(binder, tile_block, y_step)),
         *(multiples(binder, inputs, 1), fetch_evenly(binder, tile_block, inputs, outputs)),
@@ -273,7 +274,7 @@ def _forward_kernel(m: int, r: int, mixed: int) -> Kernel:
     def convolve(arguments: int, task: int, y_planes: int) -> None:
         p = unpack(_Forward, arguments)
         task, output_block = divmod(task, -(-p.outputs // p.output_block))
-        group, tile_block = divmod(task, -(-p.tiles // p.tile_block))
+        group, tile_block = group_and_block(task, p.groups, -(-p.tiles // p.tile_block), p.outputs)
         first, left = tile_block * p.tile_block, output_block * p.output_block
         tiles, outputs = min(p.tile_block, p.tiles - first), min(p.output_block, p.outputs - left)
         x_planes = y_planes + p.plane  # each product goes where the plane before it has just been read

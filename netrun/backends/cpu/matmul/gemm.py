@@ -233,12 +233,18 @@ def shifted(operand: int, distance: int) -> int:
     return operand + distance if operand else 0
 
 
+@inline
+def group_and_block(task: int, groups: int, blocks: int, columns: int) -> tuple[int, int]:
+    """Narrow groups take turns on each block of pixels, whose channels then come from memory together."""
+    return (task % groups, task // groups) if columns <= PANEL else (task // blocks, task % blocks)
+
+
 @Kernel
 def _product(arguments: int, task: int, scratch: int) -> None:
     p = unpack(_Blocks, arguments)
     task, column_block = divmod(task, -(-p.columns // p.column_block))
-    task, row_block = divmod(task, -(-p.rows // p.row_block))
-    split, group = divmod(task, p.groups)
+    split, task = divmod(task, p.groups * -(-p.rows // p.row_block))
+    group, row_block = group_and_block(task, p.groups, -(-p.rows // p.row_block), p.columns)
     row, left, top = row_block * p.row_block, column_block * p.column_block, split * p.split_depth
     rows = min(p.row_block, p.rows - row)
     right, bottom = min(left + p.column_block, p.columns), min(top + p.split_depth, p.depth)

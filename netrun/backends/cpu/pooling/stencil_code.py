@@ -62,8 +62,10 @@ class _Run:
             self.builder.icmp_signed("<", self.builder.and_(self.channel, I64(LINE - 1)), I64(LANES))
         )
 
-    def is_new(self, row: Register, stride: int) -> Register:
-        """Whether this source row is among the last few, which the row of results above did not read."""
+    def is_new(self, row: Register, stride: int, backward: bool) -> Register:
+        """Whether this source row is among the lowest few, which the row of results above did not read."""
+        if backward:
+            return self.builder.icmp_signed("==", row, self.down)
         return self.builder.icmp_signed(
             ">=",
             row,
@@ -234,7 +236,7 @@ def _sliding(run: _Run, size: int, stride: int, width: Register) -> tuple[list[R
 
     def add_row(row: Register, start: Register) -> None:
         first = c.offset(builder, builder.add(builder.add(run.x, start), run.ahead), columns[0], run.channels)
-        with builder.if_then(run.is_new(row, stride)), run.at_new_line():
+        with builder.if_then(run.is_new(row, stride, size < 0)), run.at_new_line():
             for i in range(RUN * stride):
                 run.prefetch(c.offset(builder, first, i, run.channels))
         with run.operands([builder.add(run.field(row, TAP), I64(tap)) for tap in taps]) as operands:
