@@ -30,6 +30,7 @@ from netrun.backends.cpu.pooling import methods  # noqa: F401 (each registers it
 from netrun.backends.cpu.thread_pool import Job, Pool, address
 from netrun.backends.reference import Arrays
 from netrun.backends.tuning import TunedBackend, finish_of
+from netrun.plan import ops
 from netrun.plan.graph import Array, Node, Order, Shape, Value
 from netrun.plan.layout import plain
 from netrun.plan.precision import BFLOAT16
@@ -82,18 +83,37 @@ class CpuBackend(TunedBackend):
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
         workspace = self._workspace_address()
-        own = ({value: arrays[value] for value in (*node.reads(), *node.writes())} for node in nodes)
-        job = self._job([self._lowered(node, each, workspace) for node, each in zip(nodes, own, strict=True)])
+        groups = self._grouped(nodes)
+        own = (
+            {value: arrays[value] for node in group for value in (*node.reads(), *node.writes())} for group in groups
+        )
+        job = self._job([self._lowered(group, each, workspace) for group, each in zip(groups, own, strict=True)])
         return job or self.bind_tuned(nodes, arrays)
+
+    def _grouped(self, nodes: Sequence[Node]) -> list[tuple[Node, ...]]:
+        """Each node alone, but for a bias's gradient, which joins the weights' gradient after it where it can."""
+        groups: list[tuple[Node, ...]] = []
+        for node in nodes:
+            if groups and convolution.gives_sums(node, self.precision == BFLOAT16):
+                sums = groups[-1][-1]
+                only_dy = set(sums.reads()) - {*sums.outputs} == {node.inputs[1]} and not any(sums.inputs[1:])
+                if type(sums.op) is ops.ChannelSums and only_dy:
+                    groups[-1] = sums, node
+                    continue
+            groups.append((node,))
+        return groups
 
     @live
     def _workspace_address(self) -> int:
         return address(self._workspace)
 
     @apart
-    def _lowered(self, node: Node, arrays: Arrays, workspace: int) -> Lowered:
+    def _lowered(self, group: tuple[Node, ...], arrays: Arrays, workspace: int) -> Lowered:
         binder = Binder(arrays, self.threads, workspace, self.precision == BFLOAT16)
-        return binder.lowered(self.lower([node], binder))
+        for sums in group[:-1]:
+            binder.start(sums)
+            binder.sums = binder.output
+        return binder.lowered(self.lower(group[-1:], binder))
 
     @live
     def _job(self, nodes: Sequence[Lowered]) -> Job | None:

@@ -48,6 +48,7 @@ class Binder:
     """Gives addresses to the node being lowered, and measures the working memory that the nodes ask for."""
 
     node: Node
+    sums: Output | None = None  # for a bias's gradient, which the node of the weights' is to give too
 
     def __init__(self, arrays: Arrays, threads: int, workspace: int, bfloat16: bool = False) -> None:
         self.arrays, self.threads, self.bfloat16 = arrays, threads, bfloat16

@@ -15,7 +15,7 @@ from netrun.backends.cpu.jit.short import as_pairs
 from netrun.backends.cpu.jit.simd import Output
 from netrun.backends.cpu.kernels.movement import launch_padding
 from netrun.backends.cpu.matmul.bfloat16 import depths_per_float
-from netrun.backends.cpu.matmul.gemm import Gemm, launch_product, packed_size
+from netrun.backends.cpu.matmul.gemm import MOST_PACKING_ROWS, Gemm, launch_product, packed_size
 from netrun.backends.cpu.offset_tables import Grid
 from netrun.backends.cpu.pooling import stencil
 from netrun.backends.cpu.pooling.stencil_code import FILTER, SUM
@@ -44,6 +44,15 @@ def _orders(node: Node) -> list[Order | None]:
 def _applies(node: Any) -> bool:
     biased_gradient = isinstance(node.op, ops.ConvolutionInputGradient) and any(node.inputs[2:])
     return len(node.op.windows.kernel) <= 3 - biased_gradient
+
+
+def gives_sums(node: Node, bfloat16: bool) -> bool:
+    """Whether it is a weight gradient that can add up dy as it reads it, for the bias."""
+    if not isinstance(node.op, ops.ConvolutionWeightGradient) or len(node.op.windows.kernel) > 2:
+        return False
+    g = _geometry(node).merged()
+    direct = not (g.is_stencil or winograd.best_tile(g, bfloat16))
+    return depthwise.suits(g) or (direct and g.windows.taps * g.group_inputs <= MOST_PACKING_ROWS)
 
 
 def _geometry(node: Node, *step: Any) -> Geometry:
@@ -99,7 +108,9 @@ def _forward(binder: Binder, g: Geometry, x: int, weights: int, y: Output, bias:
 
 def _filter(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, backward: bool = False) -> Launch:
     shape = g.windows, g.images, g.inputs
-    return stencil.launch_stencil(binder, FILTER, *shape, x, y, backward=backward, extra=weights, bias=bias, group=g.group_inputs)
+    return stencil.launch_stencil(
+        binder, FILTER, *shape, x, y, backward=backward, extra=weights, bias=bias, group=g.group_inputs
+    )
 
 
 def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output, packed: bool = False) -> Launches:
@@ -120,7 +131,7 @@ def direct(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Outp
 
 def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
     if depthwise.suits(g):
-        yield from depthwise.weight_gradient(binder, g, x, dy, dw)
+        yield from depthwise.weight_gradient(binder, g, x, dy, dw, binder.sums)
     elif g.is_stencil:
         yield from stencil.launch_correlation(binder, g.windows, g.images, g.inputs, x, dy, dw, g.group_inputs)
     elif tile := winograd.best_tile(g, binder.bfloat16):
@@ -130,7 +141,7 @@ def _weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -
         yield from padding
         groups = g.groups, g.group_inputs, g.group_outputs, g.group_outputs
         yield from launch_product(
-            binder, Gemm(x, taps, pixels, dy, g.y_step, 1, g.group_outputs, dw, g.outputs, 0, *groups)
+            binder, Gemm(x, taps, pixels, dy, g.y_step, 1, g.group_outputs, dw, g.outputs, 0, *groups, sums=binder.sums)
         )
 
 

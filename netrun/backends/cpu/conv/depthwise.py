@@ -38,7 +38,13 @@ Pair = tuple[Vector, Vector]  # of results, in an upper and a lower row
 
 def suits(g: Geometry) -> bool:
     w = g.windows
-    return g.is_stencil and g.group_inputs == 1 and w.kernel == (3, 3) and w.dilation == (1, 1) and w.stride in ((1, 1), (2, 2))
+    return (
+        g.is_stencil
+        and g.group_inputs == 1
+        and w.kernel == (3, 3)
+        and w.dilation == (1, 1)
+        and w.stride in ((1, 1), (2, 2))
+    )
 
 
 class _Arguments(NamedTuple):
@@ -94,11 +100,14 @@ def input_gradient(binder: Binder, g: Geometry, dy: int, weights: int, bias: int
     return _launch(p._replace(tap_step=-g.inputs), 1, False)
 
 
-def weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output) -> Launches:
+def weight_gradient(binder: Binder, g: Geometry, x: int, dy: int, dw: Output, db: Output | None) -> Launches:
     p = _arguments(binder, g, x, 0, 0, Output(dy))
     tasks, size = p.parts * p.tasks, 9 * p.channels
-    p = p._replace(weights=binder.temporary(tasks * size))
-    return _launch(p, g.windows.stride[0], True), launch_total(binder, p.weights, tasks, size, dw)
+    p = p._replace(weights=binder.temporary(tasks * size), bias=binder.temporary(tasks * p.channels))
+    yield _launch(p, g.windows.stride[0], True)
+    yield launch_total(binder, p.weights, tasks, size, dw)
+    if db:
+        yield launch_total(binder, p.bias, tasks, p.channels, db)
 
 
 @inline
@@ -155,7 +164,8 @@ def _correlated(sums: Column, pixels: tuple[Column, Column], dy: Pair) -> Column
 def _kernel(stride: int, summing: bool, whole: bool, plain: bool, mixed: int) -> Kernel:
     """Each column of x is loaded once, and serves the `older`, `newer` and `newest` windows that it lies in.
 
-    Those hold sums so far. If `summing`, they hold the given y, whose products with x each task's `weights` add up.
+    Those hold sums so far. If `summing`, they hold the given y, whose products with x each task's `weights` add up,
+    as its `bias` does y itself.
     With `whole`, only whole vectors are loaded and stored. A `plain` epilogue has at most a ReLU.
     """
     lag = 3 - stride  # steps from a window's first column to its last
@@ -165,8 +175,11 @@ def _kernel(stride: int, summing: bool, whole: bool, plain: bool, mixed: int) ->
         channels, step, end, below = p.channels, p.tap_step, p.x_width * p.channels, p.width * p.channels
         weights, nothing = p.weights + task * 9 * channels if summing else p.weights, (splat(0), splat(0))
         y = Output(p.y.address, 0, p.y.relu, 0, 0) if plain else p.y
+        biases = p.bias + task * channels if summing else p.bias
         for i in range(0, 9 * channels if summing else 0, LANES):
             store(weights + i, splat(0), 9 * channels - i)
+        for i in range(0, channels if summing else 0, LANES):
+            store(biases + i, splat(0), channels - i)
         part, first = divmod(task, p.tasks)
         row, part_stop = part * p.rows // p.parts + first * p.each, (part + 1) * p.rows // p.parts
         stop = min(row + p.each, part_stop)
@@ -182,7 +195,7 @@ def _kernel(stride: int, summing: bool, whole: bool, plain: bool, mixed: int) ->
                 left = _load_taps(weights + c, step, count)
                 middle = _load_taps(weights + c + step, step, count)
                 right = _load_taps(weights + c + 2 * step, step, count)
-                bias = load(p.bias + c, count) if p.bias else splat(0)
+                bias = load(biases + c, count) if biases and not summing else splat(0)
                 at, place, newer, older = c - p.left * channels, start + c, nothing, nothing
                 for window in range(p.width + lag):
                     pixels = _pixels(rows, stride, mixed, at, end, count)
@@ -192,6 +205,7 @@ def _kernel(stride: int, summing: bool, whole: bool, plain: bool, mixed: int) ->
                         if window < p.width:
                             dy = y.address + place
                             newest = load(dy, count), load(dy + below, count) if both else splat(0)
+                        bias += newest[0] + newest[1]
                         left, right = _correlated(left, pixels, newest), _correlated(right, pixels, older)
                         middle = _correlated(middle, between, newest if stride == 2 else newer)
                         older, newer = newest if stride == 2 else newer, newest
@@ -213,6 +227,7 @@ def _kernel(stride: int, summing: bool, whole: bool, plain: bool, mixed: int) ->
                             prefetch(to_fetch(mixed, (y.gate or y.addend or y.address) + y_ahead + line))
                     x_ahead, y_ahead = x_ahead + 2 * stride * stride * LANES, y_ahead + 2 * LANES
                 if summing:
+                    store(biases + c, load(biases + c, count) + bias, count)
                     _store_taps(weights + c, step, left, count)
                     _store_taps(weights + c + step, step, middle, count)
                     _store_taps(weights + c + 2 * step, step, right, count)

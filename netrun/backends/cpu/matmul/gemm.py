@@ -32,6 +32,7 @@ from netrun.plan import symbolic
 DEPTH_BLOCK, ROW_BLOCK, RESULT_BLOCK = 512, 288, 80_000
 TASK_WORK = 500_000  # the fewest multiplications worth a task
 MOST_PACKED = 1 << 21  # floats of a right operand that is packed before the product
+MOST_PACKING_ROWS = 2 * ROW_BLOCK  # of a product whose tasks pack it as they go
 PACKING_AHEAD = 12  # rows
 SPLIT_DEPTH = 512  # the least depth that pays for summing a partial result
 
@@ -60,6 +61,7 @@ class Gemm:
     b_group: int = 0
     y_group: int = 0
     paired: bool = False  # whether a is stored in bfloat16; its places and its depth then count pairs
+    sums: Output | None = None  # takes the sums of b's columns, which lie side by side, as tasks pack them
 
 
 class _Blocks(NamedTuple):
@@ -75,6 +77,7 @@ class _Blocks(NamedTuple):
     b_column: int
     b_group: int
     bias: int
+    sums: int  # for each split
     y: Output
     y_rows: int  # for one block
     y_row: int
@@ -102,7 +105,7 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     variant = together + p.paired, mixed
     if (
         p.b_column
-        and rows > 2 * ROW_BLOCK
+        and rows > MOST_PACKING_ROWS
         and p.groups * b_size <= MOST_PACKED
         and (p.groups == 1 or p.b_group == p.columns * p.b_column)
     ):
@@ -134,7 +137,8 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
         copying, grids[0], grids[1], used = rounding(binder, p.a_rows, p.a_depth, block[:2], used)
     binder.need_scratch(used)
     left = p.a, p.a_rows.offsets(binder), p.a_depth.offsets(binder), p.a_group
-    right = p.b, p.b_depth, p.b_column, p.b_group, p.bias
+    sums = binder.temporary(splits * p.groups * p.columns) if p.sums else 0
+    right = p.b, p.b_depth, p.b_column, p.b_group, p.bias, sums
     result = y, multiples(binder, row_block, p.y_row), p.y_row, p.y_group, size
     sizes = rows, depth, p.columns, p.groups, row_block, depth_block, column_block, split_depth
     methods = panel_room, fetching, copying, skipping(binder, grids[0], grids[1], block, used, variant)
@@ -144,6 +148,8 @@ def launch_product(binder: Binder, p: Gemm, may_split: bool = True) -> Launches:
     yield Launch(_product, blocks, splits * p.groups * ceil_div(rows, row_block) * ceil_div(p.columns, column_block))
     if splits > 1:
         yield launch_total(binder, y.address, splits, size, p.y)
+    if p.sums:
+        yield launch_total(binder, sums, splits, p.groups * p.columns, p.sums)
 
 
 def _deepest(p: Gemm) -> int:
@@ -239,6 +245,13 @@ def group_and_block(task: int, groups: int, blocks: int, columns: int) -> tuple[
     return (task % groups, task // groups) if columns <= PANEL else (task // blocks, task % blocks)
 
 
+@inline
+def _add_rows(first: int, rows: int, step: int, columns: int, total: int, resuming: bool) -> None:
+    for j in range(0, columns, LANES):
+        earlier = load(total + j, columns - j) if resuming else splat(0)
+        store(total + j, earlier + sum_of_parts(first + j, rows, step, columns - j), columns - j)
+
+
 @Kernel
 def _product(arguments: int, task: int, scratch: int) -> None:
     p = unpack(_Blocks, arguments)
@@ -275,6 +288,9 @@ def _product(arguments: int, task: int, scratch: int) -> None:
             if p.b_column:
                 source = b + d * p.b_depth + j * p.b_column
                 invoke(p.pack, (source, p.b_depth, p.b_column, depth, columns, panel))
+                if p.sums and not row:
+                    total = p.sums + (split * p.groups + group) * p.columns + j
+                    _add_rows(source, depth, p.b_depth, columns, total, d > top)
                 ahead = b + next_d * p.b_depth + next_j * p.b_column if next_d < bottom else 0
             else:
                 if next_d == bottom:  # this thread's next task, most likely

@@ -32,7 +32,9 @@ AddRow = Callable[[Register, Register], None]  # takes a source row's record, an
 class _Run:
     """The next RUN pixels of a run, after those that are `done`. Past the run's end, its last pixel repeats."""
 
-    def __init__(self, builder: Builder, mode: int, whole: int, mixed: int, group: int, source: Register, links: Register) -> None:
+    def __init__(
+        self, builder: Builder, mode: int, whole: int, mixed: int, group: int, source: Register, links: Register
+    ) -> None:
         self.builder, self.mode, self.whole, self.mixed = builder, mode, whole, mixed
         self.group, self.member = group, 0
         self.x, self.image, self.x_step, self.ahead, self.extra, self.bias = source
@@ -174,7 +176,20 @@ class _Run:
             c.store(builder, builder.add(self.extra, place), taps, self.count)
 
 
-@primitive(types.void, LITERAL, LITERAL, LITERAL, LITERAL, LITERAL, LITERAL, AS_GIVEN, AS_GIVEN, AS_GIVEN, AS_GIVEN, types.int64)
+@primitive(
+    types.void,
+    LITERAL,
+    LITERAL,
+    LITERAL,
+    LITERAL,
+    LITERAL,
+    LITERAL,
+    AS_GIVEN,
+    AS_GIVEN,
+    AS_GIVEN,
+    AS_GIVEN,
+    types.int64,
+)
 def emit_run(
     builder: Builder,
     mode: int,
