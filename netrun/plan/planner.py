@@ -85,7 +85,9 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         found[0] for values in choices if (found := [gradients[value] for value in values if value in gradients])
     ]
     backward = repeats.merge_products(fusion.prune(derived.nodes, results))
-    backward = backward if cuts else sharing.gate_wholes(forward, backward, target, {*results})
+    # Between the passes Python may write to a blob, which must then change no other value.
+    separate = {*request.visible, *results} if backward else set()
+    backward = backward if cuts else sharing.gate_wholes(forward, backward, target, separate)
 
     rule = epilogues.rule(target.absorbs, {*request.parameters.values()})
     pinned = {*request.visible, *read_by(backward)}
@@ -116,10 +118,8 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         forward = [*dict.fromkeys([*conversions, *forward])]
         backward = neighbours.sums_after_producers(backward)
         backward = neighbours.gradient_copies_together(backward, {*request.parameters.values()})
-    # Between the passes Python may write to a blob, which must then change no other value.
-    separate = {*external, *((*request.visible, *results) if backward else ())}
     nodes = forward + backward
-    parts = {} if cuts else sharing.parts(nodes, layout.storage, target, separate, {*views.values()})
+    parts = {} if cuts else sharing.parts(nodes, layout.storage, target, separate | external, views)
     made = written_by(nodes)
     given = [value for node in nodes for value in node.reads() if views.get(value, value) not in made]
     lasting = [*given, *request.visible, *results, *request.seeds.values()]
@@ -129,7 +129,7 @@ def make_plan(request: Request, target: BackendRules) -> Plan:
         saved = written_by(forward)
         lasting += (value for node in backward for value in node.reads() if views.get(value, value) in saved)
     storage = {value: Storage(plain(value.shape)) for value in (*lasting, *views.values())} | layout.storage
-    within = views | {value: part.whole for value, part in parts.items()}
+    within = views | {value: views.get(part.whole, part.whole) for value, part in parts.items()}
     if not (backward or cuts):
         short = precision.short_values(nodes, target, within, {*lasting, *external})
         storage |= {value: storage[value]._replace(dtype=precision.BFLOAT16) for value in short}

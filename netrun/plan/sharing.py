@@ -30,21 +30,24 @@ def parts(
     storage: Mapping[Value, Storage],
     backend: Sharer,
     separate: Collection[Value],
-    viewed: Collection[Value],
+    views: Mapping[Value, Value],
 ) -> dict[Value, Part]:
     """The images that can lie within the one that a Concat joins them into, or that a Slice cuts them from.
 
-    No whole is a part itself. The `separate` values are neither, and the `viewed` ones are no parts.
+    No whole is a part itself. The `separate` values are neither, and neither side of one of the `views` is a part.
     The Concat or Slice stays, and copies only what is not in its place.
     """
-    made, found, refusals = written_by(nodes), dict[Value, Part](), None
+    free, found, refusals = written_by(nodes).difference(separate), dict[Value, Part](), None
+    wholes = free | {view for view, value in views.items() if value in free and view not in separate}
+    wholes.difference_update(value for view, value in views.items() if view in separate)
+    free.difference_update(views.values())
     for node in nodes:
         for value, (whole, start) in _channels_copied(node):
-            if value in found or value in viewed or not all(v in made and v not in separate for v in (value, whole)):
+            if value in found or value not in free or whole not in wholes:
                 continue
             refusals = refusals or Counter(each for other in nodes for each in _refused(other, backend))
             own = node.inputs.count(value) == 1 and value in _refused(node, backend)  # a Concat need not read it
-            alike = storage[value] == storage[whole] and storage[whole].order == channels_last(whole.shape)
+            alike = storage[value] == storage[whole] and storage[value].order == channels_last(whole.shape)
             fits = not any(n % backend.part_unit for n in (start, value.shape[1], whole.shape[1]))
             if refusals[value] == own and alike and fits:
                 found[value] = Part(whole, start)
@@ -72,22 +75,24 @@ def _refused(node: Node, backend: Sharer) -> set[Value]:
 
 
 def gate_wholes(
-    forward: Sequence[Node], backward: Sequence[Node], backend: Sharer, pinned: Collection[Value]
+    forward: Sequence[Node], backward: Sequence[Node], backend: Sharer, separate: Collection[Value]
 ) -> list[Node]:
-    """Where every input of a Concat is a ReLU's, their gradients become one, and its Slices need copy nothing."""
+    """Where every input of a Concat is a ReLU's, their gradients become one, and its Slices need copy nothing.
+
+    That is not done where it touches a `separate` value.
+    """
     readers, makers = read_counts(backward), {node.output: node for node in backward if node.outputs}
     gates = {node.inputs[1]: node for node in backward if node.op == GATE}
     replaced: dict[Node, list[Node]] = {}
     for concat in (node for node in forward if node.op == ops.Concat(1) and gates.keys() >= {*node.inputs}):
-        own = [gates[value] for value in concat.inputs]
+        own, gated = [gates[value] for value in concat.inputs], concat.output.like()
         cuts = [cut for gate in own if (cut := makers.get(gate.inputs[0])) and readers[cut.output] == 1]
-        if len(cuts) < len(own) or not all(cut.inputs == cuts[0].inputs and cut.output not in pinned for cut in cuts):
+        if len(cuts) < len(own) or cuts[0].output not in backend.takes_as_parts(cuts[0]):
             continue
-        places = [[Part(cuts[0].inputs[0], part.start)] for _, part in _channels_copied(concat)]
-        if places != [[part for _, part in _channels_copied(cut)] for cut in cuts]:
-            continue
-        [dy], gated = cuts[0].inputs, concat.output.like()
-        if dy.shape == gated.shape and cuts[0].output in backend.takes_as_parts(cuts[0]):
+        dy, touched = cuts[0].inputs[0], (*concat.inputs, concat.output, *(cut.output for cut in cuts))
+        places = [[Part(dy, part.start)] for _, part in _channels_copied(concat)]
+        matching = dy.shape == gated.shape and places == [[part for _, part in _channels_copied(cut)] for cut in cuts]
+        if matching and not any(value in separate for value in touched):
             for cut, gate in zip(cuts, own, strict=True):
                 replaced |= {gate: [], cut: [replace(cut, inputs=(gated,), outputs=gate.outputs)]}
             first = next(node for node in backward if node in cuts)

@@ -81,12 +81,20 @@ def test_live_values_never_overlap(seed):
         Node(ops.Copy(), tuple(values[j] for j in random.integers(max(0, i - 9), i, 2)), (values[i],))
         for i in range(1, 60)
     ]
-    offsets, size = memory.place(nodes, values[:1], (), {}, lambda value: value.size)
+    offsets, size = memory.place(nodes, values[:1], (), {}, lambda value: value.size, seed % 3 * 1500)
     last = {value: i for i, node in enumerate(nodes, 1) for value in (node.output, *node.inputs)}
     for (_, first), (born, second) in itertools.combinations(enumerate(values), 2):
         if last[first] >= born and first.size and second.size:
             assert offsets[first] + first.size <= offsets[second] or offsets[second] + second.size <= offsets[first]
     assert all(offsets[value] % memory.ALIGNMENT == 0 and offsets[value] + value.size <= size for value in values)
+
+
+def test_centred_values_share_their_middles():
+    values = [Value((size * 512,)) for size in (1, 8, 6, 2, 4, 3)]
+    nodes = [Node(ops.Copy(), (x,), (y,)) for x, y in itertools.pairwise(values)]
+    offsets, size = memory.place(nodes, (), (), {}, lambda value: value.size, 1 << 20)
+    assert [(offsets[value] + value.size // 2) // 512 for value in values] == [3, 10] * 3
+    assert size == 14 * 512
 
 
 def test_a_relu_moves_behind_its_pooling_where_its_blob_is_not_kept():

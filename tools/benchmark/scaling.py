@@ -67,6 +67,7 @@ def replay(name: str, training: bool, batch: int, threads: int) -> list[Replayed
         net.backward()
     [program], backend = net.executor.programs(), net.executor.backend
     workspace, scratch = (backend.allocate(4 * WORKING_FLOATS).view(np.float32) for _ in range(2))
+    single = False  # whether the last launch had one task; there is no barrier between two of those
     nodes, call = [], min(_task_times(Launch(_nothing, (), 100), 0))
     for node in program.plan.forward + program.plan.backward:
         binders = [Binder(program.arrays, count, address(workspace)) for count in (1, threads)]
@@ -78,9 +79,12 @@ def replay(name: str, training: bool, batch: int, threads: int) -> list[Replayed
         )
         streaming = sum(program.arrays[value].nbytes for value in (*node.reads(), *node.writes()) if shared)
         busy = sum(_longest_thread(tasks, threads) for tasks in shared)
-        waiting = len(shared) * math.log2(threads) * BARRIER_US / 1e6
+        barriers = 0
+        for tasks in shared:
+            barriers, single = barriers + (len(tasks) > 1 or not single), len(tasks) == 1
+        waiting = barriers * math.log2(threads) * BARRIER_US / 1e6
         seconds = max(busy, streaming / GB_PER_THREAD / threads / 1e9) + waiting, busy + waiting
-        nodes.append(Replayed(node, sum(map(sum, alone)), *seconds, len(shared), 4 * threads * binders[1].scratch_size))
+        nodes.append(Replayed(node, sum(map(sum, alone)), *seconds, barriers, 4 * threads * binders[1].scratch_size))
     return nodes
 
 

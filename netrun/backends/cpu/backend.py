@@ -79,7 +79,8 @@ class CpuBackend(TunedBackend):
                 return
         array[...] = values
 
-    read_into = write
+    def read_into(self, target: NDArray[Any], array: Array) -> None:
+        self.write(target, array)
 
     def bind_tuned(self, nodes: Sequence[Node], arrays: Arrays) -> Job:
         workspace = self._workspace_address()

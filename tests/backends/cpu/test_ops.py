@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import netrun
 from netrun.backends.cpu import binding, offset_tables
 from netrun.backends.cpu.binding import tuned
 from netrun.backends.cpu.conv import convolution, winograd
@@ -54,6 +55,27 @@ def test_the_layer_cases_reach_every_tuned_op():
         "MinePriors",
     }  # data, solver and net tests
     assert {kind.__name__ for kind in tuned.keys() - seen} <= elsewhere
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_groups_within_a_vector(seed):
+    random, width = np.random.default_rng(seed), [2, 4, 8][seed % 3]
+    groups, kernel, stride, dilation = (
+        int(random.choice(sizes)) for sizes in ([2, 5, 9], [1, 3, 3], [1, 2], [1, 1, 2])
+    )
+    options = f"kernel_size: {kernel} stride: {stride} dilation: {dilation} pad: {kernel // 2} group: {groups}"
+    compare(source("x", 2, groups * width, 7, 17) + conv("x", "y", groups * width, options), 1 + seed % 3)
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_deconvolution_of_few_channels(seed):
+    random = np.random.default_rng(seed)
+    kernel, stride, pad = (random.integers(low, high, 2).tolist() for low, high in [(1, 10), (1, 6), (0, 3)])
+    options = f"kernel_size: {kernel} stride: {stride} pad: {pad} dilation: {1 + (seed % 5 == 0)}"
+    text = source("x", 2, 3, 6, 19) + conv("x", "y", [1, 3, 21][seed % 3], options).replace("Conv", "Deconv")
+    compare(text, 1 + seed % 3)
+    x = random.standard_normal((2, 3, 6, 19))
+    assert_close(*(build(text, netrun.TEST, backend=backend).forward(x=x) for backend in (Poisoned(), exact())))
 
 
 @pytest.mark.parametrize("seed", range(40))

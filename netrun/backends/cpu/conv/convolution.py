@@ -60,7 +60,7 @@ def _geometry(node: Node, *step: Any) -> Geometry:
     return Geometry.of(node.op, values[X], values[Y], *step)
 
 
-def _parts(node: Node) -> list[int]:
+def _parts(node: Any) -> list[int]:
     """Any image may be one, but for an input gradient and those of a stencil."""
     slots = {ops.Convolution: [0, 3], ops.ConvolutionWeightGradient: [0, 1], ops.ConvolutionInputGradient: [0]}
     return [] if _geometry(node).is_stencil else slots[type(node.op)]

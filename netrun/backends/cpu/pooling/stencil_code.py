@@ -89,7 +89,8 @@ class _Run:
             self.winners = [cgutils.alloca_once_value(builder, self.as_vector(tap)) for tap in taps]
             with cgutils.for_range(builder, self.field(self.down, SOURCES)) as loop:
                 row = c.offset(builder, self.down, loop.index, 3)
-                for self.member in range(self.group):
+                for member in range(self.group):
+                    self.member = member
                     add_row(row, builder.add(builder.add(self.image, self.channel), self.field(row, OFFSET)))
             if self.mode != CORRELATE:
                 self._conclude()
