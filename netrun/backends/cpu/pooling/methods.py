@@ -16,13 +16,19 @@ def _is_large(w: ops.Windows) -> bool:
     return w.taps > MOST_STENCIL_TAPS or w.outputs == w.dilation == (1, 1)
 
 
+def _short(node: Any) -> tuple[int, ...]:
+    if not isinstance(node.op, ops.MaxPool | ops.AveragePool):
+        return ()
+    return (0,) if _is_large(node.op.windows) else (0, 1)
+
+
 @tuned(
     ops.MaxPool,
     ops.MaxPoolGradient,
     ops.AveragePool,
     ops.AveragePoolGradient,
     applies=lambda node: node.op.windows.dilation == (1, 1) or node.op.windows.taps <= MOST_STENCIL_TAPS,
-    short=lambda node: (0,) if _is_large(node.op.windows) else (0, 1),
+    short=_short,
 )
 def pool(op: Any, binder: Binder) -> Launches:
     node, w, backward = binder.node, op.windows, isinstance(op, ops.MaxPoolGradient | ops.AveragePoolGradient)
