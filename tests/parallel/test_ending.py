@@ -95,6 +95,7 @@ def test_a_signal_gives_one_snapshot(how, name, group):
 
 @pytest.mark.posix
 def test_a_job_that_its_mpi_launcher_kills_resumes_from_the_spare_snapshot():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the launcher would ignore it
     with under_way("mpi") as process:
         next(line for line in process.stderr if any(Path("out").glob("*.solverstate")))
         process.send_signal(signal.SIGHUP)
