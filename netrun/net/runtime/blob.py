@@ -82,7 +82,7 @@ class Blob:
         As in Caffe, the values stay, in C order, unless there are to be more of them than ever before.
         """
         shape = tuple(map(operator.index, sides))
-        if shape == (self.values.shape if self._shape is None else self._shape):
+        if shape == self.shape:
             return
         require(min(shape, default=0) >= 0, f"blob {self.name!r} cannot have the shape {shape_text(shape)}")
         if self.keeper:

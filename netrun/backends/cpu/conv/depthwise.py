@@ -85,9 +85,7 @@ def _arguments(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: 
 def _launch(p: _Arguments, stride: int, summing: bool) -> Launch:
     whole = takes_whole_vectors(p.channels, p.y, summing)
     plain = not (p.y.addend or p.y.gate or p.y.slopes)
-    return Launch(
-        _kernel(stride, summing, bool(whole), plain, is_mixed(p.x, p.y.address, p.y.addend)), p, p.parts * p.tasks
-    )
+    return Launch(_kernel(stride, summing, whole, plain, is_mixed(p.x, p.y.address, p.y.addend)), p, p.parts * p.tasks)
 
 
 def forward(binder: Binder, g: Geometry, x: int, weights: int, bias: int, y: Output) -> Launch:

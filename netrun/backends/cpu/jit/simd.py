@@ -15,6 +15,7 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 from netrun.backends.cpu.jit import codegen as c
 from netrun.backends.cpu.jit import epilogue, short
 from netrun.backends.cpu.jit.codegen import AS_GIVEN, INT, LITERAL, Builder, Register, primitive
+from netrun.backends.cpu.jit.compiler import inline
 from netrun.backends.cpu.jit.machine import AHEAD, LANES
 
 Vector = Any
@@ -138,6 +139,15 @@ def load_blob(builder: Builder, mixed: int, address: Register, count: Register) 
 def to_fetch(builder: Builder, mixed: int, address: Register) -> Register:
     """A place in a blob, as `prefetch` and `claim` take it."""
     return short.to_fetch(builder, mixed, address)
+
+
+@inline
+def repeated(operand: int, channels: int, length: int, room: int) -> int:
+    """An optional value for each channel, for as many pixels as make up this length."""
+    for start in range(0, length if operand else 0, channels):
+        for i in range(0, channels, LANES):
+            store(room + start + i, load(operand + i, channels - i), channels - i)
+    return room if operand else 0
 
 
 @primitive(INT)

@@ -27,6 +27,7 @@ from netrun.backends.cpu.jit.simd import (
     narrow,
     prefetch,
     put,
+    repeated,
     splat,
     sqrt,
     store,
@@ -77,10 +78,9 @@ def _matrix(binder: Binder, size: int, channels: int, steps: Sequence[int] = ())
     return _Matrix(channels, width, size // width, each, *(steps or (width,) * 3))
 
 
-def _matrix_of(binder: Binder, x: Value | None, dy: Value | None = None, y: Value | None = None) -> _Matrix:
-    value, steps = x or dy, [*map(binder.step, (x, dy, y))] if any(map(binder.is_part, (x, dy, y))) else ()
-    assert value
-    return _matrix(binder, value.size, value.shape[1], steps)
+def _matrix_of(binder: Binder, x: Value, dy: Value | None = None, y: Value | None = None) -> _Matrix:
+    steps = [*map(binder.step, (x, dy, y))] if any(map(binder.is_part, (x, dy, y))) else ()
+    return _matrix(binder, x.size, x.shape[1], steps)
 
 
 def _images(node: Node) -> list[int]:
@@ -310,9 +310,8 @@ def _affine(mixed: int) -> Kernel:
     def affine(arguments: int, task: int, scratch: int) -> None:
         p = unpack(_Affine, arguments)
         m, (mean, gain, bias) = p.m, _coefficients(p.m, p.s, scratch)
-        output = Output(p.y.address, p.y.addend, p.y.relu, p.y.gate, bias + m.width + LANES if p.y.slopes else 0)
-        for c in range(0, m.channels if p.y.slopes else 0, LANES):
-            _repeat(m, output.slopes, c, load(p.y.slopes + c, m.channels - c))
+        slopes = repeated(p.y.slopes, m.channels, m.width, bias + m.width + LANES)
+        output = Output(p.y.address, p.y.addend, p.y.relu, p.y.gate, slopes)
         ahead = -(-AHEAD // m.width)
         for row in range(task * m.each, min((task + 1) * m.each, m.rows)):
             for c in range(0, m.width, LANES):

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from netrun.backends.cpu.binding import Binder, Launches, ceil_div
-from netrun.backends.cpu.jit.compiler import Kernel, inline, unpack
+from netrun.backends.cpu.jit.compiler import Kernel, unpack
 from netrun.backends.cpu.jit.machine import AHEAD, FREE_MASKS, LANES
 from netrun.backends.cpu.jit.short import is_mixed
-from netrun.backends.cpu.jit.simd import Output, entry, load, put_entry, splat, store
+from netrun.backends.cpu.jit.simd import Output, entry, put_entry, repeated, splat, store
 from netrun.backends.cpu.matmul.gemm import launch_total
 from netrun.backends.cpu.offset_tables import Table, shared
 from netrun.backends.cpu.pooling.stencil_code import (
@@ -100,7 +100,7 @@ def _joined_links(w: Windows, channels: int) -> Table:
     Neighbouring places that take neighbouring taps of the same windows become one, so that they share vectors.
     """
     joined: list[list[int]] = []
-    for record in sorted(_links(w, 1, True, channels * w.taps, channels).tolist()):
+    for record in _links(w, 1, True, channels * w.taps, channels).tolist():
         if joined and channels % LANES:
             *last, width = joined[-1]
             offsets = slice(OFFSET, OFFSET + 3 * record[SOURCES], 3)
@@ -223,24 +223,15 @@ def launch_correlation(
     return launch, launch_total(binder, p.extra, launch.tasks, p.weights, dw)
 
 
-@inline
-def _repeated(operand: int, channels: int, length: int, room: int) -> int:
-    """An optional value for each channel, for as many pixels as make up this length."""
-    for start in range(0, length if operand else 0, channels):
-        for c in range(0, channels, LANES):
-            store(room + start + c, load(operand + c, channels - c), channels - c)
-    return room if operand else 0
-
-
 @functools.cache
 def _kernel(mode: int, whole: int, mixed: int, group: int, size: int, stride: int) -> Kernel:
     def stencil(arguments: int, task: int, scratch: int) -> None:
         p = unpack(_Arguments, arguments)
         bias, y = p.bias, p.y
         if mode == SUM:  # for the pixels of a stride
-            slopes = _repeated(y.slopes, p.channels, p.y_step, scratch + p.y_step)
+            slopes = repeated(y.slopes, p.channels, p.y_step, scratch + p.y_step)
             bias, y = (
-                _repeated(bias, p.channels, p.y_step, scratch),
+                repeated(bias, p.channels, p.y_step, scratch),
                 Output(y.address, y.addend, y.relu, y.gate, slopes),
             )
         first, stop = task * p.each, min((task + 1) * p.each, p.pieces)
